@@ -1,0 +1,64 @@
+"""Maximum a posteriori estimation."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._numpy.arguments import whole_number
+from .._pyro.randomness import spawn_seeds
+from .draws import complete
+from .isolation import isolated
+from .mode import find_mode
+from .result import Result, warn_not_converged
+from .target import Call
+
+MAX_ITER = 3000
+
+
+def run_map(
+    model: Callable[..., Any],
+    *args: Any,
+    init: Mapping[str, Any] | None = None,
+    max_iter: int = MAX_ITER,
+    tol: float | None = None,
+    random_state: Any = None,
+    verbose: bool | None = None,
+    **kwargs: Any,
+) -> Result:
+    """Maximize the log joint density of ``model(*args, **kwargs)`` by L-BFGS, over latent sites and parameters.
+
+    As with ``AutoDelta``, the density is that of the sites' own values, without a Jacobian. Weights that a
+    ``MultiscaleModel`` integrated out are returned at their posterior mean.
+
+    Args:
+        init: Starting values for latent sites. By default a ``MultiscaleModel`` starts from the data, and any
+            other model near the medians of its priors.
+        max_iter: The limit on iterations. Reaching it gives a ``ConvergenceWarning``.
+        tol: Stop when 20 iterations gain fewer nats than this. By default 0.0002 for each row of a
+            ``MultiscaleModel``, and otherwise 0.0001.
+        random_state: Seeds the starting values: an integer, a NumPy generator, or None for a fresh seed.
+        verbose: Whether to show progress. By default it is shown once the work has taken two seconds.
+    """
+    max_iter = whole_number("max_iter", max_iter)
+    seed, later_seed = spawn_seeds(random_state, 2)
+    with isolated(seed):
+        target, optimum = find_mode(
+            Call(model, args, kwargs),
+            init,
+            seed,
+            max_iter=max_iter,
+            tol=tol,
+            verbose=verbose,
+            for_sampling=False,
+        )
+        target.require_all_rows("run_map")
+        values = complete(target, target.values(optimum.point), at_mode=True)
+        draws = {name: value[None, None] for name, value in values.items()}
+        result = Result(
+            "map", target, draws, later_seed, losses=optimum.losses[1:], converged=optimum.converged
+        )
+    if not result.converged:
+        warn_not_converged(
+            f"L-BFGS stopped at max_iter={max_iter} while the fit was still improving. The best point so far is "
+            "used; raise max_iter for a better one."
+        )
+    return result

@@ -1,0 +1,59 @@
+"""The sampler's metric: taken from the curvature at the mode, then adapted during warm-up."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pyro.infer.mcmc.adaptation import BlockMassMatrix
+from torch import Tensor
+
+from .lbfgs import value_and_gradient
+
+MAX_DENSE = 500
+"""With more latent numbers than this, the metric is diagonal."""
+
+
+def laplace_covariance(log_density: Callable[[Tensor], Tensor], point: Tensor, step: float) -> Tensor:
+    """The inverse curvature at ``point``, at most 1 in any direction; a vector beyond ``MAX_DENSE`` numbers.
+
+    It takes differences of gradients, since the fast path has no second derivatives.
+    """
+
+    def curvature_along(direction: Tensor) -> Tensor:
+        ahead, behind = (value_and_gradient(log_density, point + sign * step * direction) for sign in (1, -1))
+        return (behind[1] - ahead[1]) / (2 * step) if ahead and behind else direction
+
+    if len(point) > MAX_DENSE:
+        signs = torch.randint(2, (50, len(point)), device=point.device).to(point) * 2 - 1
+        return 1 / torch.stack([sign * curvature_along(sign) for sign in signs]).mean(0).abs().clamp(min=1)
+    hessian = torch.stack([curvature_along(axis) for axis in torch.diag(torch.ones_like(point))])
+    values, vectors = torch.linalg.eigh((hessian + hessian.mT) / 2)
+    return vectors / values.abs().clamp(1, 1e12) @ vectors.mT
+
+
+class GuidedMassMatrix(BlockMassMatrix):
+    """Starts from ``covariance``, and shrinks each window's estimate toward the one before.
+
+    Pyro's own starts from the identity, and needs long windows before a dense estimate has full rank.
+    """
+
+    def __init__(self, covariance: Tensor) -> None:
+        super().__init__()
+        self.covariance = covariance
+        self.window: list[Tensor] = []
+
+    def configure(self, mass_matrix_shape: Any, adapt_mass_matrix: bool = True, options: Any = None) -> None:
+        super().configure(mass_matrix_shape, False, options)
+        self.inverse_mass_matrix = {("z",): self.covariance}
+
+    def update(self, z: dict[str, Tensor], z_grad: Any) -> None:
+        self.window.append(z["z"].detach())
+
+    def end_adaptation(self) -> None:
+        draws, self.window = torch.stack(self.window), []
+        draws = draws - draws.mean(0)
+        dense = self.covariance.ndim == 2
+        scatter = draws.mT @ draws if dense else draws.square().sum(0)
+        weight = max(5, len(self.covariance)) if dense else 5
+        self.covariance = (scatter + weight * self.covariance) / (len(draws) + weight)
+        self.inverse_mass_matrix = {("z",): self.covariance}

@@ -1,0 +1,155 @@
+"""Stochastic variational inference."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import Trace_ELBO, TraceEnum_ELBO, config_enumerate
+from pyro.infer.autoguide import (
+    AutoLowRankMultivariateNormal,
+    AutoMultivariateNormal,
+    AutoNormal,
+    init_to_value,
+)
+
+from .._numpy.arguments import one_of, whole_number
+from .._pyro.randomness import spawn_seeds
+from .draws import complete, stack
+from .isolation import isolated
+from .map import MAX_ITER as MAP_MAX_ITER
+from .mode import find_mode
+from .progress import advance, progress_bar
+from .result import Result, warn_not_converged
+from .target import Call, Target
+
+GUIDES = {
+    "mean_field": AutoNormal,
+    "low_rank": AutoLowRankMultivariateNormal,
+    "full_rank": AutoMultivariateNormal,
+}
+MAX_ITER = 10_000
+
+_WINDOW = 150
+_RATE_CUTS = 3
+
+
+def run_svi(
+    model: Callable[..., Any],
+    *args: Any,
+    guide: str | Callable[..., Any] = "mean_field",
+    init: Mapping[str, Any] | None = None,
+    max_iter: int = MAX_ITER,
+    learning_rate: float = 0.02,
+    num_samples: int = 1000,
+    random_state: Any = None,
+    verbose: bool | None = None,
+    **kwargs: Any,
+) -> Result:
+    """Fit a guide to the posterior of ``model(*args, **kwargs)`` with Adam, and draw from it.
+
+    Whenever the loss stops falling the learning rate is cut to a third; the fourth time, the fit has converged.
+
+    Args:
+        guide: "mean_field", "low_rank" or "full_rank": a normal in unconstrained space that starts at the
+            mode. Or a Pyro guide of your own, which starts where you set it to.
+        init: Where the search for the mode starts; see ``run_map``.
+        max_iter: The limit on steps. Reaching it gives a ``ConvergenceWarning``.
+        learning_rate: Adam's first learning rate.
+        num_samples: The number of draws to keep.
+        random_state, verbose: As for ``run_map``.
+    """
+    max_iter, num_samples = whole_number("max_iter", max_iter), whole_number("num_samples", num_samples)
+    seed, later_seed = spawn_seeds(random_state, 2)
+    call = Call(model, args, kwargs)
+    with isolated(seed):
+        if callable(guide):
+            target, fitted_guide = Target(call, init), Call(guide, args, kwargs)
+        else:
+            kind = GUIDES[one_of("guide", guide, GUIDES)]
+            target, mode = find_mode(
+                call, init, seed, max_iter=MAP_MAX_ITER, verbose=verbose, for_sampling=True
+            )
+            fitted_guide = _guide_at(kind, target, mode.point)
+        losses, converged = _optimize(target, fitted_guide, learning_rate, max_iter, verbose)
+        draws = stack(complete(target, _draw(target, fitted_guide)) for _ in range(num_samples))
+        draws = {name: value[None] for name, value in draws.items()}
+        result = Result("svi", target, draws, later_seed, losses=losses, converged=converged)
+    if not converged:
+        warn_not_converged(f"SVI stopped at max_iter={max_iter} before its loss had settled. Raise max_iter.")
+    return result
+
+
+def _guide_at(kind: Any, target: Target, point: torch.Tensor) -> Call:
+    if not target.blocks:
+        return Call(lambda: None)
+    # A guide takes over any parameters that an earlier one of its class left in the store.
+    store = pyro.get_param_store()
+    for name in [name for name in store.keys() if name.startswith(f"{kind.__name__}.")]:  # noqa: SIM118
+        del store[name]
+    start = init_to_value(values=target.values(point))
+    return Call(kind(poutine.block(target.call, hide=target.discrete), init_loc_fn=start, init_scale=0.02))
+
+
+def _optimize(
+    target: Target, guide: Call, learning_rate: float, max_iter: int, verbose: bool | None
+) -> tuple[list[float], bool]:
+    model: Any = config_enumerate(target.call) if target.discrete else target.call
+    elbo = (TraceEnum_ELBO if target.discrete else Trace_ELBO)(max_plate_nesting=target.plate_nesting)
+    with poutine.trace(param_only=True) as used:
+        elbo.differentiable_loss(model, guide)
+    leaves = dict(pyro.get_param_store().named_parameters())
+    params = [leaves[name] for name in used.trace.param_nodes]
+    if not params:
+        return [], True
+
+    optimizer = torch.optim.Adam(params, learning_rate, betas=(0.9, 0.99), foreach=True)
+    losses: list[float] = []
+    cuts = 0
+    with progress_bar("SVI", max_iter, verbose) as bar, pyro.validation_enabled(False):
+        while len(losses) < max_iter and cuts <= _RATE_CUTS:
+            losses.append(_step(lambda: elbo.differentiable_loss(model, guide), optimizer, params))
+            advance(bar, losses[-1])
+            if len(losses) % _WINDOW == 0 and _has_settled(losses):
+                cuts += 1
+                optimizer.param_groups[0]["lr"] /= 3
+        bar.total = bar.n
+    return losses, cuts > _RATE_CUTS
+
+
+def _step(loss: Callable[[], Any], optimizer: torch.optim.Optimizer, params: list[torch.Tensor]) -> float:
+    """One step. A draw at which the model fails is skipped, and its loss is NaN."""
+    try:
+        value = loss()
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        return math.nan
+    value.backward()
+    finite = math.isfinite(value.item() + sum(p.grad.sum().item() for p in params if p.grad is not None))
+    if finite:
+        optimizer.step()
+    optimizer.zero_grad()
+    return value.item() if finite else math.nan
+
+
+def _has_settled(losses: list[float]) -> bool:
+    """Whether the last window's median loss is within a standard error of the one before, or above it."""
+    last, before = np.array(losses[-_WINDOW:]), np.array(losses[-2 * _WINDOW : -_WINDOW])
+    if np.isnan(last).mean() > 0.5:
+        raise ValueError("The model's log density is not finite at most of the guide's draws.")
+    if not len(before):
+        return False
+    # Differences between successive losses measure the noise without the trend.
+    noise = np.nanmedian(np.abs(np.diff(last)))
+    return bool(np.nanmedian(before) - np.nanmedian(last) <= 2 * noise / math.sqrt(_WINDOW) + 1e-6)
+
+
+@torch.no_grad()
+def _draw(target: Target, guide: Call) -> dict[str, torch.Tensor]:
+    nodes: Any = poutine.trace(guide).get_trace().nodes
+    missing = [name for name in target.blocks if name not in nodes]
+    if missing:
+        raise ValueError(f"The guide does not sample {missing}.")
+    return {name: nodes[name]["value"].detach() for name in target.blocks}

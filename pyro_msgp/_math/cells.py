@@ -1,0 +1,42 @@
+"""Spreading basis functions over the inputs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MAX_ROWS = 20_000
+
+
+def some_rows(X: Tensor, count: int, seed: int = 0) -> Tensor:
+    """The indices of ``count`` random rows, or of all rows if there are no more."""
+    chosen = np.random.default_rng(seed).choice(len(X), min(count, len(X)), replace=False)
+    return torch.from_numpy(np.sort(chosen)).to(X.device)
+
+
+def count_distinct(X: Tensor, limit: int) -> int:
+    """The number of distinct rows, counted up to ``limit``."""
+    # The first rows nearly always settle it.
+    for rows in (X[: 10 * limit], X):
+        count = len(np.unique(rows.cpu().numpy(), axis=0))
+        if count >= limit:
+            return limit
+    return count
+
+
+def cell_centers(X: Tensor, count: int, unit: Tensor, seed: int = 0) -> Tensor:
+    """k-means centers of the rows, with distances measured in ``unit`` (d,), sorted by their coordinates."""
+    # scikit-learn's clustering is slow to import.
+    from sklearn.cluster import KMeans
+
+    origin = X.mean(0)
+    rows = X[some_rows(X, max(_MAX_ROWS, 10 * count), seed)]
+    if count_distinct(rows, count) < count:
+        rows = X
+    # Rounding makes ties, which gridded inputs are full of, fall the same way in any units.
+    scaled = ((rows - origin) / unit).cpu().numpy().round(9)
+    distinct = np.unique(scaled, axis=0)
+    if len(distinct) <= count:
+        centers = np.resize(distinct, (count, X.shape[1]))
+    else:
+        centers = KMeans(count, n_init=1, random_state=seed).fit(scaled).cluster_centers_.round(9)
+    return origin + unit * torch.from_numpy(centers[np.lexsort(centers.T[::-1])]).to(X)

@@ -1,0 +1,91 @@
+"""Axis-aligned Gaussian basis functions."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .._numpy.arguments import one_of
+from .basis import Basis, Expansion
+from .kernels import Kernel, log_peak
+from .pairs import find_pair
+from .tensors import as_float
+
+
+class GaussianBasis(Basis):
+    """m Gaussians, each with its own center and its own width in every dimension.
+
+    Args:
+        centers: (..., m, d), in the units of x.
+        sigma: (..., m, d), or broadcastable to it. These are variances, in the squared units of x.
+        scale: "area" for the normal densities g(x, centers[i], sigma[i]); "height" for a peak of 1.
+            Unit-area values underflow as d grows, so the models use heights.
+    """
+
+    def __init__(self, centers: Any, sigma: Any, scale: str = "area") -> None:
+        centers = _as_centers(centers)
+        self.centers, self.sigma = _broadcast(centers, as_float(sigma, "sigma").to(centers), "sigma")
+        self.scale = one_of("scale", scale, ("area", "height"))
+
+    @classmethod
+    def from_unconstrained(cls, kernel: Kernel, centers: Any, log_width: Any, scale: str = "area") -> Self:
+        """A basis whose widths ``kernel`` permits, for any real ``log_width`` (..., m, d).
+
+        Zero gives the kernel's own width. For the Gaussian kernel, sigma = lengthscale² (1 + e^log_width) / 2.
+        """
+        centers = _as_centers(centers)
+        centers, log_width = _broadcast(centers, as_float(log_width, "log_width").to(centers), "log_width")
+        kernel._check_features(centers.shape[-1])
+        return cls(centers, find_pair(type(kernel), cls).sigma(kernel, log_width), scale)
+
+    def __call__(self, x: Any) -> Tensor:
+        """The values (..., n, m) at the rows of ``x`` (..., n, d)."""
+        x = as_float(x, "x")
+        if x.ndim < 2 or x.shape[-1] != self.centers.shape[-1]:
+            raise ValueError(f"x must have shape (..., n, {self.centers.shape[-1]}); got {tuple(x.shape)}.")
+        coefficients, terms = self._expansion()
+        return (coefficients @ terms(x.to(coefficients))).exp().mT.to(self.centers)
+
+    def __repr__(self) -> str:
+        return f"GaussianBasis(centers and sigma of shape {tuple(self.centers.shape)}, scale={self.scale!r})"
+
+    def _log_height(self) -> Tensor | float:
+        return log_peak(self.sigma) if self.scale == "area" else 0.0
+
+    def _expansion(self) -> Expansion:
+        # Expanding (x − v)² cancels badly far from the origin and in float32, so avoid both.
+        centers = self.centers.double()
+        origin = centers.detach().mean(-2, keepdim=True)
+        offset = centers - origin
+        curvature = -0.5 / self.sigma.double()
+        slope = curvature * offset
+        constant = (slope * offset).sum(-1) + self._log_height()
+
+        def terms(x: Tensor) -> Tensor:
+            x = (x - origin).mT
+            return torch.cat([x * x, -2 * x, torch.ones_like(x[..., :1, :])], -2)
+
+        return Expansion(torch.cat([curvature, slope, constant[..., None]], -1), terms)
+
+
+def _as_centers(centers: Any) -> Tensor:
+    centers = as_float(centers, "centers")
+    if centers.ndim < 2 or 0 in centers.shape[-2:]:
+        raise ValueError(f"centers must have shape (..., m, d); got {tuple(centers.shape)}.")
+    return centers
+
+
+def _broadcast(centers: Tensor, widths: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    if centers.shape == widths.shape:
+        return centers, widths
+    mismatch = ValueError(
+        f"{name} of shape {tuple(widths.shape)} does not fit centers of shape {tuple(centers.shape)}."
+    )
+    try:
+        shape = torch.broadcast_shapes(centers.shape, widths.shape)
+    except RuntimeError:
+        raise mismatch from None
+    # Widths (m,) against centers (m, 1) would otherwise invent m dimensions.
+    if shape[-2:] != centers.shape[-2:]:
+        raise mismatch
+    return centers.expand(shape), widths.expand(shape)

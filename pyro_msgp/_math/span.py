@@ -1,0 +1,66 @@
+"""The functions that a basis spans, under the kernel's prior."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .basis import Basis, Expansion
+from .kernels import Kernel
+from .pairs import correlation_factor, inner_products
+
+JITTER = 1e-8
+"""Added to the unit diagonal of the Gram matrix, so that coinciding basis functions do no harm.
+
+It is constant because an adaptive one would make the density jump.
+"""
+
+LOG_FLOOR = -200.0
+"""Log basis values are raised to this. Products of smaller ones would be denormal, which is slow."""
+
+
+class Span:
+    """f = Σ weightsᵢ uᵢ with weights ~ N(0, G⁻¹), for a float64 basis of unit height.
+
+    With G = RRᵀ, the whitened weights Rᵀ·weights are standard normal, and multiply the features R⁻¹u.
+    """
+
+    def __init__(self, kernel: Kernel, basis: Basis) -> None:
+        self.kernel = kernel
+        self.basis = basis
+
+    @cached_property
+    def precision_tril(self) -> Tensor:
+        """R, of shape (..., m, m)."""
+        correlation, log_norm, _ = inner_products(self.kernel, self.basis, validate=False)
+        return log_norm.exp()[..., None] * correlation_factor(correlation, JITTER)
+
+    @cached_property
+    def expansion(self) -> Expansion | None:
+        return self.basis._expansion()
+
+    def values(self, X: Tensor) -> Tensor:
+        """The basis values, (..., m, n)."""
+        if self.expansion is None:
+            return self.basis(X).mT
+        return (self.expansion.coefficients @ self.expansion.terms(X)).clamp(min=LOG_FLOOR).exp()
+
+    def evaluate(self, weights: Tensor, X: Tensor) -> Tensor:
+        """f at the rows of ``X``, (..., n)."""
+        return (weights[..., None, :] @ self.values(X))[..., 0, :]
+
+    def features(self, X: Tensor) -> Tensor:
+        """Ψ = R⁻¹u(X), of shape (..., m, n). The covariance of f is Q = ΨᵀΨ."""
+        return torch.linalg.solve_triangular(self.precision_tril, self.values(X), upper=False)
+
+    def unwhiten(self, white: Tensor) -> Tensor:
+        return solve_transposed(self.precision_tril, white)
+
+    def residual_variance(self, X: Tensor, features: Tensor) -> Tensor:
+        """r = diag(K − Q), the part of the GP's variance that the basis cannot express, (..., n)."""
+        return (self.kernel._diagonal(X) - features.square().sum(-2)).clamp(min=0)
+
+
+def solve_transposed(tril: Tensor, vector: Tensor) -> Tensor:
+    """L⁻ᵀv, for a lower triangular L (..., m, m) and v (..., m)."""
+    return torch.linalg.solve_triangular(tril.mT, vector[..., None], upper=True)[..., 0]

@@ -1,0 +1,56 @@
+"""Users' numbers, rows and targets as tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._numpy.tables import Names, read_numbers, require_finite
+
+
+def as_float(value: Any, what: str, names: Names = None) -> Tensor:
+    """A floating-point tensor unchanged; anything else as float64, whatever torch's default dtype."""
+    if isinstance(value, Tensor):
+        if value.is_complex():
+            raise ValueError(f"{what} must be real; got {value.dtype}.")
+        return value if value.is_floating_point() else value.double()
+    return torch.from_numpy(np.require(read_numbers(value, what, names), requirements="CW"))
+
+
+def as_rows(X: Any, n_features: int | None = None, names: Names = None, what: str = "X") -> Tensor:
+    """Finite inputs of shape (n, d). A vector counts as one column."""
+    rows = as_float(X, what, names)
+    given = tuple(rows.shape)
+    if rows.ndim == 1:
+        rows = rows[:, None]
+    if rows.ndim != 2 or rows.shape[1] == 0 or n_features not in (None, rows.shape[1]):
+        raise ValueError(f"{what} must have shape (rows, {n_features or 'features'}); got {given}.")
+    _check_finite(rows, what, names)
+    return rows
+
+
+def as_targets(y: Any, rows: Tensor) -> Tensor:
+    """Finite targets of shape (n,), with the dtype and device of ``rows``."""
+    targets = as_float(y, "y")
+    if targets.shape not in [(len(rows),), (len(rows), 1)]:
+        raise ValueError(
+            f"y must hold one number for each row of X; X has shape {tuple(rows.shape)} "
+            f"and y has shape {tuple(targets.shape)}."
+        )
+    _check_finite(targets.reshape(-1), "y", None)
+    return targets.reshape(-1).to(rows)
+
+
+def spread(values: Tensor) -> Tensor:
+    """The standard deviation of each column. One that is constant up to rounding gets its size, or 1."""
+    size = values.abs().amax(0)
+    deviation = values.std(0, correction=0)
+    constant = deviation <= 8 * torch.finfo(values.dtype).eps * size
+    return torch.where(constant, torch.where(size > 0, size, 1.0), deviation)
+
+
+def _check_finite(values: Tensor, what: str, names: Names) -> None:
+    # Values with a gradient may depend on latent sites, where a NaN is the sampler's to reject.
+    if not values.requires_grad and not values.sum().isfinite():
+        require_finite(values.cpu().double().numpy(), what, names)

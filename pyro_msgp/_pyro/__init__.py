@@ -1,0 +1,1 @@
+"""Layer 2: the prior as a Pyro distribution, the random function, and the regression model."""

@@ -1,0 +1,69 @@
+"""What the enclosing Pyro handlers say about the run of a model that is under way.
+
+This is the one file that reads Pyro's handler stack.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.plate_messenger import PlateMessenger, block_plate
+from pyro.poutine.replay_messenger import ReplayMessenger
+from pyro.poutine.runtime import _PYRO_STACK
+from pyro.poutine.trace_messenger import TraceMessenger
+
+_PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
+_MEMOS: WeakKeyDictionary[Hashable, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+class DensityRun(Messenger):
+    """A handler that supplies every latent site for one run of a model, and wants only the log density."""
+
+
+def density_only() -> bool:
+    """Whether the sites that merely report values can be skipped."""
+    return any(isinstance(handler, DensityRun) for handler in _PYRO_STACK)
+
+
+def memo() -> dict[Hashable, Any]:
+    """A dict that lasts for this run of the model. Outside a trace there is no run, and it is always new."""
+    for handler in reversed(_PYRO_STACK):
+        if isinstance(handler, TraceMessenger):
+            return _MEMOS.setdefault(handler.trace, {})
+        if isinstance(handler, DensityRun):
+            return _MEMOS.setdefault(handler, {})
+    return {}
+
+
+def is_supplied(name: str) -> bool:
+    """Whether a handler will give the site its value, as ``Predictive`` does from posterior samples."""
+    return any(
+        isinstance(handler, DensityRun)
+        or (isinstance(handler, ConditionMessenger) and name in handler.data)
+        or (isinstance(handler, ReplayMessenger) and handler.trace is not None and name in handler.trace)
+        for handler in _PYRO_STACK
+    )
+
+
+def plate_shape() -> tuple[int, ...]:
+    """The batch shape that the enclosing plates give to every site."""
+    sizes = {plate.dim: plate.subsample_size for plate in _plates() if plate.dim is not None}
+    return tuple(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
+
+
+@contextmanager
+def outside_plate_of(n_rows: int) -> Iterator[None]:
+    """Step out of the plate over the rows, if inside it: a function is drawn once, not once a row."""
+    if any(p.dim == -1 and p.subsample_size == n_rows and p.name not in _PARTICLE_PLATES for p in _plates()):
+        with block_plate(dim=-1):
+            yield
+    else:
+        yield
+
+
+def _plates() -> Iterator[PlateMessenger]:
+    # ``block_plate`` leaves a plain Messenger in the place of the plate that it blocks.
+    return (handler for handler in _PYRO_STACK if isinstance(handler, PlateMessenger))

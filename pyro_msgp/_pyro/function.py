@@ -1,0 +1,112 @@
+"""A random function for use inside any Pyro model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._math.kernels import Kernel
+from .._math.span import Span
+from .._math.tensors import as_rows
+from .._numpy.tables import column_names
+from .execution import memo, outside_plate_of
+from .layout import Layout
+
+
+class MultiscaleFunction:
+    """f = Σ weightsᵢ uᵢ, with a prior on the weights, the centers, the widths and the kernel.
+
+    Call it inside a model: ``f(X)`` has shape (n,). Its sites are "<name>.centers", ".lengthscale",
+    ".variance", ".log_width" and ".white_weights", and the deterministic ".sigma", ".sigma_ratio" and
+    ".weights". Values are in the user's units, and weights are heights, in the units of f. Guides and samplers
+    see standardized values, with zero as a sound start.
+
+    Args:
+        name: The prefix of the site names. Two functions in one model need two names.
+        X: Rows (n, d) that set the scaling and the default priors. Sites and values take its device, and are
+            float32 if it is a float32 tensor. The algebra is always float64.
+        n_basis: m. By default the number of ``centers`` given, or 50.
+        kernel: "gaussian", or a kernel whose values become the medians of the default priors. A kernel with
+            one lengthscale shares it among the dimensions. Without one, f is expected to be of order 1.
+        basis: "axis" for a width in every dimension, or "tied" for σᵢ = lengthscale².
+        priors: Distributions, or values to hold fixed, for any of "weights", "centers", "lengthscale",
+            "variance", and "sigma" or "log_width".
+        centers: (m, d). Where the centers start, and their default priors lie; by default k-means of X.
+        feature_names: Names for the columns of ``X``. A DataFrame brings its own.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        X: Any,
+        n_basis: int | None = None,
+        *,
+        kernel: str | Kernel = "gaussian",
+        basis: str = "axis",
+        priors: Mapping[str, Any] | None = None,
+        centers: Any = None,
+        feature_names: Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"The first argument is the function's name, a string; got {type(name).__name__}."
+            )
+        self.name = name
+        names = column_names(X) if feature_names is None else tuple(feature_names)
+        rows = as_rows(X, len(names) if names else None, names)
+        prefix = f"{name}." if name else ""
+        self._layout = Layout(prefix, rows, names, n_basis, kernel, basis, priors, centers)
+
+    def __repr__(self) -> str:
+        return f"MultiscaleFunction({self.name!r}, n_basis={self._layout.n_basis})"
+
+    def __call__(self, X: Any) -> Tensor:
+        """f at the rows of ``X``: (n,), or (..., n) inside plates over particles or outputs.
+
+        Under inference or ``Predictive``, all calls in one run of the model evaluate the same function.
+        Outside them every call is a new draw; ``sample`` gives one to keep.
+        """
+        rows = self._layout.read(X)
+        with outside_plate_of(len(rows)):
+            return self._draw().at(rows)
+
+    def sample(self) -> Callable[[Any], Tensor]:
+        """Sample the sites, and return that function."""
+        return self._draw()
+
+    def _draw(self) -> "Draw":
+        drawn = memo()
+        if self not in drawn:
+            drawn[self] = self._sample_weights(self._layout.sample_span())
+        return drawn[self]
+
+    def _sample_weights(self, span: Span) -> "Draw":
+        layout = self._layout
+        if "weights" in layout.sites:
+            return Draw(layout, span, layout.sites["weights"].sample())
+        # Whitened weights have the prior N(0, I) whatever the basis, which also accounts for ½ log|G|.
+        weights = span.unwhiten(layout.sites["white_weights"].sample())
+        layout.report("weights", weights, 1)
+        return Draw(layout, span, weights)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One function."""
+
+    layout: Layout
+    span: Span
+    weights: Tensor
+
+    def __call__(self, X: Any) -> Tensor:
+        return self.at(self.layout.read(X))
+
+    def at(self, rows: Tensor) -> Tensor:
+        return over_rows(self.span.evaluate(self.weights, rows)).to(self.layout.dtype)
+
+
+def over_rows(values: Tensor) -> Tensor:
+    """(..., 1, n) as (..., n): sites keep the last batch dimension free for the plate over the rows."""
+    return torch.squeeze(values, -2) if values.ndim > 2 else values

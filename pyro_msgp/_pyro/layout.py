@@ -1,0 +1,196 @@
+"""The sites of one multiscale function, and their default priors."""
+
+import math
+import warnings
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .._math.cells import cell_centers, count_distinct
+from .._math.gaussian_basis import GaussianBasis
+from .._math.kernels import KERNELS, Kernel
+from .._math.pairs import find_pair
+from .._math.span import Span
+from .._math.tensors import as_rows, spread
+from .._numpy.arguments import one_of, whole_number
+from .._numpy.tables import Names
+from .placed import Placed
+from .sites import Label, Site, check_keys, fixed_value, make_site, report
+from .truncated import Truncated
+from .widths import FixedWidths, RelativeWidths, WidthsWithPrior
+
+BASES = {"tied": GaussianBasis, "axis": GaussianBasis}
+PRIOR_KEYS = ("weights", "centers", "sigma", "log_width", "lengthscale", "variance")
+DEFAULT_N_BASIS = 50
+
+MAX_GRAM_TERMS = 10**8
+"""The limit on m²·d. The Gram matrix and its gradient hold about ten arrays of that size."""
+
+
+class Layout:
+    """Which quantities of a function are latent, under which priors, and where inference starts."""
+
+    def __init__(
+        self,
+        prefix: str,
+        X: Tensor,
+        feature_names: Names,
+        n_basis: int | None,
+        kernel: str | Kernel,
+        basis: str,
+        priors: Any,
+        centers: Any,
+    ) -> None:
+        if not len(X):
+            raise ValueError("X has no rows.")
+        self.prefix, self.feature_names, self.n_features = prefix, feature_names, X.shape[1]
+        self.priors = check_keys(priors, PRIOR_KEYS)
+        self.tied = one_of("basis", basis, BASES) == "tied"
+        self.kernel_given = isinstance(kernel, Kernel)
+        self.dtype, self.device = X.dtype, X.device
+        self.sites: dict[str, Site] = {}
+
+        X = X.detach().double()
+        self.spread = spread(X)
+        centers = self._given_centers(centers)
+        self.centers_given = centers is not None
+        self.n_basis = m = self._count(X, n_basis, centers)
+        d = self.n_features
+        self.axes = (("basis", range(m)), ("feature", feature_names or range(d)))
+        # The standard deviation of the rows in one of m equal cells.
+        self.cell = self.spread * m ** (-1 / d)
+
+        self.kernel = self._kernel(kernel)
+        self.pair = find_pair(type(self.kernel), BASES[basis.lower()])
+        self._add_centers(cell_centers(X, m, self.spread) if centers is None else centers)
+        self._add_lengthscale()
+        self.set_variance(self.kernel.variance)
+        self.widths = self._add_widths()
+        self._add_weights()
+
+    def sample_kernel(self) -> Kernel:
+        return self.kernel._replace(**{key: self.sites[key].sample() for key in self.kernel._parameters()})
+
+    def sample_span(self) -> Span:
+        kernel = self.sample_kernel()
+        centers, sigma = self.sites["centers"].sample(), self.widths(kernel)
+        for key, value in self.pair.report(kernel, sigma).items():
+            self.report(key, value, 2)
+        return Span(kernel, self.pair.basis(centers, sigma))
+
+    def span_at(self, values: dict[str, Tensor]) -> Span:
+        """The span for reported values, given by their names without the prefix."""
+        kernel = self.kernel._replace(**{key: values[key] for key in self.kernel._parameters()})
+        return Span(kernel, self.pair.basis(values["centers"], values["sigma"]))
+
+    def report(self, key: str, value: Tensor, event_dim: int) -> None:
+        report(self.prefix + key, value.to(self.dtype), Label(self.axes[:event_dim]), event_dim)
+
+    def read(self, X: Any) -> Tensor:
+        """New rows, checked against the training rows' columns."""
+        return as_rows(X, self.n_features, self.feature_names).to(self.device, torch.float64)
+
+    def set_variance(self, typical: Tensor) -> None:
+        self._add("variance", dist.LogNormal(typical.log(), 2.0), typical, Label(), positive=True)
+
+    def _add(self, key: str, default: Distribution, start: Tensor, label: Label, **options: Any) -> None:
+        start = start.to(self.device, self.dtype)
+        self.sites[key] = make_site(self.prefix + key, self.priors.get(key), default, start, label, **options)
+
+    def _given_centers(self, centers: Any) -> Tensor | None:
+        held = self.priors.get("centers")
+        if held is not None and not isinstance(held, Distribution):
+            if centers is not None:
+                raise ValueError("Give starting centers, or fixed ones in priors, but not both.")
+            centers = held
+        if centers is None:
+            return None
+        rows = as_rows(centers, self.n_features, self.feature_names, "centers")
+        return rows.detach().to(self.spread, copy=True)
+
+    def _count(self, X: Tensor, n_basis: int | None, centers: Tensor | None) -> int:
+        default = DEFAULT_N_BASIS if centers is None else len(centers)
+        m = whole_number("n_basis", default if n_basis is None else n_basis)
+        if centers is not None and len(centers) != m:
+            raise ValueError(f"n_basis is {m}, but {len(centers)} centers were given.")
+        if centers is None and (distinct := count_distinct(X, m)) < m:
+            warnings.warn(
+                f"X has only {distinct} distinct row(s), so {distinct} basis function(s) are used, not {m}.",
+                stacklevel=4,
+            )
+            m = distinct
+        if m * m * self.n_features > MAX_GRAM_TERMS:
+            raise ValueError(
+                f"n_basis² × features may be at most {MAX_GRAM_TERMS:,}. With {self.n_features} feature(s) that "
+                f"allows {math.isqrt(MAX_GRAM_TERMS // self.n_features)} basis functions, not {m}."
+            )
+        return m
+
+    def _kernel(self, kernel: str | Kernel) -> Kernel:
+        if not isinstance(kernel, Kernel):
+            # The width of a cell; longer in many dimensions, where distances grow as √d.
+            lengthscale = self.cell * math.sqrt(max(12, self.n_features))
+            return KERNELS[one_of("kernel", kernel, KERNELS)](lengthscale)
+        kernel._check_features(self.n_features)
+        kernel._check_values()
+        if kernel._batch_shape:
+            raise ValueError(f"The kernel must have no batch shape; got {tuple(kernel._batch_shape)}.")
+        return kernel._replace(**{k: v.detach().to(self.spread) for k, v in kernel._parameters().items()})
+
+    def _add_centers(self, anchors: Tensor) -> None:
+        # A prior of its own tells each basis function from the others; heavy tails let it follow the data.
+        default = dist.StudentT(4.0, anchors, self.cell)
+        step = self.cell.to(self.dtype)
+        self._add("centers", default, anchors, Label(self.axes), step=step, names=self.feature_names)
+
+    def _add_lengthscale(self) -> None:
+        typical = self.kernel.lengthscale
+        self._add(
+            "lengthscale", dist.LogNormal(typical.log(), 1.5), typical, Label(self.axes[1:]), positive=True
+        )
+
+    def _add_widths(self) -> FixedWidths | RelativeWidths | WidthsWithPrior:
+        chosen = [key for key in ("sigma", "log_width") if key in self.priors]
+        if len(chosen) + self.tied > 1:
+            sources = [f"priors[{key!r}]" for key in chosen] + ["basis='tied'"] * self.tied
+            raise ValueError(f"{' and '.join(sources)} each set the widths; give only one.")
+        zeros = self.spread.new_zeros(self.pair.width_shape(self.n_basis, self.n_features), dtype=self.dtype)
+        sigma = self.priors.get("sigma")
+        if sigma is not None and not isinstance(sigma, Distribution):
+            sigma = fixed_value("sigma", sigma, zeros, positive=True, names=self.feature_names)
+            self._cap_lengthscale(sigma)
+            return FixedWidths(sigma)
+        if self.tied:
+            self.priors["log_width"] = 0.0
+        self._add("log_width", dist.Normal(zeros, 1.0), zeros, Label(shown=False))
+        site = self.sites["log_width"]
+        return RelativeWidths(self.pair, site) if sigma is None else WidthsWithPrior(self.pair, site, sigma)
+
+    def _cap_lengthscale(self, sigma: Tensor) -> None:
+        """Fixed widths bound the lengthscale from above."""
+        site = self.sites["lengthscale"]
+        if site.prior is None:
+            basis = self.pair.basis(self.sites["centers"].start, sigma)
+            self.pair.check(self.kernel._replace(lengthscale=site.start), basis)
+            return
+        narrowest = sigma.amin(0) if len(site.start) > 1 else sigma.min()[None]
+        high = (narrowest / self.pair.min_ratio).sqrt()
+        support = site.prior.base.support
+        low = torch.zeros_like(high) + getattr(support, "lower_bound", 0.0)
+        high = high.minimum(torch.zeros_like(high) + getattr(support, "upper_bound", math.inf))
+        if (high <= low).any():
+            raise ValueError("The prior for 'lengthscale' allows no value that the fixed 'sigma' permits.")
+        start = site.start.minimum(low + 0.7 * (high - low))
+        prior = Placed(Truncated(site.prior.base, low, high), start)
+        self.sites["lengthscale"] = Site(site.name, start, prior, site.label)
+
+    def _add_weights(self) -> None:
+        zeros = self.spread.new_zeros(self.n_basis)
+        if "weights" in self.priors:
+            step = self.kernel.variance.sqrt().to(self.dtype)
+            self._add("weights", dist.Normal(zeros, 1.0), zeros, Label(self.axes[:1]), step=step)
+        else:
+            self._add("white_weights", dist.Normal(zeros, 1.0), zeros, Label(shown=False))

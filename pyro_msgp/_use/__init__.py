@@ -1,0 +1,1 @@
+"""Layer 4: prediction, ArviZ output and the scikit-learn estimator."""
