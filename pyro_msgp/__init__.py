@@ -1,6 +1,6 @@
 """Sparse multiscale Gaussian processes in Pyro.
 
-The names in ``__all__`` are the public interface. Each loads on first use, so importing the package is cheap.
+The names in ``__all__`` and ``pyro_msgp.plots`` are the public interface. Each loads on first use, so importing the package is cheap.
 """
 
 from importlib import import_module
@@ -15,6 +15,7 @@ __all__ = [
     "MultiscaleModel",
     "MultiscalePrior",
     "MultiscaleRegressor",
+    "diagnose",
     "gram",
     "run_map",
     "run_nuts",
@@ -29,6 +30,7 @@ _HOMES = {
     "MultiscaleModel": "_pyro.model",
     "MultiscalePrior": "_pyro.prior",
     "MultiscaleRegressor": "_use.regressor",
+    "diagnose": "_use.diagnose",
     "gram": "_math.pairs",
     "run_map": "_inference.map",
     "run_nuts": "_inference.nuts",
@@ -46,14 +48,17 @@ if TYPE_CHECKING:
     from ._pyro.function import MultiscaleFunction
     from ._pyro.model import MultiscaleModel
     from ._pyro.prior import MultiscalePrior
+    from ._use.diagnose import diagnose
     from ._use.regressor import MultiscaleRegressor
     from ._use.to_arviz import to_arviz
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "plots":
+            return import_module(".plots", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f".{_HOMES[name]}", __name__), name)
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*__all__, "__version__", "plots"]

@@ -1,30 +1,42 @@
 """One chain of Pyro's NUTS."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
+import numpy as np
 from pyro.infer import NUTS
+from pyro.infer.mcmc.nuts import _TreeInfo
 from torch import Tensor
 
-from .mass import GuidedMassMatrix
+from .compiled import Differentiated
+from .mass import BLOCK, GuidedMassMatrix
+
+STATISTICS = {
+    "diverging": bool,
+    "energy": float,
+    "lp": float,
+    "step_size": float,
+    "tree_depth": int,
+    "n_steps": int,
+    "acceptance_rate": float,
+}
 
 
 class Chain(NUTS):
-    """NUTS on one vector, which also records the statistics that ArviZ expects."""
+    """NUTS on one vector, from a ready gradient, with the statistics that ArviZ expects.
+
+    Pyro builds the trees and tunes the step size. Only the leapfrog step is replaced, since Pyro's takes the
+    gradient by autograd and reports nothing.
+    """
 
     def __init__(
-        self,
-        log_density: Callable[[Tensor], Tensor],
-        covariance: Tensor,
-        target_accept: float,
-        max_tree_depth: int,
+        self, log_density: Differentiated, covariance: Tensor, target_accept: float, max_tree_depth: int
     ) -> None:
         def potential(params: dict[str, Tensor]) -> Tensor:
-            value = -log_density(params["z"])
-            # Pyro takes NaN for a divergence, but would jump to an infinite density.
-            return value if value > -math.inf else value * math.nan
+            z = params["z"]
+            value, gradient = log_density(z.detach())
+            return -(value + (z - z.detach()) @ gradient.clone())
 
         super().__init__(
             potential_fn=potential,
@@ -32,13 +44,12 @@ class Chain(NUTS):
             target_accept_prob=target_accept,
             max_tree_depth=max_tree_depth,
         )
-        self.mass_matrix_adapter = GuidedMassMatrix(covariance)
-        self._leaves: list[Any] = []
+        self._log_density = log_density
+        self._metric = self.mass_matrix_adapter = GuidedMassMatrix(covariance)
+        self._leaves: list[tuple[Tensor, float, float, bool]] = []
 
-    def run(
-        self, start: Tensor, num_warmup: int, num_samples: int
-    ) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-        """Every iteration's point and statistics, warm-up included."""
+    def run(self, start: Tensor, num_warmup: int, num_samples: int) -> Iterator[np.ndarray]:
+        """Every iteration's ``STATISTICS`` followed by its point, warm-up included."""
         self.initial_params = {"z": start}
         self.setup(num_warmup)
         params = self.initial_params
@@ -46,26 +57,38 @@ class Chain(NUTS):
             self._leaves.clear()
             step_size = self.step_size
             params = self.sample(params)
-            yield params["z"].detach(), self._statistics(params["z"], step_size)
+            statistics = self._statistics(params["z"], step_size)
+            yield np.concatenate([[statistics[name] for name in STATISTICS], params["z"].detach().cpu().numpy()])
 
-    def _build_basetree(
-        self, z: Any, r: Any, z_grads: Any, log_slice: Any, direction: Any, energy: Any
-    ) -> Any:
-        leaf = super()._build_basetree(z, r, z_grads, log_slice, direction, energy)
-        self._leaves.append(leaf)
-        self._first_energy = energy
-        return leaf
+    def _build_basetree(self, z: Any, r: Any, z_grads: Any, log_slice: Any, direction: Any, start: Any) -> Any:
+        step = self.step_size if direction == 1 else -self.step_size
+        momentum = r["z"].add(z_grads["z"], alpha=-0.5 * step)
+        point = z["z"].add(self._metric.velocity(momentum), alpha=step)
+        log_density, gradient = self._log_density(point)
+        momentum = momentum.add(gradient, alpha=0.5 * step)
+        white = self._metric.whiten(momentum)
+
+        self._first_energy = float(start)
+        energy = 0.5 * float(white @ white) - log_density
+        error = math.inf if math.isnan(energy) else energy - self._first_energy
+        accept, diverging = math.exp(-max(error, 0)), error > self._max_sliced_energy
+        self._leaves.append((point, energy, accept, diverging))
+
+        potential, weight, accept_tensor = point.new_tensor([-log_density, -error, accept]).unbind()
+        end = {"z": point}, {"z": momentum}, {BLOCK: white}, {"z": -gradient}
+        proposal = end[0], potential, end[3]
+        return _TreeInfo(*end, *end, *proposal, end[2], weight, False, diverging, accept_tensor, 1)
 
     def _statistics(self, z: Tensor, step_size: float) -> dict[str, Any]:
-        leaves = self._leaves
-        # A leaf's weight is the energy that the trajectory lost on the way to it.
-        loss = next((leaf.weight for leaf in leaves if leaf.z_proposal["z"] is z), 0.0)
+        points, energies, accepts, diverging = zip(*self._leaves, strict=True)
         return {
-            "diverging": bool(leaves[-1].diverging),
-            "energy": float(self._first_energy - loss),
+            "diverging": any(diverging),
+            "energy": next(
+                (e for point, e in zip(points, energies, strict=True) if point is z), self._first_energy
+            ),
             "lp": -float(self._fetch_from_cache()[1]),
             "step_size": step_size,
-            "tree_depth": len(leaves).bit_length(),
-            "n_steps": len(leaves),
-            "acceptance_rate": float(torch.stack([leaf.sum_accept_probs for leaf in leaves]).mean()),
+            "tree_depth": len(points).bit_length(),
+            "n_steps": len(points),
+            "acceptance_rate": sum(accepts) / len(accepts),
         }

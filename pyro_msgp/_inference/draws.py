@@ -1,12 +1,15 @@
 """From values of the latent sites to complete draws."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import pyro
 import torch
 from pyro import poutine
 from pyro.infer import config_enumerate, infer_discrete
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
@@ -14,6 +17,67 @@ from .._pyro.sites import LABEL
 from .target import Target
 
 Values = dict[str, Tensor]
+
+
+def over_draws(
+    target: Target,
+    function: Callable[[Values], Values],
+    draws: Values,
+    count: int,
+    *,
+    skip_failures: bool = False,
+) -> Values:
+    """Apply ``function`` to each of the ``count`` draws along the first dimension, and stack the results.
+
+    ``vmap`` does that for many draws at once, whether or not the model is written to broadcast. A model that
+    it cannot run, such as one that branches on its values, is run once for each draw.
+    """
+    # The size of a draw and its observations stands in for that of the model's unseen intermediate values.
+    chunk = min(256, 2**17 // (1 + target.n_observed + 10 * len(target.start)))
+    with torch.no_grad(), pyro.validation_enabled(False):
+        if min(chunk, count) > 1 and draws:
+            try:
+                return torch.vmap(function, randomness="different", chunk_size=chunk)(draws)
+            except Exception:  # A real fault is raised again below, with a plain traceback.
+                pass
+        results = []
+        for k in range(count):
+            with contextlib.suppress(*[torch.linalg.LinAlgError] * skip_failures):  # type: ignore[attr-defined]
+                results.append(function({name: value[k] for name, value in draws.items()}))
+        return stack(results)
+
+
+def stack(draws: list[Values]) -> Values:
+    return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]} if draws else {}
+
+
+def replay(
+    target: Target, values: Mapping[str, Tensor], *, at_mode: bool = False, observe: bool = True
+) -> dict[str, Any]:
+    """The sample sites of one run with these values. The other latent sites are drawn, or take their means."""
+    # The mask, which ``Predictive`` also sets, asks a collapsed model for its weights.
+    with (
+        poutine.trace() as tracer,
+        _Fill(at_mode),
+        poutine.condition(data=dict(values)),
+        poutine.mask(mask=False),
+    ):
+        (target.call if observe else _Simulate()(target.call))()
+    return sample_sites(tracer.trace)
+
+
+def complete(target: Target, values: Values, *, at_mode: bool = False) -> Values:
+    """One draw of the continuous latent sites, with the discrete, collapsed and deterministic ones added."""
+    if missing := [name for name in target.discrete if name not in values]:
+        model = config_enumerate(poutine.condition(target.call, values))
+        model = infer_discrete(model, first_available_dim=-1 - target.plate_nesting, temperature=int(not at_mode))
+        nodes = poutine.trace(model).get_trace().nodes
+        values = values | {name: nodes[name]["value"] for name in missing}
+    return {
+        name: site["value"].detach()
+        for name, site in replay(target, values, at_mode=at_mode).items()
+        if name in values or not site["is_observed"] or (is_deterministic(site) and is_kept(site))
+    }
 
 
 def sample_sites(trace: poutine.Trace) -> dict[str, Any]:
@@ -24,38 +88,28 @@ def is_deterministic(site: Any) -> bool:
     return bool(site["infer"].get("_deterministic"))
 
 
-@torch.no_grad()
-def complete(target: Target, values: Mapping[str, Tensor], *, at_mode: bool = False) -> Values:
-    """Add the deterministic sites, and draw what was integrated or summed out, or take its mode."""
-    if target.discrete:
-        model = config_enumerate(poutine.condition(target.call, dict(values)))
-        model = infer_discrete(
-            model, first_available_dim=-1 - target.plate_nesting, temperature=int(not at_mode)
-        )
-        nodes = poutine.trace(model).get_trace().nodes
-        values = {**values, **{name: nodes[name]["value"] for name in target.discrete}}
-    # The mask, which ``Predictive`` also sets, asks a collapsed model for its weights.
-    with poutine.trace() as tracer, _TakeMeans() if at_mode else Messenger():
-        poutine.mask(poutine.condition(target.call, dict(values)), mask=False)()
-    return {
-        name: site["value"].detach()
-        for name, site in sample_sites(tracer.trace).items()
-        if name in values or not site["is_observed"] or (is_deterministic(site) and _is_whole(site))
-    }
+def is_factor(site: Any) -> bool:
+    return bool(site["infer"].get("is_auxiliary"))
 
 
-def stack(draws: Iterable[Values]) -> Values:
-    draws = list(draws)
-    return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]}
-
-
-def _is_whole(site: Any) -> bool:
+def is_kept(site: Any) -> bool:
     """False for a minibatch, and for our own values per row, which the draws of the basis imply."""
     per_row = LABEL in site["infer"] and site["infer"][LABEL].per_row
     return not per_row and all(frame.full_size in (None, frame.size) for frame in site["cond_indep_stack"])
 
 
-class _TakeMeans(Messenger):
+class _Fill(Messenger):
+    def __init__(self, at_mode: bool) -> None:
+        super().__init__()
+        self.at_mode = at_mode
+
     def _pyro_sample(self, msg: Any) -> None:
-        if msg["value"] is None and LABEL in msg["infer"]:
-            msg["value"] = msg["fn"].mean
+        if msg["value"] is None and not site_is_subsample(msg):
+            # Pyro would call ``rsample``, which mostly works in place, and ``vmap`` refuses that.
+            msg["value"] = msg["fn"].mean if self.at_mode and LABEL in msg["infer"] else msg["fn"].sample()
+
+
+class _Simulate(UnconditionMessenger):
+    def _pyro_sample(self, msg: Any) -> None:
+        if not (is_deterministic(msg) or is_factor(msg)):
+            super()._pyro_sample(msg)

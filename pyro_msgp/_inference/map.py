@@ -5,19 +5,17 @@ from typing import Any
 
 from .._numpy.arguments import whole_number
 from .._pyro.randomness import spawn_seeds
-from .draws import complete
+from .convergence import warn_not_converged
 from .isolation import isolated
-from .mode import find_mode
-from .result import Result, warn_not_converged
+from .mode import MAX_ITER, find_mode
+from .result import Result
 from .target import Call
-
-MAX_ITER = 3000
 
 
 def run_map(
     model: Callable[..., Any],
     *args: Any,
-    init: Mapping[str, Any] | None = None,
+    init: Mapping[str, Any] | Result | None = None,
     max_iter: int = MAX_ITER,
     tol: float | None = None,
     random_state: Any = None,
@@ -30,7 +28,7 @@ def run_map(
     ``MultiscaleModel`` integrated out are returned at their posterior mean.
 
     Args:
-        init: Starting values for latent sites. By default a ``MultiscaleModel`` starts from the data, and any
+        init: Starting values for latent sites, or an earlier result. By default a ``MultiscaleModel`` starts from the data, and any
             other model near the medians of its priors.
         max_iter: The limit on iterations. Reaching it gives a ``ConvergenceWarning``.
         tol: Stop when 20 iterations gain fewer nats than this. By default 0.0002 for each row of a
@@ -51,11 +49,8 @@ def run_map(
             for_sampling=False,
         )
         target.require_all_rows("run_map")
-        values = complete(target, target.values(optimum.point), at_mode=True)
-        draws = {name: value[None, None] for name, value in values.items()}
-        result = Result(
-            "map", target, draws, later_seed, losses=optimum.losses[1:], converged=optimum.converged
-        )
+        draws = {name: value[None] for name, value in target.values(optimum.point).items()}
+        result = Result("map", target, draws, later_seed, losses=optimum.losses[1:], converged=optimum.converged)
     if not result.converged:
         warn_not_converged(
             f"L-BFGS stopped at max_iter={max_iter} while the fit was still improving. The best point so far is "

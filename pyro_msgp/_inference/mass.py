@@ -1,23 +1,30 @@
 """The sampler's metric: taken from the curvature at the mode, then adapted during warm-up."""
 
-from collections.abc import Callable
 from typing import Any
 
+import pyro
 import torch
 from pyro.infer.mcmc.adaptation import BlockMassMatrix
 from torch import Tensor
 
 from .lbfgs import value_and_gradient
+from .target import Target
 
+BLOCK = ("z",)
 MAX_DENSE = 500
 """With more latent numbers than this, the metric is diagonal."""
 
 
-def laplace_covariance(log_density: Callable[[Tensor], Tensor], point: Tensor, step: float) -> Tensor:
+def laplace_covariance(target: Target, point: Tensor) -> Tensor:
     """The inverse curvature at ``point``, at most 1 in any direction; a vector beyond ``MAX_DENSE`` numbers.
 
     It takes differences of gradients, since the fast path has no second derivatives.
     """
+    step = max(torch.finfo(block.dtype).eps for block in target.blocks.values()) ** 0.35
+
+    def log_density(z: Tensor) -> Tensor:
+        with pyro.validation_enabled(False):
+            return target.log_density(z, jacobian=True)
 
     def curvature_along(direction: Tensor) -> Tensor:
         ahead, behind = (value_and_gradient(log_density, point + sign * step * direction) for sign in (1, -1))
@@ -44,7 +51,13 @@ class GuidedMassMatrix(BlockMassMatrix):
 
     def configure(self, mass_matrix_shape: Any, adapt_mass_matrix: bool = True, options: Any = None) -> None:
         super().configure(mass_matrix_shape, False, options)
-        self.inverse_mass_matrix = {("z",): self.covariance}
+        self.inverse_mass_matrix = {BLOCK: self.covariance}
+
+    def velocity(self, momentum: Tensor) -> Tensor:
+        return _apply(self.covariance, momentum)
+
+    def whiten(self, momentum: Tensor) -> Tensor:
+        return _apply(self._mass_matrix_sqrt_inverse[BLOCK], momentum)
 
     def update(self, z: dict[str, Tensor], z_grad: Any) -> None:
         self.window.append(z["z"].detach())
@@ -56,4 +69,8 @@ class GuidedMassMatrix(BlockMassMatrix):
         scatter = draws.mT @ draws if dense else draws.square().sum(0)
         weight = max(5, len(self.covariance)) if dense else 5
         self.covariance = (scatter + weight * self.covariance) / (len(draws) + weight)
-        self.inverse_mass_matrix = {("z",): self.covariance}
+        self.inverse_mass_matrix = {BLOCK: self.covariance}
+
+
+def _apply(matrix: Tensor, vector: Tensor) -> Tensor:
+    return matrix @ vector if matrix.ndim == 2 else matrix * vector

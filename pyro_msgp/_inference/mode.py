@@ -11,8 +11,11 @@ from torch import Tensor
 from .._pyro.model import MultiscaleModel
 from .lbfgs import Optimum, minimize, value_and_gradient
 from .progress import advance, progress_bar
+from .result import Result
 from .starts import propose_starts
 from .target import Call, Target
+
+MAX_ITER = 3000
 
 _TRIAL_ITERATIONS = 100
 """Each proposed start runs this long before the best goes on alone."""
@@ -28,12 +31,19 @@ def regression_data(call: Call) -> tuple[Tensor, Tensor] | None:
     return X, y
 
 
+def initial_values(init: Mapping[str, Any] | Result | None) -> Mapping[str, Any] | None:
+    """The user's starting values, or the medians of an earlier result's latent sites."""
+    if not isinstance(init, Result):
+        return init
+    return {name: init.samples[name].median(0).values for name in init._target.blocks}
+
+
 def find_mode(
     call: Call,
-    init: Mapping[str, Any] | None,
+    init: Mapping[str, Any] | Result | None,
     seed: int,
     *,
-    max_iter: int,
+    max_iter: int = MAX_ITER,
     tol: float | None = None,
     verbose: bool | None,
     for_sampling: bool,
@@ -44,6 +54,7 @@ def find_mode(
     are, and so do sites that another site's prior depends on: the joint mode of a hierarchy is often a spike
     where a scale has collapsed, and no chain started there would leave.
     """
+    init = initial_values(init)
     data = regression_data(call)
     if data is not None:
         call = Call(call.model, data)
@@ -66,9 +77,7 @@ def find_mode(
 
         optimum = Optimum(starts[0], [], False)
         if len(starts) > 1:
-            trials = [
-                run(start, min(_TRIAL_ITERATIONS, max_iter), lambda loss: bar.update(0)) for start in starts
-            ]
+            trials = [run(start, min(_TRIAL_ITERATIONS, max_iter), lambda loss: bar.update(0)) for start in starts]
             optimum = min(trials, key=lambda trial: trial.losses[-1])
             bar.update(len(optimum.losses) - 1)
         earlier = optimum.losses[:-1]

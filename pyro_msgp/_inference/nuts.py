@@ -1,6 +1,7 @@
 """The No-U-Turn sampler."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,11 +14,11 @@ from torch import Tensor
 
 from .._numpy.arguments import whole_number
 from .._pyro.randomness import spawn_seeds
-from .chain import Chain
-from .draws import Values, complete, stack
+from .chain import STATISTICS, Chain
+from .compiled import Differentiated, compiled, interpreted
+from .convergence import judge_result, warn_not_converged
+from .draws import over_draws
 from .isolation import isolated
-from .lbfgs import value_and_gradient
-from .map import MAX_ITER
 from .mass import laplace_covariance
 from .mode import find_mode
 from .parallel import run_jobs
@@ -25,15 +26,18 @@ from .progress import progress_bar
 from .result import Result
 from .target import Call, Target
 
+_FEW_ITERATIONS = 100
+"""A chain this short would not repay compiling the model."""
+
 
 def run_nuts(
     model: Callable[..., Any],
     *args: Any,
     num_chains: int = 4,
-    num_samples: int = 500,
-    num_warmup: int = 500,
-    init: Mapping[str, Any] | None = None,
-    target_accept: float = 0.8,
+    num_samples: int = 1000,
+    num_warmup: int = 400,
+    init: Mapping[str, Any] | Result | None = None,
+    target_accept: float = 0.9,
     max_tree_depth: int = 10,
     n_jobs: int | None = None,
     random_state: Any = None,
@@ -42,7 +46,8 @@ def run_nuts(
 ) -> Result:
     """Sample the posterior of ``model(*args, **kwargs)`` with Pyro's NUTS.
 
-    The chains start dispersed around the mode, with a dense mass matrix from the curvature there.
+    The chains start dispersed around the mode, with a dense mass matrix from the curvature there. A run that
+    ``diagnose`` finds fault with gives a ``ConvergenceWarning``. An interrupt returns the draws so far.
 
     Args:
         num_samples, num_warmup: The iterations of each chain that are kept, and that tune the sampler.
@@ -59,28 +64,31 @@ def run_nuts(
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     seed, later_seed, *seeds = spawn_seeds(random_state, 2 + num_chains)
     with isolated(seed):
-        target, mode = find_mode(
-            Call(model, args, kwargs), init, seed, max_iter=MAX_ITER, verbose=verbose, for_sampling=True
-        )
+        target, mode = find_mode(Call(model, args, kwargs), init, seed, verbose=verbose, for_sampling=True)
         target.require_all_rows("run_nuts")
-        if n_jobs is None:
-            n_jobs = -1 if target.start.device.type == "cpu" and target.blocks else 1
-        covariance = None
-        if target.blocks:
-            coarsest = max(torch.finfo(block.dtype).eps for block in target.blocks.values())
-            with pyro.validation_enabled(False):
-                covariance = laplace_covariance(
-                    partial(target.log_density, jacobian=True), mode.point, coarsest**0.35
-                )
+        if not target.blocks:
+            # Everything is fixed or integrated out, so the draws are exact.
+            return Result("nuts", target, {}, later_seed, shape=(num_chains, num_samples))
+
         store = pyro.get_param_store().get_state()
-        plan = _Plan(
-            target, store, mode.point, covariance, num_warmup, num_samples, target_accept, max_tree_depth
-        )
-        with progress_bar("NUTS", num_chains * (num_warmup + num_samples), verbose) as bar:
+        covariance = laplace_covariance(target, mode.point)
+        plan = _Plan(target, store, mode.point, covariance, num_warmup, num_samples, target_accept, max_tree_depth)
+        if n_jobs is None:
+            n_jobs = -1 if mode.point.device.type == "cpu" else 1
+        shape = (num_warmup + num_samples, len(STATISTICS) + len(mode.point))
+        with progress_bar("NUTS", num_chains * shape[0], verbose) as bar:
             jobs = [partial(plan.run, seed) for seed in seeds]
-            chains = run_jobs(jobs, min(joblib.effective_n_jobs(n_jobs), num_chains), bar)
-        stats = {key: np.array([[row[key] for row in rows] for _, rows in chains]) for key in chains[0][1][0]}
-        return Result("nuts", target, stack(draws for draws, _ in chains), later_seed, stats=stats)
+            chains = run_jobs(jobs, shape, min(joblib.effective_n_jobs(n_jobs), num_chains), bar)
+        rows = _of_equal_length([chain[num_warmup:] for chain in chains], num_samples)
+
+        stats = {name: rows[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())}
+        points = torch.from_numpy(rows[..., len(STATISTICS) :]).flatten(0, 1).to(mode.point)
+        latent = over_draws(target, lambda draw: target.values(draw["z"]), {"z": points}, len(points))
+        result = Result("nuts", target, latent, later_seed, shape=rows.shape[:2], stats=stats)
+    diagnosis = judge_result(result)
+    if not diagnosis.ok:
+        warn_not_converged(str(diagnosis))
+    return result
 
 
 @dataclass(frozen=True)
@@ -90,41 +98,48 @@ class _Plan:
     target: Target
     store: Any
     mode: Tensor
-    covariance: Tensor | None
+    covariance: Tensor
     num_warmup: int
     num_samples: int
     target_accept: float
     max_tree_depth: int
 
-    def run(self, seed: int, tick: Callable[[], None]) -> tuple[Values, list[dict[str, Any]]]:
-        target = self.target
+    def run(self, seed: int, write: Callable[[Iterable[np.ndarray]], None]) -> None:
         # Without validation, a parameter that overflows is a divergence and not an exception.
         with isolated(seed, self.store), pyro.validation_enabled(False):
-            if self.covariance is None:
-                return stack(complete(target, {}) for _ in range(self.num_samples)), [{}]
-            log_density = partial(target.log_density, jacobian=True)
+            function = partial(self.target.log_density, jacobian=True)
+            log_density = interpreted(function)
+            start = dispersed_start(log_density, self.mode, self.covariance)
+            if self.num_warmup + self.num_samples > _FEW_ITERATIONS:
+                log_density = compiled(function, self.mode, start) or log_density
             chain = Chain(log_density, self.covariance, self.target_accept, self.max_tree_depth)
-            start = _dispersed(log_density, self.mode, self.covariance)
-            draws, stats = [], []
-            for step, (z, statistics) in enumerate(chain.run(start, self.num_warmup, self.num_samples)):
-                if step >= self.num_warmup:
-                    draws.append(complete(target, target.values(z)))
-                    stats.append(statistics)
-                tick()
-        return stack(draws), stats
+            write(chain.run(start, self.num_warmup, self.num_samples))
 
 
-def _dispersed(log_density: Callable[[Tensor], Tensor], mode: Tensor, covariance: Tensor) -> Tensor:
+def dispersed_start(log_density: Differentiated, mode: Tensor, covariance: Tensor) -> Tensor:
     """A draw from twice the width of the Laplace approximation, so that R-hat has something to detect."""
     noise = torch.randn_like(mode)
-    offset = 2 * (
-        torch.linalg.cholesky(covariance) @ noise if covariance.ndim == 2 else covariance.sqrt() * noise
-    )
+    offset = 2 * (torch.linalg.cholesky(covariance) @ noise if covariance.ndim == 2 else covariance.sqrt() * noise)
     # Where the posterior is a curved ridge, a straight line leaves it; come back until the density is fair.
-    lowest = log_density(mode).item() - 10 * len(mode) - 10
+    lowest = log_density(mode)[0] - 10 * len(mode) - 10
     for _ in range(50):
-        evaluation = value_and_gradient(log_density, mode + offset)
-        if evaluation and evaluation[0] > lowest:
+        if log_density(mode + offset)[0] > lowest:
             break
         offset = 0.7 * offset
     return mode + offset
+
+
+def _of_equal_length(chains: list[np.ndarray], wanted: int) -> np.ndarray:
+    """The chains as one array. Of interrupted ones, take those and that length which keep the most draws."""
+    lengths = [len(chain) for chain in chains]
+    length = max(sorted(lengths), key=lambda n: n * sum(other >= n for other in lengths))
+    if length == 0:
+        raise KeyboardInterrupt("NUTS was interrupted during warm-up, before its first draw.")
+    kept = np.stack([chain[:length] for chain in chains if len(chain) >= length])
+    if min(lengths) < wanted:
+        warnings.warn(
+            f"NUTS was interrupted when its chains had {lengths} of {wanted} draws. The result holds "
+            f"{len(kept)} chain(s) of {length}.",
+            stacklevel=3,
+        )
+    return kept

@@ -1,48 +1,52 @@
-"""Running chains in worker processes, under one progress bar."""
+"""Running chains in worker processes, under one progress bar, so that an interrupt loses nothing."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from joblib import Parallel, delayed
 
-T = TypeVar("T")
-Job = Callable[[Callable[[], None]], T]
-"""Takes a function to call after each step."""
+Job = Callable[[Callable[[Iterable[np.ndarray]], None]], None]
+"""Hands its rows of numbers, as it makes them, to the function that it is given."""
 
 
-def run_jobs(jobs: Sequence[Job[T]], n_jobs: int, bar: Any) -> list[T]:
-    """joblib's workers, unlike Pyro's, accept models defined in a notebook, and use both of two cores."""
-    if n_jobs == 1:
-        return [job(bar.update) for job in jobs]
+def run_jobs(jobs: Sequence[Job], shape: tuple[int, int], n_jobs: int, bar: Any) -> list[np.ndarray]:
+    """Each job's rows: ``shape`` of them, or fewer after an interrupt.
+
+    joblib's workers, unlike Pyro's, accept models defined in a notebook, and use both of two cores. They write
+    to a shared file, since an interrupt ends them before they can return anything.
+    """
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "steps")
-        steps = np.memmap(path, np.int64, "w+", shape=len(jobs))
+        rows = np.lib.format.open_memmap(Path(folder, "rows.npy"), "w+", np.float64, (len(jobs), *shape))
+        counts = np.lib.format.open_memmap(Path(folder, "counts.npy"), "w+", np.int64, (len(jobs),))
         done = threading.Event()
 
         def show() -> None:
-            while not done.wait(0.2):
-                bar.update(int(steps.sum()) - bar.n)
-            bar.update(int(steps.sum()) - bar.n)
+            while not done.wait(0.25):
+                bar.update(int(counts.sum()) - bar.n)
+            bar.update(int(counts.sum()) - bar.n)
 
         watcher = threading.Thread(target=show, daemon=True)
         watcher.start()
         try:
-            return Parallel(n_jobs, max_nbytes=None)(
-                delayed(_work)(job, path, k) for k, job in enumerate(jobs)
-            )
+            Parallel(n_jobs, max_nbytes=None)(delayed(_work)(job, folder, k) for k, job in enumerate(jobs))
+        except KeyboardInterrupt:
+            pass
         finally:
             done.set()
             watcher.join()
+        return [np.array(part[:count]) for part, count in zip(rows, counts, strict=True)]
 
 
-def _work(job: Job[T], path: Path, index: int) -> T:
-    steps = np.memmap(path, np.int64, "r+")
+def _work(job: Job, folder: str, index: int) -> None:
+    rows, counts = (np.load(Path(folder, name), mmap_mode="r+") for name in ("rows.npy", "counts.npy"))
 
-    def tick() -> None:
-        steps[index] += 1
+    def write(made: Iterable[np.ndarray]) -> None:
+        for step, row in enumerate(made):
+            rows[index, step] = row
+            counts[index] = step + 1
 
-    return job(tick)
+    job(write)

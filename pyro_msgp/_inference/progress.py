@@ -15,9 +15,7 @@ class _Bar(tqdm):
 def progress_bar(title: str, total: int, verbose: bool | None) -> Any:
     """Always shown if ``verbose``, never if it is False, and after two seconds if it is None."""
     delay = _PATIENCE if verbose is None else 0
-    return _Bar(
-        desc=title, total=total, disable=verbose is not None and not verbose, delay=delay, mininterval=0.5
-    )
+    return _Bar(desc=title, total=total, disable=verbose is not None and not verbose, delay=delay, mininterval=0.5)
 
 
 def advance(bar: Any, loss: float) -> None:

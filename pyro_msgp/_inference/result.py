@@ -1,17 +1,20 @@
 """What ``run_map``, ``run_svi`` and ``run_nuts`` return."""
 
-import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
-from pyro import poutine
 from torch import Tensor
 
+from .._numpy.diagnosis import Diagnosis
+from .._numpy.inference_data import Axis
+from .._pyro.layout import Layout
 from .._pyro.sites import LABEL, Label
-from .draws import Values, is_deterministic, sample_sites
+from .draws import Values, complete, is_deterministic, is_factor, is_kept, over_draws, replay
+from .matching import match_basis_functions
 from .target import Target
 
 
@@ -25,62 +28,69 @@ class Result:
             left to ``to_arviz``, since ``Predictive`` would hold them fixed.
         params: The values of the model's ``pyro.param`` sites. Pyro's parameter store does not get them.
         num_chains: 1 for MAP and SVI.
-        losses: The negative log joint density (MAP) or ELBO (SVI) after each iteration; empty for NUTS.
-        converged: Whether the optimizer met its stopping rule; None for NUTS.
+        losses: The negative log joint density (MAP) or ELBO (SVI) at each iteration; empty for NUTS.
+        converged: Whether MAP or SVI met its stopping rule; None for NUTS, which ``diagnose`` judges.
     """
 
     def __init__(
         self,
         method: str,
         target: Target,
-        draws: Values,
+        latent: Values,
         seed: int,
         *,
+        shape: tuple[int, int] = (1, 1),
         losses: Sequence[float] = (),
         converged: bool | None = None,
         stats: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        """``draws`` and ``stats`` lead with (chain, draw). Call it while the run's parameters are in the store."""
-        self.method, self.losses, self.converged = method, np.asarray(losses), converged
-        self._target, self._draws, self._seed, self._stats = target, draws, seed, dict(stats or {})
-        self.num_chains = len(next(iter(draws.values()))) if draws else 1
+        """Complete the draws in ``latent``, of which there are ``shape`` = (chains, draws of each).
 
+        It draws random numbers, and reads the run's parameters from the store.
+        """
+        self.method, self.losses, self.converged = method, np.asarray(losses), converged
+        self.num_chains = shape[0]
+        self._target, self._shape, self._seed, self._stats = target, shape, seed, dict(stats or {})
         store = pyro.get_param_store()
         self._store = store.get_state()
         self.params = {name: store[name].detach() for name in target.param_names}
-        first = {name: value[0, 0] for name, value in draws.items()}
-        latent = {name: first[name] for name in [*target.blocks, *target.discrete]}
+
+        draws = over_draws(target, partial(complete, target, at_mode=method == "map"), latent, shape[0] * shape[1])
+        given = {name: draws[name][0] for name in [*target.blocks, *target.discrete]}
         with torch.no_grad():
-            model = poutine.mask(poutine.condition(target.call, latent), mask=False)
-            sites = sample_sites(poutine.trace(model).get_trace())
-        self._labels: dict[str, Label] = {
-            n: s["infer"][LABEL] for n, s in sites.items() if LABEL in s["infer"]
-        }
+            sites = replay(target, given)
+        self._labels: dict[str, Label] = {n: s["infer"][LABEL] for n, s in sites.items() if LABEL in s["infer"]}
         self._observed: dict[str, Tensor] = {
             name: site["value"].detach().clone()
             for name, site in sites.items()
-            if site["is_observed"]
-            and name not in latent
-            and not _is_bookkeeping(site)
-            and not target.subsampled
+            if site["is_observed"] and name not in given and is_kept(site)
+            if not (is_deterministic(site) or is_factor(site))
         }
-        self.samples = {
-            name: value.flatten(0, 1)
-            for name, value in draws.items()
-            if name in self._labels or not is_deterministic(sites[name])
+        self._layouts: dict[str, Layout] = {
+            label.layout.name: label.layout for label in self._labels.values() if label.layout
         }
+        self._axes = {name: _plate_axes(site) for name, site in sites.items()}
+        self._axes |= {name: label.axes for name, label in self._labels.items()}
+        for layout in self._layouts.values():
+            self._axes[layout.predictions_name] = (("row", layout.probe_rows),)
+        self._diagnosis: Diagnosis | None = None
+        if method == "nuts":
+            for layout in self._layouts.values():
+                draws = match_basis_functions(layout, draws) if layout.is_exchangeable() else draws
+        self._draws = draws
+        self.samples = {n: v for n, v in draws.items() if n in self._labels or not is_deterministic(sites[n])}
+
+    def _repr_html_(self) -> str:
+        # The summary is built on this class.
+        from .summary import summary_html
+
+        return summary_html(self, f"Result of run_{self.method}")
 
     def __repr__(self) -> str:
-        draws = len(next(iter(self.samples.values()), ())) // self.num_chains
-        return f"Result({self.method!r}, {self.num_chains} chain(s) of {draws} draw(s), sites {list(self.samples)})"
+        chains, draws = self._shape
+        return f"Result({self.method!r}, {chains} chain(s) of {draws} draw(s), sites {list(self.samples)})"
 
 
-def warn_not_converged(message: str) -> None:
-    # Importing scikit-learn takes a second, and it is needed only here.
-    from sklearn.exceptions import ConvergenceWarning
-
-    warnings.warn(message, ConvergenceWarning, stacklevel=3)
-
-
-def _is_bookkeeping(site: Any) -> bool:
-    return is_deterministic(site) or bool(site["infer"].get("is_auxiliary"))
+def _plate_axes(site: Any) -> tuple[Axis, ...]:
+    frames = sorted((frame for frame in site["cond_indep_stack"] if frame.vectorized), key=lambda frame: frame.dim)
+    return tuple((frame.name, range(frame.size)) for frame in frames)

@@ -31,9 +31,7 @@ def propose_starts(model: MultiscaleModel, X: Tensor, y: Tensor, seed: int) -> l
     """One or two sets of values for the latent sites."""
     layout, sites = model._layout, model._all_sites()
     latent = {name for name, site in sites.items() if site.prior is not None}
-    values = {name: site.start for name, site in (sites | model._sites).items()} | _fit_exact_gp(
-        model, X, y, seed
-    )
+    values = {name: site.start for name, site in (sites | model._sites).items()} | _fit_exact_gp(model, X, y, seed)
     starts = [values]
     if "centers" in latent and not layout.centers_given:
         # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
@@ -61,9 +59,7 @@ def _fit_exact_gp(model: MultiscaleModel, X: Tensor, y: Tensor, seed: int) -> Va
     return target.values(optimum.point)
 
 
-def _greedy(
-    model: MultiscaleModel, X: Tensor, y: Tensor, values: Values, latent: set[str], seed: int
-) -> Values:
+def _greedy(model: MultiscaleModel, X: Tensor, y: Tensor, values: Values, latent: set[str], seed: int) -> Values:
     layout = model._layout
     pair, m = layout.pair, layout.n_basis
     rows = some_rows(X, _MANY_ROWS, seed)
@@ -94,9 +90,7 @@ def _match_priors(model: MultiscaleModel, start: Values) -> Values:
     """Number the proposed basis functions so that each lies as near as it can to its own prior."""
     layout = model._layout
     anchors = layout.sites["centers"].start
-    distances = torch.cdist(
-        (anchors - anchors[0]) / layout.cell, (start["centers"] - anchors[0]) / layout.cell
-    )
+    distances = torch.cdist((anchors - anchors[0]) / layout.cell, (start["centers"] - anchors[0]) / layout.cell)
     order = linear_sum_assignment(distances.square().cpu().numpy())[1].tolist()
     return start | {name: start[name][order] for name in ("centers", "log_width") if name in start}
 

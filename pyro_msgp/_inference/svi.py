@@ -18,12 +18,13 @@ from pyro.infer.autoguide import (
 
 from .._numpy.arguments import one_of, whole_number
 from .._pyro.randomness import spawn_seeds
-from .draws import complete, stack
+from .convergence import warn_not_converged
+from .draws import Values, is_kept, stack
 from .isolation import isolated
-from .map import MAX_ITER as MAP_MAX_ITER
-from .mode import find_mode
+from .minibatches import Minibatches
+from .mode import find_mode, initial_values
 from .progress import advance, progress_bar
-from .result import Result, warn_not_converged
+from .result import Result
 from .target import Call, Target
 
 GUIDES = {
@@ -41,7 +42,8 @@ def run_svi(
     model: Callable[..., Any],
     *args: Any,
     guide: str | Callable[..., Any] = "mean_field",
-    init: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    init: Mapping[str, Any] | Result | None = None,
     max_iter: int = MAX_ITER,
     learning_rate: float = 0.02,
     num_samples: int = 1000,
@@ -56,6 +58,9 @@ def run_svi(
     Args:
         guide: "mean_field", "low_rank" or "full_rank": a normal in unconstrained space that starts at the
             mode. Or a Pyro guide of your own, which starts where you set it to.
+        batch_size: Rows for each step. The model is called on that many random rows of its array arguments,
+            and its observations are scaled up; it needs no subsampling of its own. The search for the mode
+            uses all rows.
         init: Where the search for the mode starts; see ``run_map``.
         max_iter: The limit on steps. Reaching it gives a ``ConvergenceWarning``.
         learning_rate: Adam's first learning rate.
@@ -67,17 +72,17 @@ def run_svi(
     call = Call(model, args, kwargs)
     with isolated(seed):
         if callable(guide):
-            target, fitted_guide = Target(call, init), Call(guide, args, kwargs)
+            target, fitted_guide = Target(call, initial_values(init)), Call(guide, args, kwargs)
         else:
             kind = GUIDES[one_of("guide", guide, GUIDES)]
-            target, mode = find_mode(
-                call, init, seed, max_iter=MAP_MAX_ITER, verbose=verbose, for_sampling=True
-            )
+            target, mode = find_mode(call, init, seed, verbose=verbose, for_sampling=True)
             fitted_guide = _guide_at(kind, target, mode.point)
-        losses, converged = _optimize(target, fitted_guide, learning_rate, max_iter, verbose)
-        draws = stack(complete(target, _draw(target, fitted_guide)) for _ in range(num_samples))
-        draws = {name: value[None] for name, value in draws.items()}
-        result = Result("svi", target, draws, later_seed, losses=losses, converged=converged)
+        step = target.call if batch_size is None else Minibatches(target, whole_number("batch_size", batch_size))
+        losses, converged = _optimize(target, step, fitted_guide, learning_rate, max_iter, verbose)
+        draws = draw_from_guide(target, fitted_guide, num_samples)
+        result = Result(
+            "svi", target, draws, later_seed, shape=(1, num_samples), losses=losses, converged=converged
+        )
     if not converged:
         warn_not_converged(f"SVI stopped at max_iter={max_iter} before its loss had settled. Raise max_iter.")
     return result
@@ -95,9 +100,14 @@ def _guide_at(kind: Any, target: Target, point: torch.Tensor) -> Call:
 
 
 def _optimize(
-    target: Target, guide: Call, learning_rate: float, max_iter: int, verbose: bool | None
+    target: Target,
+    model: Callable[[], Any],
+    guide: Call,
+    learning_rate: float,
+    max_iter: int,
+    verbose: bool | None,
 ) -> tuple[list[float], bool]:
-    model: Any = config_enumerate(target.call) if target.discrete else target.call
+    model = config_enumerate(model) if target.discrete else model
     elbo = (TraceEnum_ELBO if target.discrete else Trace_ELBO)(max_plate_nesting=target.plate_nesting)
     with poutine.trace(param_only=True) as used:
         elbo.differentiable_loss(model, guide)
@@ -146,10 +156,19 @@ def _has_settled(losses: list[float]) -> bool:
     return bool(np.nanmedian(before) - np.nanmedian(last) <= 2 * noise / math.sqrt(_WINDOW) + 1e-6)
 
 
-@torch.no_grad()
-def _draw(target: Target, guide: Call) -> dict[str, torch.Tensor]:
-    nodes: Any = poutine.trace(guide).get_trace().nodes
-    missing = [name for name in target.blocks if name not in nodes]
-    if missing:
-        raise ValueError(f"The guide does not sample {missing}.")
-    return {name: nodes[name]["value"].detach() for name in target.blocks}
+def draw_from_guide(target: Target, guide: Call, count: int) -> Values:
+    def draw() -> Values:
+        nodes: Any = poutine.trace(guide).get_trace().nodes
+        if missing := [name for name in target.blocks if name not in nodes]:
+            raise ValueError(f"The guide does not sample {missing}.")
+        for name in target.blocks:
+            if not is_kept(nodes[name]):
+                raise ValueError(
+                    f"The guide draws only a minibatch of {name!r}, so there are no whole draws of it."
+                )
+        return {
+            name: nodes[name]["value"].detach() for name in [*target.blocks, *target.discrete] if name in nodes
+        }
+
+    with torch.no_grad():
+        return stack([draw() for _ in range(count)])

@@ -18,7 +18,7 @@ from torch.distributions import biject_to
 
 from .._math.tensors import as_float
 from .._pyro.execution import DensityRun
-from .._pyro.placed import PlacedSupport
+from .._pyro.placed import Placed, PlacedSupport
 from .._pyro.sites import LABEL
 
 
@@ -62,15 +62,25 @@ class Target:
                 raise ValueError(f"The latent site {name!r} is discrete and cannot be enumerated.")
         unknown = [name for name in init or {} if name not in trace]
         if unknown:
-            raise ValueError(
-                f"init has {unknown[0]!r}; the latent sites are {[s['name'] for s in continuous]}."
-            )
+            raise ValueError(f"init has {unknown[0]!r}; the latent sites are {[s['name'] for s in continuous]}.")
 
         frames = [frame for site in sites for frame in site["cond_indep_stack"] if frame.vectorized]
         self.plate_nesting = max((-frame.dim for frame in frames), default=0)
         self.subsampled = any(frame.full_size not in (None, frame.size) for frame in frames)
         self.param_names = list(trace.param_nodes)
         self.ours = {site["name"] for site in continuous if LABEL in site["infer"]}
+        self.fixed_priors = {site["name"]: site["fn"] for site in continuous if isinstance(site["fn"], Placed)}
+        # A collapsed model shows its observations only when it is asked for draws.
+        values = {site["name"]: site["value"] for site in latent}
+        with torch.no_grad():
+            drawing = poutine.trace(poutine.mask(poutine.condition(call, values), mask=False)).get_trace()
+        observed = [name for name in drawing.observation_nodes if name not in values]
+        self.masks = {name: trace.nodes[name]["mask"] if name in trace else None for name in observed}
+        self.n_observed = sum(
+            drawing.nodes[name]["value"].numel()
+            for name in observed
+            if not drawing.nodes[name]["infer"].get("_deterministic")
+        )
 
         parts = [biject_to(site["fn"].support).inv(site["value"].detach()) for site in continuous]
         ends = list(itertools.accumulate(part.numel() for part in parts))
@@ -105,6 +115,12 @@ class Target:
             self.call()
         return run.values
 
+    def pack(self, values: Mapping[str, Tensor]) -> Tensor:
+        """The inverse of ``values``."""
+        given = {name: values[name] for name in self.blocks}
+        nodes = poutine.trace(poutine.condition(self.call, given)).get_trace().nodes
+        return torch.cat([biject_to(nodes[n]["fn"].support).inv(v).reshape(-1).double() for n, v in given.items()])
+
     def unpack(self, z: Tensor) -> dict[str, Tensor]:
         parts = z.split([block.part.stop - block.part.start for block in self.blocks.values()])
         return {
@@ -125,9 +141,7 @@ class Target:
 
     def require_all_rows(self, method: str) -> None:
         if self.subsampled:
-            raise ValueError(
-                f"{method} needs every row at every step, but the model subsamples. Use run_svi."
-            )
+            raise ValueError(f"{method} needs every row at every step, but the model subsamples. Use run_svi.")
 
 
 class _Evaluate(DensityRun):
@@ -169,9 +183,7 @@ def _initial_value(init: Mapping[str, Any], site: Any) -> Tensor:
         like = _default_value(site)
         value = as_float(init[site["name"]], f"init[{site['name']!r}]").detach().to(like, copy=True)
         if value.numel() not in (1, like.numel()):
-            raise ValueError(
-                f"init[{site['name']!r}] has shape {tuple(value.shape)}, not {tuple(like.shape)}."
-            )
+            raise ValueError(f"init[{site['name']!r}] has shape {tuple(value.shape)}, not {tuple(like.shape)}.")
         return value.reshape(like.shape) if value.numel() > 1 else value.reshape(()).expand(like.shape)
     return _default_value(site)
 

@@ -25,7 +25,7 @@ from .span import Span, solve_transposed
 
 OBJECTIVES = ("evidence", "fitc", "vfe", "tight")
 
-_FEW_VALUES = 2**15
+_FEW_VALUES = 2**16
 """Up to this many basis values (n·m), summing first saves nothing."""
 _MANY_VALUES = 2**24
 """Beyond this many, chunks are computed again in the backward pass rather than kept."""
@@ -75,9 +75,9 @@ def collapse(
 
 
 def penalty(objective: str, residual_variance: Tensor, noise_variance: Tensor) -> Tensor:
-    """Twice what ``vfe`` or ``tight`` subtracts from the evidence, summed over the last dimension."""
+    """Twice what ``vfe`` or ``tight`` subtracts from the evidence, for each row."""
     ratio = residual_variance / noise_variance
-    return (ratio.log1p() if objective == "tight" else ratio).sum(-1)
+    return ratio.log1p() if objective == "tight" else ratio
 
 
 def _whiten_then_sum(
@@ -93,7 +93,7 @@ def _whiten_then_sum(
             return (block / variance[..., None, :]) @ block.mT, variance.log().sum(-1)
         cost = block.shape[-1] * noise_variance[..., 0].log()
         if objective != "evidence":
-            cost = cost + penalty(objective, span.residual_variance(X[rows], features), noise_variance)
+            cost = cost + penalty(objective, span.residual_variance(X[rows], features), noise_variance).sum(-1)
         return block @ block.mT / noise_variance[..., None], cost
 
     # Fill the span's caches now: a chunk must do the same work when it is computed again.
@@ -133,7 +133,7 @@ def _sum_then_whiten(
     cost = n * noise_variance[0].log()
     if objective == "vfe":
         total_residual = span.kernel._diagonal(X).expand(n).sum() - products.diagonal()[:m].sum()
-        cost = cost + penalty(objective, total_residual, noise_variance)
+        cost = cost + penalty(objective, total_residual, noise_variance[0])
     return products / noise_variance, cost
 
 

@@ -18,7 +18,9 @@ def as_float(value: Any, what: str, names: Names = None) -> Tensor:
     return torch.from_numpy(np.require(read_numbers(value, what, names), requirements="CW"))
 
 
-def as_rows(X: Any, n_features: int | None = None, names: Names = None, what: str = "X") -> Tensor:
+def as_rows(
+    X: Any, n_features: int | None = None, names: Names = None, what: str = "X", *, check: bool = True
+) -> Tensor:
     """Finite inputs of shape (n, d). A vector counts as one column."""
     rows = as_float(X, what, names)
     given = tuple(rows.shape)
@@ -26,7 +28,8 @@ def as_rows(X: Any, n_features: int | None = None, names: Names = None, what: st
         rows = rows[:, None]
     if rows.ndim != 2 or rows.shape[1] == 0 or n_features not in (None, rows.shape[1]):
         raise ValueError(f"{what} must have shape (rows, {n_features or 'features'}); got {given}.")
-    _check_finite(rows, what, names)
+    if check:
+        _check_finite(rows, what, names)
     return rows
 
 

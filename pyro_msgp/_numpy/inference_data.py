@@ -1,5 +1,6 @@
 """Arrays to ArviZ's container, on ArviZ 0.23 and 1.x."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,17 +10,23 @@ Axis = tuple[str, Sequence[Any]]
 """A dimension's name and its coordinates."""
 
 
+def import_arviz() -> Any:
+    """ArviZ takes seconds to import, and 0.23 then announces 1.0, which is no news about the user's fit."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        import arviz
+    return arviz
+
+
 def inference_data(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     axes: Mapping[str, Sequence[Axis]],
-    attrs: Mapping[str, str],
+    attrs: Mapping[str, Any],
 ) -> Any:
     """An ``InferenceData`` under ArviZ 0.23, a ``DataTree`` under 1.x.
 
     Arrays lead with (chain, draw), except in ``observed_data``. ``axes`` labels a variable's other axes.
     """
-    # Importing ArviZ takes seconds.
-    import arviz
+    arviz = import_arviz()
     import xarray
 
     named = _without_clashes(axes)
@@ -50,7 +57,7 @@ def _without_clashes(axes: Mapping[str, Sequence[Axis]]) -> dict[str, list[Axis]
             versions.setdefault(dim, set()).add(tuple(values))
     return {
         name: [
-            (name[: name.rfind(".") + 1] + dim if len(versions[dim]) > 1 else dim, values)
+            (f"{name.rpartition('.')[0] or name}.{dim}" if len(versions[dim]) > 1 else dim, values)
             for dim, values in labels
         ]
         for name, labels in axes.items()

@@ -14,6 +14,7 @@ from pyro.poutine.plate_messenger import PlateMessenger, block_plate
 from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.trace_messenger import TraceMessenger
+from pyro.poutine.uncondition_messenger import UnconditionMessenger
 
 _PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
 _MEMOS: WeakKeyDictionary[Hashable, dict[Hashable, Any]] = WeakKeyDictionary()
@@ -24,7 +25,7 @@ class DensityRun(Messenger):
 
 
 def density_only() -> bool:
-    """Whether the sites that merely report values can be skipped."""
+    """Whether to skip the sites that only report values, and checks of data that an earlier run has passed."""
     return any(isinstance(handler, DensityRun) for handler in _PYRO_STACK)
 
 
@@ -46,6 +47,11 @@ def is_supplied(name: str) -> bool:
         or (isinstance(handler, ReplayMessenger) and handler.trace is not None and name in handler.trace)
         for handler in _PYRO_STACK
     )
+
+
+def is_simulating() -> bool:
+    """Whether observations are to be ignored, and drawn from the prior."""
+    return any(isinstance(handler, UnconditionMessenger) for handler in _PYRO_STACK)
 
 
 def plate_shape() -> tuple[int, ...]:

@@ -32,8 +32,11 @@ class MultiscaleFunction:
             one lengthscale shares it among the dimensions. Without one, f is expected to be of order 1.
         basis: "axis" for a width in every dimension, or "tied" for σᵢ = lengthscale².
         priors: Distributions, or values to hold fixed, for any of "weights", "centers", "lengthscale",
-            "variance", and "sigma" or "log_width".
+            "variance", and "sigma" or "log_width". By default each center has a prior around its own part of
+            ``X``; ``{"centers": "exchangeable"}`` gives them all one broad prior.
         centers: (m, d). Where the centers start, and their default priors lie; by default k-means of X.
+        zero_mean: Whether to subtract the function's mean over the rows of ``X``, so that it does not compete
+            with an intercept of the model's. The constant that does so is the site "<name>.intercept".
         feature_names: Names for the columns of ``X``. A DataFrame brings its own.
     """
 
@@ -47,17 +50,16 @@ class MultiscaleFunction:
         basis: str = "axis",
         priors: Mapping[str, Any] | None = None,
         centers: Any = None,
+        zero_mean: bool = False,
         feature_names: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(name, str):
-            raise TypeError(
-                f"The first argument is the function's name, a string; got {type(name).__name__}."
-            )
+            raise TypeError(f"The first argument is the function's name, a string; got {type(name).__name__}.")
         self.name = name
         names = column_names(X) if feature_names is None else tuple(feature_names)
         rows = as_rows(X, len(names) if names else None, names)
-        prefix = f"{name}." if name else ""
-        self._layout = Layout(prefix, rows, names, n_basis, kernel, basis, priors, centers)
+        self._layout = Layout(name, rows, names, n_basis, kernel, basis, priors, centers)
+        self._zero_mean_over = rows.detach().to(torch.float64, copy=True) if zero_mean else None
 
     def __repr__(self) -> str:
         return f"MultiscaleFunction({self.name!r}, n_basis={self._layout.n_basis})"
@@ -85,11 +87,16 @@ class MultiscaleFunction:
     def _sample_weights(self, span: Span) -> "Draw":
         layout = self._layout
         if "weights" in layout.sites:
-            return Draw(layout, span, layout.sites["weights"].sample())
-        # Whitened weights have the prior N(0, I) whatever the basis, which also accounts for ½ log|G|.
-        weights = span.unwhiten(layout.sites["white_weights"].sample())
-        layout.report("weights", weights, 1)
-        return Draw(layout, span, weights)
+            weights = layout.sites["weights"].sample()
+        else:
+            # Whitened weights have the prior N(0, I) whatever the basis, which also accounts for ½ log|G|.
+            weights = span.unwhiten(layout.sites["white_weights"].sample())
+            layout.report("weights", weights, 1)
+        if self._zero_mean_over is None:
+            return Draw(layout, span, weights)
+        intercept = -span.evaluate(weights, self._zero_mean_over).mean(-1)
+        layout.report("intercept", intercept, 0)
+        return Draw(layout, span, weights, intercept)
 
 
 @dataclass(frozen=True)
@@ -99,12 +106,16 @@ class Draw:
     layout: Layout
     span: Span
     weights: Tensor
+    intercept: Tensor | None = None
 
     def __call__(self, X: Any) -> Tensor:
         return self.at(self.layout.read(X))
 
     def at(self, rows: Tensor) -> Tensor:
-        return over_rows(self.span.evaluate(self.weights, rows)).to(self.layout.dtype)
+        values = self.span.evaluate(self.weights, rows)
+        if self.intercept is not None:
+            values = values + self.intercept[..., None]
+        return over_rows(values).to(self.layout.dtype)
 
 
 def over_rows(values: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import pyro.distributions as dist
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._math.cells import cell_centers, count_distinct
+from .._math.cells import cell_centers, count_distinct, some_rows
+from .._math.family import Family
 from .._math.gaussian_basis import GaussianBasis
 from .._math.kernels import KERNELS, Kernel
 from .._math.pairs import find_pair
@@ -17,6 +19,7 @@ from .._math.span import Span
 from .._math.tensors import as_rows, spread
 from .._numpy.arguments import one_of, whole_number
 from .._numpy.tables import Names
+from .execution import density_only
 from .placed import Placed
 from .sites import Label, Site, check_keys, fixed_value, make_site, report
 from .truncated import Truncated
@@ -29,13 +32,26 @@ DEFAULT_N_BASIS = 50
 MAX_GRAM_TERMS = 10**8
 """The limit on m²·d. The Gram matrix and its gradient hold about ten arrays of that size."""
 
+_PROBES = 100
+"""The number of training rows at which diagnostics look at the function."""
+
+
+def site_prefix(name: str) -> str:
+    return f"{name}." if name else ""
+
+
+def own_draws(draws: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """One function's draws in float64, without the prefix. Their "intercept" is 0 if the function has none."""
+    own = {name.removeprefix(prefix): value.double() for name, value in draws.items() if name.startswith(prefix)}
+    return {"intercept": torch.zeros_like(own["weights"][:, 0])} | own
+
 
 class Layout:
     """Which quantities of a function are latent, under which priors, and where inference starts."""
 
     def __init__(
         self,
-        prefix: str,
+        name: str,
         X: Tensor,
         feature_names: Names,
         n_basis: int | None,
@@ -46,7 +62,8 @@ class Layout:
     ) -> None:
         if not len(X):
             raise ValueError("X has no rows.")
-        self.prefix, self.feature_names, self.n_features = prefix, feature_names, X.shape[1]
+        self.name, self.prefix = name, site_prefix(name)
+        self.feature_names, self.n_features = feature_names, X.shape[1]
         self.priors = check_keys(priors, PRIOR_KEYS)
         self.tied = one_of("basis", basis, BASES) == "tied"
         self.kernel_given = isinstance(kernel, Kernel)
@@ -55,6 +72,8 @@ class Layout:
 
         X = X.detach().double()
         self.spread = spread(X)
+        self.probe_rows = some_rows(X, _PROBES).tolist()
+        self.probes, self.predictions_name = X[self.probe_rows], f"{self.prefix}values" if name else "mean"
         centers = self._given_centers(centers)
         self.centers_given = centers is not None
         self.n_basis = m = self._count(X, n_basis, centers)
@@ -65,6 +84,7 @@ class Layout:
 
         self.kernel = self._kernel(kernel)
         self.pair = find_pair(type(self.kernel), BASES[basis.lower()])
+        self.family = Family(self.kernel, self.pair)
         self._add_centers(cell_centers(X, m, self.spread) if centers is None else centers)
         self._add_lengthscale()
         self.set_variance(self.kernel.variance)
@@ -81,17 +101,22 @@ class Layout:
             self.report(key, value, 2)
         return Span(kernel, self.pair.basis(centers, sigma))
 
-    def span_at(self, values: dict[str, Tensor]) -> Span:
-        """The span for reported values, given by their names without the prefix."""
-        kernel = self.kernel._replace(**{key: values[key] for key in self.kernel._parameters()})
-        return Span(kernel, self.pair.basis(values["centers"], values["sigma"]))
-
     def report(self, key: str, value: Tensor, event_dim: int) -> None:
-        report(self.prefix + key, value.to(self.dtype), Label(self.axes[:event_dim]), event_dim)
+        report(self.prefix + key, value.to(self.dtype), Label(self.axes[:event_dim], layout=self), event_dim)
+
+    def own(self, draws: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return own_draws(draws, self.prefix)
+
+    def is_exchangeable(self) -> bool:
+        """Whether the centers are latent and no prior tells one basis function from another."""
+        if self.n_basis == 1 or self.sites["centers"].prior is None or not self.widths.is_exchangeable():
+            return False
+        return all(self.sites[key].is_exchangeable() for key in ("centers", "weights") if key in self.sites)
 
     def read(self, X: Any) -> Tensor:
         """New rows, checked against the training rows' columns."""
-        return as_rows(X, self.n_features, self.feature_names).to(self.device, torch.float64)
+        rows = as_rows(X, self.n_features, self.feature_names, check=not density_only())
+        return rows.to(self.device, torch.float64)
 
     def set_variance(self, typical: Tensor) -> None:
         self._add("variance", dist.LogNormal(typical.log(), 2.0), typical, Label(), positive=True)
@@ -102,7 +127,7 @@ class Layout:
 
     def _given_centers(self, centers: Any) -> Tensor | None:
         held = self.priors.get("centers")
-        if held is not None and not isinstance(held, Distribution):
+        if held is not None and not isinstance(held, Distribution | str):
             if centers is not None:
                 raise ValueError("Give starting centers, or fixed ones in priors, but not both.")
             centers = held
@@ -142,15 +167,16 @@ class Layout:
 
     def _add_centers(self, anchors: Tensor) -> None:
         # A prior of its own tells each basis function from the others; heavy tails let it follow the data.
-        default = dist.StudentT(4.0, anchors, self.cell)
+        default = dist.StudentT(30.0, anchors, 0.85 * self.cell)
+        if isinstance(self.priors.get("centers"), str):
+            one_of("priors['centers']", self.priors.pop("centers"), ["exchangeable"])
+            default = dist.Normal(anchors.mean(0), self.spread)
         step = self.cell.to(self.dtype)
         self._add("centers", default, anchors, Label(self.axes), step=step, names=self.feature_names)
 
     def _add_lengthscale(self) -> None:
         typical = self.kernel.lengthscale
-        self._add(
-            "lengthscale", dist.LogNormal(typical.log(), 1.5), typical, Label(self.axes[1:]), positive=True
-        )
+        self._add("lengthscale", dist.LogNormal(typical.log(), 1.5), typical, Label(self.axes[1:]), positive=True)
 
     def _add_widths(self) -> FixedWidths | RelativeWidths | WidthsWithPrior:
         chosen = [key for key in ("sigma", "log_width") if key in self.priors]

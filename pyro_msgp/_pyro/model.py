@@ -1,6 +1,7 @@
 """Regression: one multiscale function, an intercept and Gaussian noise."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyro
@@ -11,9 +12,9 @@ from torch import Tensor
 from .._math.kernels import Kernel
 from .._math.objectives import OBJECTIVES, Collapsed, collapse, penalty
 from .._math.span import Span, solve_transposed
-from .._math.tensors import as_targets, spread
+from .._math.tensors import as_float, as_targets, spread
 from .._numpy.arguments import one_of
-from .execution import is_supplied
+from .execution import density_only, is_simulating, is_supplied
 from .function import Draw, MultiscaleFunction, over_rows
 from .layout import PRIOR_KEYS, Layout
 from .precision_normal import PrecisionNormal
@@ -88,8 +89,8 @@ class MultiscaleModel:
     def __call__(self, X: Any, y: Any = None) -> None:
         X, y = self._read(X, y)
         if not self.collapsed:
-            draw = self._function._draw()
-            self._observe(X, y, draw, self._sites["intercept"].sample(), self._sites["noise_std"].sample())
+            draw = replace(self._function._draw(), intercept=self._sites["intercept"].sample())
+            self._observe(X, y, draw, self._sites["noise_std"].sample())
             return
 
         span = self._layout.sample_span()
@@ -106,8 +107,8 @@ class MultiscaleModel:
             weights = PrecisionNormal(X.new_zeros(self._layout.n_basis), span.precision_tril)
         else:
             weights, intercept = self._conditional(span, *data, noise_std, intercept)
-        draw = Draw(self._layout, span, sample("weights", weights, Label(self._layout.axes[:1])))
-        self._observe(X, y, draw, intercept, noise_std)
+        draw = Draw(self._layout, span, sample("weights", weights, Label(self._layout.axes[:1])), intercept)
+        self._observe(X, y, draw, noise_std)
 
     @property
     def _layout(self) -> Layout:
@@ -125,8 +126,10 @@ class MultiscaleModel:
     def _read(self, X: Any, y: Any) -> tuple[Tensor, Tensor | None]:
         """Check the data, and take note of training data that the constructor was not given."""
         X = self._layout.read(X)
-        if y is None:
+        if y is None or is_simulating():
             return X, None
+        if density_only():
+            return X, as_float(y, "y").reshape(-1).to(X)
         y = as_targets(y, X)
         if not len(y):
             raise ValueError("X and y have no rows.")
@@ -147,9 +150,7 @@ class MultiscaleModel:
         noise = Truncated(dist.LogNormal((0.3 * unit).log(), 2.0), NOISE_FLOOR * unit)
         given = self._priors.get
         self._sites = {
-            "noise_std": make_site(
-                "noise_std", given("noise_std"), noise, 0.3 * unit, Label(), positive=True
-            ),
+            "noise_std": make_site("noise_std", given("noise_std"), noise, 0.3 * unit, Label(), positive=True),
             "intercept": make_site(
                 "intercept", given("intercept"), dist.Normal(mean, 10 * unit), mean, Label(), step=unit
             ),
@@ -183,7 +184,7 @@ class MultiscaleModel:
     def _data_behind_samples(self) -> tuple[Tensor, Tensor] | None:
         """The training data, if handlers supply a posterior draw that lacks the collapsed weights."""
         latent = [name for name, site in self._all_sites().items() if site.prior is not None]
-        if not latent or not all(map(is_supplied, latent)) or is_supplied("weights"):
+        if not latent or not all(map(is_supplied, latent)) or is_supplied("weights") or is_simulating():
             return None
         if self._several_data:
             raise ValueError(
@@ -193,15 +194,17 @@ class MultiscaleModel:
             )
         return self._data
 
-    def _observe(self, X: Tensor, y: Tensor | None, draw: Draw, intercept: Tensor, noise_std: Tensor) -> None:
-        mean = over_rows(intercept[..., None] + draw.span.evaluate(draw.weights, X))
-        variance = noise_std.square()[..., None]
+    def _observe(self, X: Tensor, y: Tensor | None, draw: Draw, noise_std: Tensor) -> None:
+        mean = draw.at(X)
+        variance, cost = over_rows(noise_std.square()[..., None]), None
         if self.objective != "evidence":
-            residual = draw.span.residual_variance(X, draw.span.features(X))
+            residual = over_rows(draw.span.residual_variance(X, draw.span.features(X)))
             if self.objective == "fitc" or (y is None and not is_supplied("obs")):
                 variance = variance + residual
             else:
-                pyro.factor("penalty", -0.5 * penalty(self.objective, residual, variance))
+                cost = penalty(self.objective, residual, variance)
         with pyro.plate("data", len(X), dim=-1):
             report("mean", mean, Label(shown=False, per_row=True), 0)
-            pyro.sample("obs", dist.Normal(mean, over_rows(variance).sqrt(), validate_args=False), obs=y)
+            if cost is not None:
+                pyro.factor("penalty", -0.5 * cost)
+            pyro.sample("obs", dist.Normal(mean, variance.sqrt(), validate_args=False), obs=y)

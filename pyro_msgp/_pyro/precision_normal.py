@@ -36,7 +36,7 @@ class PrecisionNormal(TorchDistribution):
         return new
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        white = self.loc.new_empty(self._extended_shape(sample_shape)).normal_()
+        white = torch.randn(self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device)
         return self.loc + solve_transposed(self.precision_tril, white)
 
     def log_prob(self, value: Tensor) -> Tensor:

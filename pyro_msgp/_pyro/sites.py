@@ -31,6 +31,8 @@ class Label:
     shown: bool = True
     """False for a site that only serves the computation."""
     per_row: bool = False
+    layout: Any = None
+    """The function that the site belongs to."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class Site:
         if self.prior is None:
             return report(self.name, self.start, self.label, self.start.ndim).double()
         return sample(self.name, self.prior, self.label).double()
+
+    def is_exchangeable(self) -> bool:
+        """Whether the prior, or the fixed value, is the same for every index of the first dimension."""
+        if self.prior is None:
+            return bool((self.start == self.start[0]).all())
+        return is_exchangeable(self.prior)
 
     def accepts(self, value: Tensor) -> bool:
         """Whether inference could start from ``value``."""
@@ -87,9 +95,7 @@ def make_site(
         return Site(name, fixed_value(name, given, start, positive=positive, names=names), None, label)
     prior = adopt(name, given, start)
     if positive and not is_positive(prior):
-        raise ValueError(
-            f"The prior for {name!r} allows negative values; use one such as LogNormal or Gamma."
-        )
+        raise ValueError(f"The prior for {name!r} allows negative values; use one such as LogNormal or Gamma.")
     start = _plausible(prior, start)
     return Site(name, start, Placed(prior, start, step if _is_unbounded(prior) else 1.0), label)
 
@@ -116,6 +122,16 @@ def adopt(name: str, prior: Distribution, like: Tensor) -> Distribution:
     if not _broadcasts(shape, like.shape) or prior.event_shape != like.shape[batch_dim:]:
         raise ValueError(f"The prior for {name!r} has shape {tuple(shape)}, not {tuple(like.shape)}.")
     return _cast(prior, like, {}).expand(like.shape[:batch_dim])
+
+
+def is_exchangeable(prior: Distribution) -> bool:
+    with seeded(0):
+        draw = prior.sample()
+    # A swap and a rotation generate every permutation.
+    swapped, rotated = torch.cat([draw[:2].flip(0), draw[2:]]), draw.roll(1, 0)
+    return all(
+        torch.isclose(prior.log_prob(other).sum(), prior.log_prob(draw).sum()) for other in (swapped, rotated)
+    )
 
 
 def is_positive(prior: Distribution) -> bool:
@@ -156,9 +172,7 @@ def _inside(support: Any, value: Tensor) -> bool:
 
 
 def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
-    return len(shape) <= len(target) and all(
-        a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False)
-    )
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
 
 
 def _elementwise(support: Any) -> Any:

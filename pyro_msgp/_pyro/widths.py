@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 
 from .._math.kernels import Kernel
 from .._math.pairs import Pair
-from .sites import Label, Site, adopt, is_positive, sample
+from .sites import Label, Site, adopt, is_exchangeable, is_positive, sample
 from .truncated import Truncated
 
 
@@ -25,6 +25,9 @@ class FixedWidths:
 
     def __call__(self, kernel: Kernel) -> Tensor:
         return self.sigma.double()
+
+    def is_exchangeable(self) -> bool:
+        return bool((self.sigma == self.sigma[0]).all())
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class RelativeWidths:
 
     def __call__(self, kernel: Kernel) -> Tensor:
         return self.pair.sigma(kernel, self.site.sample())
+
+    def is_exchangeable(self) -> bool:
+        return self.site.is_exchangeable()
 
 
 class WidthsWithPrior:
@@ -57,6 +63,9 @@ class WidthsWithPrior:
     def __call__(self, kernel: Kernel) -> Tensor:
         prior = _LogWidthPrior(self.pair, kernel, self.prior, self.site.start)
         return self.pair.sigma(kernel, sample(self.site.name, prior, Label(shown=False)).double())
+
+    def is_exchangeable(self) -> bool:
+        return is_exchangeable(self.prior)
 
 
 class _LogWidthPrior(TorchDistribution):

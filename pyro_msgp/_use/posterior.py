@@ -1,4 +1,4 @@
-"""Prediction from a fitted ``MultiscaleModel``, without its training rows."""
+"""Prediction from draws of one function, without the training rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,37 +7,41 @@ import torch
 from torch import Tensor
 
 from .._inference.result import Result
+from .._math.family import Family
 from .._math.moments import row_chunks
 from .._math.span import Span
-from .._pyro.layout import Layout
+from .._numpy.tables import Names
 from .._pyro.model import MultiscaleModel
-
-_DRAWS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
 class Posterior:
-    """A mixture over draws. For a MAP fit there is one draw, whose weights keep their covariance."""
+    """A mixture over draws. For a MAP fit there is one draw, whose collapsed weights keep their covariance."""
 
-    layout: Layout
-    objective: str
+    family: Family
     draws: dict[str, Tensor]
+    feature_names: Names
+    objective: str = "evidence"
     precision_tril: Tensor | None = None
     """Of the weights and then the intercept, if that was integrated out."""
 
     @classmethod
-    def of(cls, result: Result) -> "Posterior":
-        model = result._target.call.model
-        assert isinstance(model, MultiscaleModel)
+    def of(cls, result: Result, name: str = "") -> "Posterior":
+        layout, call = result._layouts[name], result._target.call
+        draws, model = layout.own(result._draws), call.model
+        if not isinstance(model, MultiscaleModel):
+            return cls(layout.family, draws, layout.feature_names)
         tril = None
         if result.method == "map" and model.collapsed:
-            X, y = result._target.call.args
-            point = {name: value[0] for name, value in result.samples.items()}
+            X, y = call.args
+            point = {key: value[0] for key, value in draws.items()}
             intercept = point["intercept"] if model._intercept_prior is None else None
-            tril = model._collapse(
-                model._layout.span_at(point), X, y, point["noise_std"], intercept
-            ).posterior()[1]
-        return cls(model._layout, model.objective, result.samples, tril)
+            tril = model._collapse(layout.family.span(point), X, y, point["noise_std"], intercept).posterior()[1]
+        return cls(layout.family, draws, layout.feature_names, model.objective, tril)
+
+    @property
+    def n_features(self) -> int:
+        return self.draws["centers"].shape[-1]
 
     @torch.no_grad()
     def mean(self, X: Tensor) -> Tensor:
@@ -47,14 +51,14 @@ class Posterior:
         return total / len(self.draws["weights"]) + self.draws["intercept"].mean()
 
     @torch.no_grad()
-    def variance(self, X: Tensor, mean: Tensor, include_noise: bool) -> Tensor:
-        """The spread between the draws, plus the mean variance within one."""
+    def std(self, X: Tensor, mean: Tensor, include_noise: bool) -> Tensor:
+        """From the spread between the draws, and the mean variance within one."""
         total = X.new_zeros(len(X))
         for span, draws, rows in self._pieces(X):
             deviation = span.evaluate(draws["weights"], X[rows]) + (draws["intercept"][:, None] - mean[rows])
             total[rows] += (deviation.square() + self._variance_within(span, X[rows])).sum(0)
         noise = self.draws["noise_std"].square().mean() if include_noise else 0.0
-        return total / len(self.draws["weights"]) + noise
+        return (total / len(self.draws["weights"]) + noise).sqrt()
 
     def _variance_within(self, span: Span, X: Tensor) -> Tensor | float:
         variance: Tensor | float = 0.0
@@ -70,10 +74,6 @@ class Posterior:
 
     def _pieces(self, X: Tensor) -> Iterator[tuple[Span, dict[str, Tensor], slice]]:
         """Groups of draws against chunks of rows, so that memory grows with neither."""
-        m, d = self.layout.n_basis, self.layout.n_features
-        size = max(1, min(_DRAWS_AT_ONCE, 2**22 // (m * m * d)))
-        for first in range(0, len(self.draws["weights"]), size):
-            draws = {name: value[first : first + size] for name, value in self.draws.items()}
-            span = self.layout.span_at(draws)
-            for rows in row_chunks(X, m * len(draws["weights"])):
+        for span, draws in self.family.spans(self.draws):
+            for rows in row_chunks(X, draws["weights"].numel()):
                 yield span, draws, rows

@@ -9,13 +9,16 @@ import torch
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
+from .._inference.convergence import judge_result
 from .._inference.map import run_map
 from .._inference.nuts import run_nuts
 from .._inference.result import Result
+from .._inference.summary import summary_html
 from .._inference.svi import run_svi
 from .._math.kernels import Kernel
 from .._math.objectives import OBJECTIVES
 from .._numpy.arguments import one_of
+from .._numpy.diagnosis import Diagnosis
 from .._pyro.model import NOISE_FLOOR, MultiscaleModel
 from .inputs import find_device, read_inputs, read_training_data
 from .posterior import Posterior
@@ -40,9 +43,10 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         priors: Distributions, or values to hold fixed; see ``MultiscaleModel``.
         centers: Starting centers, (m, d).
         guide: For SVI: "mean_field", "low_rank" or "full_rank".
+        batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
         max_iter: The limit on iterations of MAP (by default 3,000) or SVI (10,000).
         num_chains, num_warmup: For NUTS.
-        num_samples: Draws from each chain (by default 500), or from the guide (1,000).
+        num_samples: Draws from each chain, or from the guide. By default 1,000.
         device: Where to compute, such as "cpu" or "cuda". The arithmetic is float64.
         n_jobs: Worker processes for NUTS. By default one for each core.
         random_state: An integer, a NumPy generator, or None for a fresh seed.
@@ -52,6 +56,7 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         centers_, sigma_: (m, d). Posterior medians; ``sigma_`` holds variances, in the squared units of X.
         lengthscale_, noise_std_: Posterior medians, of shape (d,) and a number.
         objective_: The objective that was used.
+        loss_curve_: The loss at each iteration of MAP or SVI.
         n_iter_: The iterations of MAP or SVI, or the draws of each chain.
     """
 
@@ -66,6 +71,7 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         priors: Mapping[str, Any] | None = None,
         centers: Any = None,
         guide: str = "mean_field",
+        batch_size: int | None = None,
         max_iter: int | None = None,
         num_chains: int = 4,
         num_samples: int | None = None,
@@ -83,6 +89,7 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         self.priors = priors
         self.centers = centers
         self.guide = guide
+        self.batch_size = batch_size
         self.max_iter = max_iter
         self.num_chains = num_chains
         self.num_samples = num_samples
@@ -105,6 +112,7 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
             basis=self.basis,
             priors=self.priors,
             centers=self.centers,
+            collapsed=False if inference == "svi" and self.batch_size is not None else None,
             objective="evidence" if objective == "auto" else objective,
             feature_names=names,
         )
@@ -124,8 +132,8 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         self._result, self._posterior = result, posterior
         self.centers_, self.sigma_ = median["centers"], median["sigma"]
         self.lengthscale_, self.noise_std_ = median["lengthscale"], float(median["noise_std"])
-        self.objective_ = model.objective
-        self.n_iter_ = result._draws["centers"].shape[1] if inference == "nuts" else len(result.losses)
+        self.objective_, self.loss_curve_ = model.objective, result.losses
+        self.n_iter_ = result._shape[1] if inference == "nuts" else len(result.losses)
         self.n_features_in_ = rows.shape[1]
         vars(self).pop("feature_names_in_", None)
         if names:
@@ -137,22 +145,37 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
 
         That is the deviation of a new observation, or of the function alone with ``include_noise=False``.
         """
-        check_is_fitted(self)
-        rows = read_inputs(X, self._posterior.layout)
+        rows = read_inputs(X, self._fitted_result()._layouts[""])
         mean = self._posterior.mean(rows)
         if not return_std:
             return mean.cpu().numpy()
-        return mean.cpu().numpy(), self._posterior.variance(rows, mean, include_noise).sqrt().cpu().numpy()
+        return mean.cpu().numpy(), self._posterior.std(rows, mean, include_noise).cpu().numpy()
 
     def to_arviz(self) -> Any:
         """The posterior as ArviZ data; see ``pyro_msgp.to_arviz``."""
+        return to_arviz(self._fitted_result())
+
+    def diagnose(self) -> Diagnosis:
+        """Whether the fit can be trusted; see ``pyro_msgp.diagnose``."""
+        return judge_result(self._fitted_result())
+
+    def _fitted_result(self) -> Result:
         check_is_fitted(self)
-        return to_arviz(self._result)
+        return self._result
+
+    def _repr_html_inner(self) -> str:
+        """What scikit-learn shows in a notebook."""
+        if not hasattr(self, "_result"):
+            return super()._repr_html_inner()
+        return summary_html(self._result, f"{self!r}, objective {self.objective_!r}")
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
 
     def _infer(self, inference: str, model: MultiscaleModel, X: torch.Tensor, y: torch.Tensor) -> Result:
         methods: dict[str, tuple[Callable[..., Result], tuple[str, ...]]] = {
             "map": (run_map, ("max_iter",)),
-            "svi": (run_svi, ("guide", "max_iter", "num_samples")),
+            "svi": (run_svi, ("guide", "batch_size", "max_iter", "num_samples")),
             "nuts": (run_nuts, ("num_chains", "num_samples", "num_warmup", "n_jobs")),
         }
         run, names = methods[inference]
@@ -162,7 +185,5 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
 
 def _is_short_of_rows(model: MultiscaleModel, n_rows: int) -> bool:
     sites = model._all_sites()
-    tuned = [
-        sites[name] for name in ("centers", "log_width") if name in sites and sites[name].prior is not None
-    ]
+    tuned = [sites[name] for name in ("centers", "log_width") if name in sites and sites[name].prior is not None]
     return n_rows < _ROWS_PER_PARAMETER * (model._layout.n_basis + sum(site.start.numel() for site in tuned))

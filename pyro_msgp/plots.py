@@ -1,0 +1,227 @@
+"""Pictures of a fit. Each function draws on the matplotlib axes that it is given, or new ones, and returns them.
+
+``fit`` is a fitted estimator; the result of ``run_map``, ``run_svi`` or ``run_nuts``; a Pyro ``MCMC``; or ArviZ
+data from ``to_arviz``. ``name`` picks the function, in a model that has several.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from matplotlib.patches import Ellipse
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+
+from ._math.tensors import as_rows, as_targets
+from ._use.plot_sources import posterior_of, prior_ratios
+from ._use.posterior import Posterior
+
+__all__ = ["plot_basis", "plot_fit", "plot_surface", "plot_widths"]
+
+_INTERVAL = (0.05, 0.5, 0.95)
+
+
+def plot_fit(fit: Any, X: Any = None, y: Any = None, *, name: str | None = None, ax: Axes | None = None) -> Axes:
+    """A function of one input: its mean with ±2 sd, over the range of ``X``, and the data if ``y`` is given.
+
+    A strip along the bottom, ``ax.child_axes[0]``, marks each basis function at (vᵢ, σᵢ) with 90% intervals,
+    and has lines at the kernel's own width σ and at the bound σ/2.
+    """
+    posterior = _posterior(fit, name, n_features=1)
+    rows = _rows(posterior, X)
+    grid = torch.linspace(*_limits(rows)[0], 400, dtype=torch.float64, device=rows.device)[:, None]
+    mean = posterior.mean(grid)
+    ax = ax or _new_axes()
+    if y is not None:
+        if X is None:
+            raise ValueError("To draw y, plot_fit needs X too.")
+        ax.plot(_array(rows[:, 0]), _array(as_targets(y, rows)), ".", color="0.35", markersize=3, label="data")
+    bands = [(True, 0.15, "±2 sd, with noise")] * ("noise_std" in posterior.draws) + [(False, 0.35, "±2 sd")]
+    for include_noise, alpha, label in bands:
+        reach = 2 * posterior.std(grid, mean, include_noise)
+        low, high = _array(mean - reach), _array(mean + reach)
+        ax.fill_between(_array(grid[:, 0]), low, high, color="C0", alpha=alpha, linewidth=0, label=label)
+    ax.plot(_array(grid[:, 0]), _array(mean), color="C0", label="mean")
+    ax.set_xlabel(_feature(posterior, 0), parse_math=False)
+    ax.set_ylabel(name or "y", parse_math=False)
+    _draw_width_strip(ax, posterior)
+    ax.legend(loc="upper center", ncols=4, fontsize="small", frameon=False)
+    return ax
+
+
+def plot_surface(
+    fit: Any,
+    X: Any = None,
+    *,
+    name: str | None = None,
+    ax: Axes | None = None,
+    colorbar: bool = True,
+    **style: Any,
+) -> Axes:
+    """A function of two inputs: its mean over the range of ``X``, and an ellipse for each basis function.
+
+    An ellipse reaches one standard deviation, √σᵢ, from the center; it is dashed if the weight is negative.
+    ``style`` goes to ``pcolormesh``.
+    """
+    posterior = _posterior(fit, name, n_features=2)
+    rows = _rows(posterior, X)
+    limits = _limits(rows)
+    sides = [torch.linspace(*ends, 100, dtype=torch.float64, device=rows.device) for ends in limits]
+    mean = posterior.mean(torch.cartesian_prod(*sides)).reshape(100, 100)
+    ax = ax or _new_axes()
+    image = ax.pcolormesh(_array(sides[0]), _array(sides[1]), _array(mean.T), **style)
+    for center, sigma, weight in zip(
+        *(_median(posterior, k) for k in ("centers", "sigma", "weights")), strict=True
+    ):
+        line = "-" if weight >= 0 else "--"
+        ax.add_patch(Ellipse(center, *(2 * np.sqrt(sigma)), fill=False, linewidth=0.7, alpha=0.7, linestyle=line))
+    ax.set(xlim=limits[0], ylim=limits[1])
+    ax.set_xlabel(_feature(posterior, 0), parse_math=False)
+    ax.set_ylabel(_feature(posterior, 1), parse_math=False)
+    if colorbar:
+        ax.figure.colorbar(image, ax=ax).set_label(name or "mean", parse_math=False)
+    return ax
+
+
+def plot_widths(fit: Any, *, feature: int | str = 0, name: str | None = None, ax: Axes | None = None) -> Axes:
+    """The posterior of each σᵢ/σ along one input, against its prior.
+
+    Where the two look alike, the data say little about that width. A MAP fit shows as points.
+    """
+    posterior = posterior_of(fit, name)
+    column = _column(posterior, feature)
+    ratios, prior = _array(posterior.draws["sigma_ratio"])[..., column], prior_ratios(fit, name)
+    ax = ax or _new_axes()
+    if prior is not None:
+        _draw_densities(ax, prior[..., column], -1, color="0.75", label="prior")
+    _draw_densities(ax, ratios, 1, color="C0", label="posterior")
+    ax.plot(np.median(ratios, 0), "o", color="black", markersize=3, label="posterior median")
+    _draw_width_lines(ax, 1.0, posterior.family.pair.min_ratio)
+    _use_log_scale(ax)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set_xlabel("basis function")
+    ax.set_ylabel(f"σᵢ/σ along {_feature(posterior, column)}", parse_math=False)
+    ax.margins(y=0.12)
+    ax.legend(loc="upper center", ncols=3, fontsize="small", frameon=False)
+    return ax
+
+
+def plot_basis(
+    fit: Any, X: Any = None, *, feature: int | str = 0, name: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The basis functions one by one, each times its weight, as medians with 90% bands.
+
+    With several inputs, each is cut along ``feature`` through its own center.
+    """
+    posterior = posterior_of(fit, name)
+    column = _column(posterior, feature)
+    rows = _rows(posterior, X)
+    grid = torch.linspace(*_limits(rows)[column], 300, dtype=torch.float64, device=rows.device)
+    step = 1 + len(posterior.draws["weights"]) // 500
+    centers, sigma, weights = (posterior.draws[key][::step] for key in ("centers", "sigma", "weights"))
+    ax = ax or _new_axes()
+    for i in range(weights.shape[1]):
+        basis = posterior.family.pair.basis(centers[:, i, None, column, None], sigma[:, i, None, column, None])
+        low, median, high = np.quantile(_array(weights[:, i, None] * basis(grid[:, None])[..., 0]), _INTERVAL, 0)
+        (line,) = ax.plot(_array(grid), median, label=str(i))
+        ax.fill_between(_array(grid), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    ax.set_xlabel(_feature(posterior, column), parse_math=False)
+    ax.set_ylabel("weight × basis function")
+    if weights.shape[1] <= 10:
+        ax.legend(title="basis", fontsize="small", ncols=2)
+    return ax
+
+
+def _draw_width_strip(ax: Axes, posterior: Posterior) -> None:
+    low, high = ax.get_ylim()
+    ax.set_ylim(low - 0.45 * (high - low), high + 0.08 * (high - low))
+    ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= high])
+    strip = ax.inset_axes((0, 0, 1, 0.28), sharex=ax, facecolor="0.96")
+    centers, sigma = (
+        np.quantile(_array(posterior.draws[key][..., 0]), _INTERVAL, 0) for key in ("centers", "sigma")
+    )
+    errors = {"xerr": np.diff(centers, axis=0), "yerr": np.diff(sigma, axis=0)}
+    strip.errorbar(centers[1], sigma[1], **errors, fmt="o", color="C1", markersize=4, linewidth=1)  # type: ignore
+    _draw_width_lines(strip, float(_median(posterior, "lengthscale")[0] ** 2), posterior.family.pair.min_ratio)
+    _use_log_scale(strip)
+    strip.margins(y=0.2)
+    strip.tick_params(axis="x", labelbottom=False)
+    strip.tick_params(axis="y", labelsize="small")
+    strip.set_ylabel("σᵢ")
+
+
+def _draw_width_lines(ax: Axes, sigma: float, min_ratio: float) -> None:
+    for value, line, label in [(sigma, "-", " σ"), (min_ratio * sigma, "--", " σ/2")]:
+        ax.axhline(value, color="0.4", linestyle=line, linewidth=0.8)
+        ax.text(1, value, label, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
+
+
+def _draw_densities(ax: Axes, draws: np.ndarray, side: int, color: str, label: str) -> None:
+    """Half a violin for each column, of the logarithm's density."""
+    for i, column in enumerate(np.log(draws.T)):
+        low, high = np.quantile(column, [0.002, 0.998])
+        if high > low:
+            counts, edges = np.histogram(column, 40, (low, high))
+            height = np.convolve(counts, [1, 4, 6, 4, 1], "same")
+            outline = i + side * 0.45 * height / height.max()
+            middles = np.exp((edges[1:] + edges[:-1]) / 2)
+            ax.fill_betweenx(middles, i, outline, color=color, linewidth=0, label=label if i == 0 else None)
+
+
+def _use_log_scale(ax: Axes) -> None:
+    ax.set_yscale("log")
+    decades = np.ptp(np.log10(ax.get_ylim()))
+    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 1.8 else (1,)))
+    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    ax.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _posterior(fit: Any, name: str | None, n_features: int) -> Posterior:
+    posterior = posterior_of(fit, name)
+    if posterior.n_features != n_features:
+        raise ValueError(
+            f"This plot is for {n_features} input(s), and the function has {posterior.n_features}. plot_fit takes "
+            "one, plot_surface two, and plot_widths and plot_basis any number."
+        )
+    return posterior
+
+
+def _rows(posterior: Posterior, X: Any) -> torch.Tensor:
+    """The rows of ``X`` or, without it, points that reach two standard deviations beyond each center."""
+    centers = posterior.draws["centers"].median(0).values
+    if X is not None:
+        return as_rows(X, posterior.n_features, posterior.feature_names).detach().to(centers)
+    reach = 2 * posterior.draws["sigma"].median(0).values.sqrt()
+    return torch.cat([centers - reach, centers + reach])
+
+
+def _limits(rows: torch.Tensor) -> list[tuple[float, float]]:
+    return list(zip(rows.amin(0).tolist(), rows.amax(0).tolist(), strict=True))
+
+
+def _column(posterior: Posterior, feature: int | str) -> int:
+    names = posterior.feature_names or ()
+    if feature in names:
+        return names.index(feature)
+    if isinstance(feature, str) or feature not in range(posterior.n_features):
+        raise ValueError(f"feature must be one of {[*names, *range(posterior.n_features)]}; got {feature!r}.")
+    return feature
+
+
+def _feature(posterior: Posterior, column: int) -> str:
+    if posterior.feature_names:
+        return posterior.feature_names[column]
+    return "x" if posterior.n_features == 1 else f"x[{column}]"
+
+
+def _median(posterior: Posterior, key: str) -> np.ndarray:
+    return np.median(_array(posterior.draws[key]), 0)
+
+
+def _array(values: torch.Tensor) -> np.ndarray:
+    return values.detach().cpu().numpy()
+
+
+def _new_axes() -> Axes:
+    return pyplot.subplots(figsize=(7.5, 4.5), layout="constrained")[1]
