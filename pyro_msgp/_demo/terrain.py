@@ -35,6 +35,7 @@ def run(quick: bool) -> Figure:
         ax.set(title=f"{title}: test RMSE {squared_error**0.5:.0f} m", ylabel="")
     for ax in axes:
         ax.set_xlabel("longitude (°E)")
+        ax.locator_params(nbins=5)
     axes[0].set_ylabel("latitude (°N)")
     figure.colorbar(image, ax=axes, label="height (m)")
     return figure

@@ -19,6 +19,7 @@ from .._math.span import Span
 from .._math.tensors import as_rows, spread
 from .._numpy.arguments import one_of, whole_number
 from .._numpy.tables import Names
+from .cell_prior import CellPrior
 from .execution import density_only
 from .placed import Placed
 from .sites import Label, Site, check_keys, fixed_value, make_site, report
@@ -85,7 +86,7 @@ class Layout:
         self.kernel = self._kernel(kernel)
         self.pair = find_pair(type(self.kernel), BASES[basis.lower()])
         self.family = Family(self.kernel, self.pair)
-        self._add_centers(cell_centers(X, m, self.spread) if centers is None else centers)
+        self._add_centers(cell_centers(X, m, self.spread) if centers is None else centers, X.mean(0))
         self._add_lengthscale()
         self.set_variance(self.kernel.variance)
         self.widths = self._add_widths()
@@ -165,12 +166,11 @@ class Layout:
             raise ValueError(f"The kernel must have no batch shape; got {tuple(kernel._batch_shape)}.")
         return kernel._replace(**{k: v.detach().to(self.spread) for k, v in kernel._parameters().items()})
 
-    def _add_centers(self, anchors: Tensor) -> None:
-        # A prior of its own tells each basis function from the others; heavy tails let it follow the data.
-        default = dist.StudentT(30.0, anchors, 0.85 * self.cell)
+    def _add_centers(self, anchors: Tensor, middle: Tensor) -> None:
+        default: Distribution = CellPrior(anchors, 0.5 * self.cell, 2 * self.spread)
         if isinstance(self.priors.get("centers"), str):
             one_of("priors['centers']", self.priors.pop("centers"), ["exchangeable"])
-            default = dist.Normal(anchors.mean(0), self.spread)
+            default = dist.Normal(middle, 2 * self.spread)
         step = self.cell.to(self.dtype)
         self._add("centers", default, anchors, Label(self.axes), step=step, names=self.feature_names)
 

@@ -21,6 +21,7 @@ from .precision_normal import PrecisionNormal
 from .sites import Label, Site, check_keys, make_site, report, sample
 from .truncated import Truncated
 
+MODEL_PRIOR_KEYS = (*PRIOR_KEYS, "intercept", "noise_std")
 NOISE_FLOOR = 1e-4
 """The default prior keeps the noise above this share of the targets' standard deviation."""
 
@@ -56,7 +57,7 @@ class MultiscaleModel:
         objective: str = "evidence",
         feature_names: Sequence[str] | None = None,
     ) -> None:
-        self._priors = check_keys(priors, (*PRIOR_KEYS, "intercept", "noise_std"))
+        self._priors = check_keys(priors, MODEL_PRIOR_KEYS)
         self.objective = one_of("objective", objective, OBJECTIVES)
         self.collapsed = "weights" not in self._priors if collapsed is None else collapsed
         if self.collapsed and "weights" in self._priors:

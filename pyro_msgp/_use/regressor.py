@@ -19,7 +19,8 @@ from .._math.kernels import Kernel
 from .._math.objectives import OBJECTIVES
 from .._numpy.arguments import one_of
 from .._numpy.diagnosis import Diagnosis
-from .._pyro.model import NOISE_FLOOR, MultiscaleModel
+from .._pyro.model import MODEL_PRIOR_KEYS, NOISE_FLOOR, MultiscaleModel
+from .._pyro.sites import check_keys
 from .inputs import find_device, read_inputs, read_training_data
 from .posterior import Posterior
 from .to_arviz import to_arviz
@@ -40,7 +41,8 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         objective: "evidence", "fitc", "vfe", "tight" or "auto". "auto" is "evidence", except that a MAP fit
             with fewer than three rows for each parameter of the basis takes "tight".
         inference: "map" (L-BFGS), "svi" or "nuts".
-        priors: Distributions, or values to hold fixed; see ``MultiscaleModel``.
+        priors: Distributions, or values to hold fixed; see ``MultiscaleModel``. For MAP the centers are
+            exchangeable by default.
         centers: Starting centers, (m, d).
         guide: For SVI: "mean_field", "low_rank" or "full_rank".
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
@@ -104,13 +106,17 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         inference = one_of("inference", self.inference, ("map", "svi", "nuts"))
         objective = one_of("objective", self.objective, ("auto", *OBJECTIVES))
         rows, targets, names = read_training_data(X, y, find_device(self.device))
+        priors = check_keys(self.priors, MODEL_PRIOR_KEYS)
+        if inference == "map":
+            # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
+            priors.setdefault("centers", "exchangeable")
         model = MultiscaleModel(
             rows,
             self.n_basis,
             y=targets,
             kernel=self.kernel,
             basis=self.basis,
-            priors=self.priors,
+            priors=priors,
             centers=self.centers,
             collapsed=False if inference == "svi" and self.batch_size is not None else None,
             objective="evidence" if objective == "auto" else objective,
@@ -122,7 +128,7 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         result = self._infer(inference, model, rows, targets)
         posterior = Posterior.of(result)
         median = {name: np.median(value.cpu().numpy(), axis=0) for name, value in result.samples.items()}
-        if "noise_std" not in model._priors and median["noise_std"] < 2 * NOISE_FLOOR * float(model._y_unit):
+        if "noise_std" not in priors and median["noise_std"] < 2 * NOISE_FLOOR * float(model._y_unit):
             warnings.warn(
                 f"The data look free of noise: noise_std = {median['noise_std']:.3g} is at its floor, "
                 f"{NOISE_FLOOR:g} of the spread of y.",

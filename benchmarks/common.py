@@ -1,0 +1,55 @@
+"""Data, measures and output for the benchmarks."""
+
+import argparse
+import os
+import platform
+import time
+from pathlib import Path
+
+import numpy as np
+import pyro
+import torch
+
+
+def options(description, parts):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets; see docs/benchmarks.md")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--device", default="cpu")
+    chosen = parser.parse_args()
+    if not chosen.data.is_dir():
+        parser.error(f"{chosen.data} is not a folder")
+    card = f", {torch.cuda.get_device_name(chosen.device)}" if chosen.device.startswith("cuda") else ""
+    print(f"{os.cpu_count()} cores ({platform.machine()}){card}, torch {torch.__version__}, Pyro {pyro.__version__}")
+    return chosen
+
+
+def customary_split(folder, name):
+    with np.load(folder / f"{name}.npz") as data:
+        X, y, X_test, y_test = (data[key].astype(float) for key in ("x_train", "y_train", "x_test", "y_test"))
+    return X, y.ravel(), X_test, y_test.ravel()
+
+
+def table(folder, name):
+    values = np.loadtxt(folder / f"{name}.csv", delimiter=",", skiprows=1)
+    return values[:, :-1], values[:, -1]
+
+
+def nmse(predicted, y_test, y_train):
+    return np.mean((predicted - y_test) ** 2) / np.mean((y_train.mean() - y_test) ** 2)
+
+
+def timed(function, *args, **kwargs):
+    began = time.perf_counter()
+    return function(*args, **kwargs), time.perf_counter() - began
+
+
+def header(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
