@@ -21,7 +21,9 @@ def options(description, parts):
     if not chosen.data.is_dir():
         parser.error(f"{chosen.data} is not a folder")
     card = f", {torch.cuda.get_device_name(chosen.device)}" if chosen.device.startswith("cuda") else ""
-    print(f"{os.cpu_count()} cores ({platform.machine()}){card}, torch {torch.__version__}, Pyro {pyro.__version__}")
+    print(
+        f"{os.cpu_count()} cores ({platform.machine()}){card}, torch {torch.__version__}, Pyro {pyro.__version__}"
+    )
     return chosen
 
 

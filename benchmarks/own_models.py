@@ -8,7 +8,7 @@ import torch
 from pyro_msgp import MultiscaleFunction
 
 
-def varying_noise(X, n_basis=6, n_noise_basis=3):
+def varying_noise(X, n_basis=6, n_noise_basis=6):
     """A mean and a log noise level, for standardized targets."""
     mean = MultiscaleFunction("mean", X, n_basis, zero_mean=True)
     log_noise = MultiscaleFunction("log_noise", X, n_noise_basis, zero_mean=True)

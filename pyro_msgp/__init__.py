@@ -1,6 +1,7 @@
 """Sparse multiscale Gaussian processes in Pyro.
 
-The names in ``__all__`` and ``pyro_msgp.plots`` are the public interface. Each loads on first use, so importing the package is cheap.
+The names in ``__all__`` and ``pyro_msgp.plots`` are the public interface. Each loads on first use, so importing
+the package is cheap.
 """
 
 from importlib import import_module

@@ -38,7 +38,16 @@ def test_sites_are_in_the_users_units():
     rows = wave(d=2)[0] * tensor([1e3, 1e-3]) + 5
     trace = poutine.trace(MultiscaleFunction("f", rows, 4)).get_trace(rows)
     value = {name[2:]: site["value"] for name, site in trace.nodes.items() if name.startswith("f.")}
-    assert set(value) == {"centers", "lengthscale", "variance", "log_width", "white_weights", "sigma", "sigma_ratio", "weights"}
+    assert set(value) == {
+        "centers",
+        "lengthscale",
+        "variance",
+        "log_width",
+        "white_weights",
+        "sigma",
+        "sigma_ratio",
+        "weights",
+    }
     expected = GaussianBasis(value["centers"], value["sigma"], scale="height")(rows) @ value["weights"]
     torch.testing.assert_close(trace.nodes["_RETURN"]["value"], expected)
     torch.testing.assert_close(value["sigma_ratio"], value["sigma"] / value["lengthscale"] ** 2)
@@ -57,7 +66,10 @@ def test_unconstrained_space_does_not_depend_on_the_units():
 def test_whitening_is_the_multiscale_prior():
     f = MultiscaleFunction("f", X, priors=BASIS)
     weights = Predictive(f, num_samples=20_000, parallel=True)(X)["f.weights"]
-    kernel, basis = GaussianKernel(BASIS["lengthscale"], BASIS["variance"]), GaussianBasis(BASIS["centers"], BASIS["sigma"], "height")
+    kernel, basis = (
+        GaussianKernel(BASIS["lengthscale"], BASIS["variance"]),
+        GaussianBasis(BASIS["centers"], BASIS["sigma"], "height"),
+    )
     assert_moments(weights, torch.zeros(4), MultiscalePrior(kernel, basis).covariance_matrix)
     assert_moments(weights, torch.zeros(4), torch.linalg.inv(Dense(**held_values()).gram))
 
@@ -132,7 +144,9 @@ def test_data_frames_are_realigned_and_functions_pickle():
     f = MultiscaleFunction("f", frame, 4, priors={"lengthscale": dist.LogNormal(0.0, 1.0)})
     values = {name: site["value"] for name, site in latent(f, frame).items()}
     copy = pickle.loads(pickle.dumps(f))
-    torch.testing.assert_close(poutine.condition(copy, values)(frame[["b", "a"]]), poutine.condition(f, values)(frame))
+    torch.testing.assert_close(
+        poutine.condition(copy, values)(frame[["b", "a"]]), poutine.condition(f, values)(frame)
+    )
     torch.testing.assert_close(log_joint(copy, values, frame), log_joint(f, values, frame))
 
 
@@ -157,7 +171,9 @@ class TestPriors:
     def test_a_users_prior_is_the_sites_density_in_float64(self, key, prior, expected):
         site = latent(MultiscaleFunction("f", X, 3, priors={key: prior}), X)[f"f.{key}"]
         assert site["value"].dtype == torch.float64
-        assert site["fn"].log_prob(site["value"]).item() == pytest.approx(expected.logpdf(site["value"]).sum(), rel=1e-12)
+        assert site["fn"].log_prob(site["value"]).item() == pytest.approx(
+            expected.logpdf(site["value"]).sum(), rel=1e-12
+        )
         start = biject_to(site["fn"].support)(torch.zeros_like(site["value"]))
         assert np.isfinite(expected.logpdf(start)).all()
         assert key != "centers" or len(start.unique()) == 3
@@ -188,7 +204,9 @@ class TestPriors:
         log_width = latent(f, X)["f.log_width"]["fn"]
         below = prior.cdf(torch.tensor(0.32)).item()
         draws = Predictive(f, num_samples=4000, parallel=True)(X)["f.sigma"].flatten()
-        assert stats.kstest(draws, lambda s: (prior.cdf(torch.tensor(s)).numpy() - below) / (1 - below)).pvalue > 1e-3
+        assert (
+            stats.kstest(draws, lambda s: (prior.cdf(torch.tensor(s)).numpy() - below) / (1 - below)).pvalue > 1e-3
+        )
         grid = torch.linspace(-25, 10, 5001, dtype=torch.float64)
         density = log_width.log_prob(grid[:, None, None]).exp()
         assert integrate.trapezoid(density, grid) == pytest.approx(1, abs=1e-5)

@@ -46,7 +46,9 @@ def test_basis_values_are_normal_densities():
     torch.testing.assert_close(peaks, torch.ones_like(peaks))
 
 
-@pytest.mark.parametrize(("offset", "dtype", "tolerance"), [(1.7e12, torch.float64, 1e-12), (500, torch.float32, 1e-6)])
+@pytest.mark.parametrize(
+    ("offset", "dtype", "tolerance"), [(1.7e12, torch.float64, 1e-12), (500, torch.float32, 1e-6)]
+)
 def test_the_expansion_survives_uncentered_inputs(offset, dtype, tolerance):
     x, centers = (offset + 3 * rand(50, 2)).to(dtype), (offset + 3 * rand(4, 2)).to(dtype)
     values = GaussianBasis(centers, 0.25)(x)
@@ -73,7 +75,9 @@ def test_gram_takes_batches_lists_and_arrays():
     lengthscales, centers = 0.5 + rand(3, 1, 2), randn(4, 5, 2)
     batch = gram(GaussianKernel(lengthscales.numpy(), [[2]]), GaussianBasis(centers.tolist(), np.full(2, 1.5)))
     assert batch.shape == (3, 4, 5, 5)
-    torch.testing.assert_close(batch[2, 1], paper_gram(centers[1], torch.full((5, 2), 1.5), lengthscales[2, 0], 2.0))
+    torch.testing.assert_close(
+        batch[2, 1], paper_gram(centers[1], torch.full((5, 2), 1.5), lengthscales[2, 0], 2.0)
+    )
 
 
 def test_gradients_of_gram_and_values():
@@ -81,7 +85,9 @@ def test_gradients_of_gram_and_values():
         basis = GaussianBasis(centers, sigma)
         return gram(GaussianKernel(lengthscale, variance), basis), basis(x)
 
-    inputs = [t.requires_grad_() for t in (0.5 + rand(2) / 2, 1 + rand(), randn(3, 2), 0.6 + rand(3, 2), randn(4, 2))]
+    inputs = [
+        t.requires_grad_() for t in (0.5 + rand(2) / 2, 1 + rand(), randn(3, 2), 0.6 + rand(3, 2), randn(4, 2))
+    ]
     assert torch.autograd.gradcheck(both, inputs)
     assert torch.autograd.gradgradcheck(both, inputs)
 

@@ -62,11 +62,15 @@ class TestClosedFormWeights:
         torch.testing.assert_close(self.joint(result)[0], self.mean, atol=1e-6, rtol=0)
 
     def test_nuts(self):
-        assert_moments(self.joint(run_nuts(self.model(), X, y, **SERIAL)), self.mean, self.covariance, effective=1000)
+        assert_moments(
+            self.joint(run_nuts(self.model(), X, y, **SERIAL)), self.mean, self.covariance, effective=1000
+        )
 
     @pytest.mark.parametrize("batch_size", [None, 20])
     def test_svi(self, batch_size):
-        result = run_svi(self.model(), X, y, guide="full_rank", batch_size=batch_size, num_samples=2000, random_state=0)
+        result = run_svi(
+            self.model(), X, y, guide="full_rank", batch_size=batch_size, num_samples=2000, random_state=0
+        )
         assert result.converged
         assert_moments(self.joint(result), self.mean, self.covariance, effective=300)
 
@@ -126,13 +130,19 @@ class TestAnyModel:
         result = run_map(model, tol=1e-9)
         slope, intercept = np.polyfit(X[:, 0], y, 1)
         assert (layer.weight.item(), layer.bias.item()) == pytest.approx((slope, intercept), abs=1e-5)
-        assert result.params["scale"].item() == pytest.approx((y - slope * X[:, 0] - intercept).std(correction=0), rel=1e-5)
+        assert result.params["scale"].item() == pytest.approx(
+            (y - slope * X[:, 0] - intercept).std(correction=0).item(), rel=1e-5
+        )
         assert not pyro.get_param_store().keys()
 
     @pytest.mark.parametrize("method", ["map", "svi", "nuts"])
     def test_discrete_sites_are_summed_out(self, method):
         values = tensor([0.1, 3.1, -0.2, 2.9, 3.0])
-        run, options = {"map": (run_map, {}), "svi": (run_svi, {"num_samples": 60, "max_iter": 100}), "nuts": (run_nuts, TINY)}[method]
+        run, options = {
+            "map": (run_map, {}),
+            "svi": (run_svi, {"num_samples": 60, "max_iter": 100}),
+            "nuts": (run_nuts, TINY),
+        }[method]
         with short_run():
             samples = run(mixture_model, values, init={"loc": 2.0}, random_state=0, **options).samples
         assert samples["loc"].mean() == pytest.approx(3.0, abs=0.2)
@@ -151,7 +161,9 @@ class TestAnyModel:
         def model():
             scale = pyro.sample("scale", dist.HalfCauchy(5.0))
             with pyro.plate("groups", 8):
-                pyro.sample("obs", dist.Normal(pyro.sample("effect", dist.Normal(0.0, scale)), 10.0), obs=torch.zeros(8))
+                pyro.sample(
+                    "obs", dist.Normal(pyro.sample("effect", dist.Normal(0.0, scale)), 10.0), obs=torch.zeros(8)
+                )
 
         with short_run():
             scale = run_nuts(model, **TINY, random_state=0).samples["scale"]
@@ -165,7 +177,7 @@ class TestAnyModel:
                 pyro.sample("obs", dist.Normal(loc, 1.0), obs=y[rows] + 2)
 
         result = run_svi(model, random_state=0)
-        assert to_arviz(result)["posterior"]["loc"].mean() == pytest.approx(y.mean() + 2, abs=0.05)
+        assert to_arviz(result)["posterior"]["loc"].mean() == pytest.approx(y.mean().item() + 2, abs=0.05)
         for run in (run_map, run_nuts):
             with pytest.raises(ValueError, match="subsamples"):
                 run(model)
@@ -219,7 +231,8 @@ class TestCompiling:
             assert math.isnan(fast(torch.full_like(target.start, 1e4))[0])
 
     @pytest.mark.parametrize(
-        "function", [lambda z: z.sum() if z[0] > 5 else z.square().sum(), lambda z: z.sum() * float(z.detach().numpy()[0])]
+        "function",
+        [lambda z: z.sum() if z[0] > 5 else z.square().sum(), lambda z: z.sum() * float(z.detach().numpy()[0])],
     )
     def test_a_function_that_cannot_be_replayed_is_declined(self, function):
         assert compiled(function, tensor([1.0, 2.0]), tensor([2.0, 3.0])) is None
@@ -243,7 +256,9 @@ class TestChains:
         found = {name: value.values for name, value in data["sample_stats"].data_vars.items()}
         np.testing.assert_allclose(found["lp"], stats.norm.logpdf(data["posterior"]["x"]).sum(-1))
         assert stats.kstest(2 * (found["energy"] + found["lp"]).ravel(), stats.chi2(10).cdf).pvalue > 1e-3
-        assert ((2 ** (found["tree_depth"] - 1) <= found["n_steps"]) & (found["n_steps"] < 2 ** found["tree_depth"])).all()
+        assert (
+            (2 ** (found["tree_depth"] - 1) <= found["n_steps"]) & (found["n_steps"] < 2 ** found["tree_depth"])
+        ).all()
         assert 0.85 < found["acceptance_rate"].mean() < 0.98
         assert np.ptp(found["step_size"], axis=1).max() == 0
 
@@ -262,7 +277,13 @@ class TestChains:
         starts, original = [], nuts.dispersed_start
         monkeypatch.setattr(nuts, "dispersed_start", lambda *args: starts.append(original(*args)) or starts[-1])
         with short_run():
-            run_nuts(counts_model, COUNTS, init=run_map(counts_model, COUNTS), **TINY | {"num_chains": 20}, random_state=0)
+            run_nuts(
+                counts_model,
+                COUNTS,
+                init=run_map(counts_model, COUNTS),
+                **TINY | {"num_chains": 20},
+                random_state=0,
+            )
         assert torch.cat(starts).std() > 1.3 / 19**0.5
 
     def test_exchangeable_basis_functions_are_matched(self):
@@ -279,7 +300,9 @@ class TestChains:
         matched = type(fit)("nuts", fit._target, draws, 0, shape=(2, 6)).samples
         np.testing.assert_allclose(matched["centers"][..., 0], [[-2.5, 0.3, 2.6]] * 12, atol=0.1)
         np.testing.assert_allclose(matched["sigma"][..., 0], [[0.36, 0.04, 0.16]] * 12, rtol=0.25)
-        torch.testing.assert_close(Predictive(model, {name: matched[name] for name in draws})(rows)["mean"], before)
+        torch.testing.assert_close(
+            Predictive(model, {name: matched[name] for name in draws})(rows)["mean"], before
+        )
 
     def test_only_exchangeable_priors_are_matched(self):
         def exchangeable(**priors):
@@ -306,10 +329,15 @@ class TestChains:
         log = tmp_path / "log"
         with log.open("w") as stderr:
             command = [sys.executable, "-c", textwrap.dedent(script)]
-            process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, start_new_session=True)
+            process = subprocess.Popen(
+                command, stdout=subprocess.PIPE, stderr=stderr, text=True, start_new_session=True
+            )
             try:
                 deadline = time.monotonic() + 120
-                while not re.search(r"\d{4}/2000100", log.read_text(errors="replace")) and time.monotonic() < deadline:
+                while (
+                    not re.search(r"\d{4}/2000100", log.read_text(errors="replace"))
+                    and time.monotonic() < deadline
+                ):
                     time.sleep(0.2)
                 os.killpg(process.pid, signal.SIGINT)
                 count, mean = process.communicate(timeout=60)[0].split()

@@ -59,7 +59,9 @@ def test_tied_widths_give_pyros_sparse_gp(name, approx):
     X, y = wave(d=2)
     values = tied(held_values(2), X[:8])
     kernel = gp.kernels.RBF(2, values["variance"], values["lengthscale"])
-    peer = gp.models.SparseGPRegression(X, y, kernel, X[:8].clone(), values["noise_std"] ** 2, approx=approx, jitter=1e-10)
+    peer = gp.models.SparseGPRegression(
+        X, y, kernel, X[:8].clone(), values["noise_std"] ** 2, approx=approx, jitter=1e-10
+    )
     expected = poutine.trace(peer.model).get_trace().log_prob_sum().detach()
     torch.testing.assert_close(objective_of(name, X, y, values, basis="tied"), expected, rtol=1e-6, atol=0)
 
@@ -76,10 +78,14 @@ def test_tied_widths_give_pyros_sparse_gp(name, approx):
 def test_a_center_on_every_row_gives_the_exact_gp(name):
     X, y = wave(n=40)
     values, new = tied(held_values(), X), tensor([[-1.0], [0.3], [1.9]])
-    torch.testing.assert_close(objective_of(name, X, y, values, basis="tied"), exact_evidence(X, y, values), rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        objective_of(name, X, y, values, basis="tied"), exact_evidence(X, y, values), rtol=0, atol=1e-5
+    )
 
     kernel = gp.kernels.RBF(1, values["variance"], values["lengthscale"])
-    peer_mean, peer_variance = gp.models.GPRegression(X, y, kernel, values["noise_std"] ** 2, jitter=0)(new, noiseless=True)
+    peer_mean, peer_variance = gp.models.GPRegression(X, y, kernel, values["noise_std"] ** 2, jitter=0)(
+        new, noiseless=True
+    )
     fit = MultiscaleRegressor(basis="tied", objective=name, priors=values | {"intercept": 0.0}).fit(X, y)
     mean, std = map(torch.from_numpy, fit.predict(new, return_std=True, include_noise=False))
     torch.testing.assert_close(mean, peer_mean.detach(), rtol=0, atol=1e-6)
@@ -102,7 +108,9 @@ def test_the_fast_objective_is_the_models_own_log_density(name, intercept, reque
     model = MultiscaleModel(X, 5, objective=name, priors={"intercept": intercept})
     target = Target(Call(model, (X, y)))
     z = (0.3 * randn(len(target.start))).requires_grad_()
-    values = {k: torch.distributions.biject_to(p.support)(target.unpack(z)[k]) for k, p in target.fixed_priors.items()}
+    values = {
+        k: torch.distributions.biject_to(p.support)(target.unpack(z)[k]) for k, p in target.fixed_priors.items()
+    }
     expected = log_joint(model, values, X, y)
 
     kept = request.getfixturevalue("fast_path")
@@ -167,7 +175,9 @@ def test_the_fast_path_survives_uncentered_inputs(offset, dtype, fast_path):
 
 def test_fit_takes_the_fast_path(monkeypatch):
     rows = []
-    monkeypatch.setattr(objectives, "moments", lambda e, X, extra: rows.append(len(X)) or moments.moments(e, X, extra))
+    monkeypatch.setattr(
+        objectives, "moments", lambda e, X, extra: rows.append(len(X)) or moments.moments(e, X, extra)
+    )
     with pytest.warns(UserWarning, match="max_iter=5"):
         MultiscaleRegressor(20, max_iter=5, random_state=0).fit(*wave(n=4000, d=2))
     assert rows.count(4000) > 5
@@ -180,6 +190,8 @@ def test_the_exact_evidence_and_its_gradient():
     def evidence(lengthscale, variance, noise_std, y):
         return exact_log_evidence(GaussianKernel(lengthscale, variance), X, y, noise_std)
 
-    inputs = [t.clone().requires_grad_() for t in (values["lengthscale"], values["variance"], values["noise_std"], y)]
+    inputs = [
+        t.clone().requires_grad_() for t in (values["lengthscale"], values["variance"], values["noise_std"], y)
+    ]
     torch.testing.assert_close(evidence(*inputs), exact_evidence(X, y, values))
     assert torch.autograd.gradcheck(evidence, inputs)

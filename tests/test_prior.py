@@ -15,7 +15,9 @@ from pyro_msgp import GaussianBasis, GaussianKernel, MultiscalePrior, run_nuts
 
 def make(kernel_batch=(), basis_batch=(), **options):
     kernel = GaussianKernel(0.5 + 0.3 * rand(*kernel_batch, 2), 1 + rand(*kernel_batch))
-    return MultiscalePrior(kernel, GaussianBasis(randn(*basis_batch, 4, 2), 0.4 + rand(*basis_batch, 4, 2)), **options)
+    return MultiscalePrior(
+        kernel, GaussianBasis(randn(*basis_batch, 4, 2), 0.4 + rand(*basis_batch, 4, 2)), **options
+    )
 
 
 def dense(prior):
@@ -116,7 +118,9 @@ def test_validation_follows_pyro():
         make().log_prob(randn(3))
 
 
-@pytest.mark.parametrize(("scale", "dtype"), [("area", torch.float64), ("height", torch.float64), ("height", torch.float32)])
+@pytest.mark.parametrize(
+    ("scale", "dtype"), [("area", torch.float64), ("height", torch.float64), ("height", torch.float32)]
+)
 def test_finite_in_a_hundred_dimensions(scale, dtype):
     kernel = GaussianKernel(torch.full((100,), 10.0, dtype=dtype))
     centers = randn(6, 100).to(dtype).requires_grad_()
@@ -130,7 +134,9 @@ def test_finite_in_a_hundred_dimensions(scale, dtype):
 
 def test_coinciding_basis_functions_are_unlikely_but_do_not_fail():
     def at_zero(gap):
-        return MultiscalePrior(GaussianKernel([1.0]), GaussianBasis([[0.0], [gap]], 1.0)).log_prob(tensor([0.0, 0.0]))
+        return MultiscalePrior(GaussianKernel([1.0]), GaussianBasis([[0.0], [gap]], 1.0)).log_prob(
+            tensor([0.0, 0.0])
+        )
 
     assert -math.inf < at_zero(0.0) < at_zero(1e-3) - 5 < at_zero(1.0) - 10
 
@@ -164,7 +170,9 @@ class TestInAModel:
 
         self.train(guide, TraceMeanField_ELBO(), 1000)
         torch.testing.assert_close(pyro.param("loc").detach(), self.mean, atol=0.05, rtol=0)
-        torch.testing.assert_close(pyro.param("tril").detach().norm(dim=1), self.covariance.diag().sqrt(), atol=0, rtol=0.25)
+        torch.testing.assert_close(
+            pyro.param("tril").detach().norm(dim=1), self.covariance.diag().sqrt(), atol=0, rtol=0.25
+        )
 
     def test_nuts(self):
         result = run_nuts(self.model, num_chains=2, num_warmup=100, n_jobs=1, random_state=0)

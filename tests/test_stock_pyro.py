@@ -69,7 +69,9 @@ def test_nuts_and_predictive(kind):
 
     data, prefix = to_arviz(mcmc), "f." * (kind == "own")
     assert data["posterior"][f"{prefix}weights"].shape == (1, 20, 4)
-    assert (data["posterior"][f"{prefix}centers"].values[0] == mcmc.get_samples()[f"{prefix}centers"].numpy()).all()
+    assert (
+        data["posterior"][f"{prefix}centers"].values[0] == mcmc.get_samples()[f"{prefix}centers"].numpy()
+    ).all()
     params = {name: mcmc.transforms[name](value[3]) for name, value in mcmc.get_samples().items()}
     assert data["sample_stats"]["lp"][0, 3] == pytest.approx(-mcmc.kernel.potential_fn(params).item())
     assert not diagnose(mcmc).ok
@@ -100,13 +102,19 @@ def test_without_samples_predictive_draws_from_the_prior():
 
 
 def test_after_several_data_sets_predictive_asks_which():
-    model, samples = MultiscaleModel(X, priors=held_values() | {"noise_std": None}), {"noise_std": tensor([0.1] * 20)}
+    model, samples = (
+        MultiscaleModel(X, priors=held_values() | {"noise_std": None}),
+        {"noise_std": tensor([0.1] * 20)},
+    )
     for targets in (y, -y):
         log_joint(model, {}, X, targets)
     with pytest.raises(ValueError, match="several data sets"):
         Predictive(model, samples)(NEW)
     samples |= Predictive(model, samples, return_sites=["weights", "intercept"])(X, y)
-    assert_predicts(Predictive(model, samples)(NEW), 0.4)
+    dense = Dense(**held_values() | {"noise_std": 0.1})
+    mean, _ = dense.posterior(X, y, intercept_std=10.0)
+    expected = dense.values(NEW) @ mean[:-1] + mean[-1]
+    torch.testing.assert_close(Predictive(model, samples)(NEW)["mean"].mean(0), expected, atol=0.04, rtol=0)
 
 
 def test_default_priors_follow_the_training_targets_alone():

@@ -1,6 +1,7 @@
 """Real terrain: tied against free widths, with as many basis functions."""
 
 import time
+from typing import Any
 
 import numpy as np
 from matplotlib import cbook
@@ -21,7 +22,7 @@ def run(quick: bool) -> Figure:
 
     figure = Figure(figsize=(14, 4.4), layout="constrained")
     axes = figure.subplots(1, 3, sharex=True, sharey=True)
-    colors = {"cmap": "BrBG_r", "norm": TwoSlopeNorm(0, y.min(), y.max())}
+    colors: dict[str, Any] = {"cmap": "BrBG_r", "norm": TwoSlopeNorm(0, y.min(), y.max())}
     image = axes[0].pcolormesh(longitude, latitude, height, **colors)
     axes[0].set_title("Measured")
     for ax, title, basis in zip(axes[1:], ["Tied widths", "Multiscale"], ["tied", "axis"], strict=True):

@@ -9,7 +9,7 @@ from pyro.infer import NUTS
 from pyro.infer.mcmc.nuts import _TreeInfo
 from torch import Tensor
 
-from .compiled import Differentiated
+from .compiled import Differentiated, with_gradient
 from .mass import BLOCK, GuidedMassMatrix
 
 STATISTICS = {
@@ -33,13 +33,8 @@ class Chain(NUTS):
     def __init__(
         self, log_density: Differentiated, covariance: Tensor, target_accept: float, max_tree_depth: int
     ) -> None:
-        def potential(params: dict[str, Tensor]) -> Tensor:
-            z = params["z"]
-            value, gradient = log_density(z.detach())
-            return -(value + (z - z.detach()) @ gradient.clone())
-
         super().__init__(
-            potential_fn=potential,
+            potential_fn=lambda params: -with_gradient(log_density, params["z"]),
             full_mass=covariance.ndim == 2,
             target_accept_prob=target_accept,
             max_tree_depth=max_tree_depth,

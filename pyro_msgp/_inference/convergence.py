@@ -11,8 +11,8 @@ from torch import Tensor
 from .. import __version__
 from .._numpy.diagnosis import Diagnosis, judge, judge_optimizer
 from .._numpy.inference_data import inference_data
-from .draws import Values
 from .result import Result
+from .target import Values
 
 
 def judge_result(result: Result) -> Diagnosis:

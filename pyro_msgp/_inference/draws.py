@@ -14,9 +14,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from .._pyro.sites import LABEL
-from .target import Target
-
-Values = dict[str, Tensor]
+from .target import Target, Values, is_deterministic, is_whole, sample_sites
 
 
 def over_draws(
@@ -33,16 +31,18 @@ def over_draws(
     it cannot run, such as one that branches on its values, is run once for each draw.
     """
     # The size of a draw and its observations stands in for that of the model's unseen intermediate values.
-    chunk = min(256, 2**17 // (1 + target.n_observed + 10 * len(target.start)))
+    chunk = min(256, 2**17 // (target.n_rows + 10 * len(target.start)))
     with torch.no_grad(), pyro.validation_enabled(False):
-        if min(chunk, count) > 1 and draws:
+        if min(chunk, count) > 1:
             try:
-                return torch.vmap(function, randomness="different", chunk_size=chunk)(draws)
+                # The index gives ``vmap`` its size where there are no latent sites.
+                each = torch.vmap(lambda _, draw: function(draw), randomness="different", chunk_size=chunk)
+                return each(torch.arange(count, device="cpu"), draws)
             except Exception:  # A real fault is raised again below, with a plain traceback.
                 pass
         results = []
         for k in range(count):
-            with contextlib.suppress(*[torch.linalg.LinAlgError] * skip_failures):  # type: ignore[attr-defined]
+            with contextlib.suppress(*[torch.linalg.LinAlgError] * skip_failures):
                 results.append(function({name: value[k] for name, value in draws.items()}))
         return stack(results)
 
@@ -80,14 +80,6 @@ def complete(target: Target, values: Values, *, at_mode: bool = False) -> Values
     }
 
 
-def sample_sites(trace: poutine.Trace) -> dict[str, Any]:
-    return {n: s for n, s in trace.nodes.items() if s["type"] == "sample" and not site_is_subsample(s)}
-
-
-def is_deterministic(site: Any) -> bool:
-    return bool(site["infer"].get("_deterministic"))
-
-
 def is_factor(site: Any) -> bool:
     return bool(site["infer"].get("is_auxiliary"))
 
@@ -95,7 +87,7 @@ def is_factor(site: Any) -> bool:
 def is_kept(site: Any) -> bool:
     """False for a minibatch, and for our own values per row, which the draws of the basis imply."""
     per_row = LABEL in site["infer"] and site["infer"][LABEL].per_row
-    return not per_row and all(frame.full_size in (None, frame.size) for frame in site["cond_indep_stack"])
+    return not per_row and is_whole(site)
 
 
 class _Fill(Messenger):

@@ -32,7 +32,7 @@ def value_and_gradient(function: Callable[[Tensor], Tensor], z: Tensor) -> tuple
     try:
         with torch.enable_grad():
             value = function(z)
-    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+    except torch.linalg.LinAlgError:
         return None
     gradient = torch.autograd.grad(value, z)[0] if value.requires_grad else torch.zeros_like(z)
     number = value.item()
@@ -46,7 +46,7 @@ def minimize(
     tol: float,
     on_step: Callable[[float], None] = lambda loss: None,
 ) -> Optimum:
-    """The best point seen. It has converged when ``WINDOW`` iterations gain less than ``tol``, or none can gain."""
+    """The best point seen. Converged means that ``WINDOW`` iterations gain under ``tol``, or none can gain."""
     first = value_and_gradient(loss, start)
     if first is None:
         raise ValueError(

@@ -28,8 +28,8 @@ def run_map(
     ``MultiscaleModel`` integrated out are returned at their posterior mean.
 
     Args:
-        init: Starting values for latent sites, or an earlier result. By default a ``MultiscaleModel`` starts from the data, and any
-            other model near the medians of its priors.
+        init: Starting values for latent sites, or an earlier result. By default a ``MultiscaleModel``
+            starts from the data, and any other model near the medians of its priors.
         max_iter: The limit on iterations. Reaching it gives a ``ConvergenceWarning``.
         tol: Stop when 20 iterations gain fewer nats than this. By default 0.0002 for each row of a
             ``MultiscaleModel``, and otherwise 0.0001.

@@ -6,7 +6,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from .._pyro.layout import Layout
-from .draws import Values
+from .target import Values
 
 
 def match_basis_functions(layout: Layout, draws: Values) -> Values:

@@ -7,8 +7,7 @@ from pyro import poutine
 from pyro.poutine.messenger import Messenger
 
 from .._pyro.model import MultiscaleModel
-from .draws import is_deterministic, sample_sites
-from .target import Call, Target
+from .target import Call, Target, is_deterministic, sample_sites
 
 
 class Minibatches:
@@ -21,7 +20,7 @@ class Minibatches:
         self.call, self.batch_size = target.call, batch_size
         if isinstance(self.call.model, MultiscaleModel) and self.call.model.collapsed:
             raise ValueError("Minibatches need explicit weights: use MultiscaleModel(..., collapsed=False).")
-        lengths = [len(a) for a in (*self.call.args, *self.call.kwargs.values()) if getattr(a, "shape", ())]
+        lengths = target.argument_lengths()
         if not lengths:
             raise ValueError("batch_size needs the data among the model's arguments, as arrays.")
         self.n_rows = lengths[0]

@@ -1,34 +1,26 @@
 """Finding the mode of a model: the MAP fit, and the start of SVI and NUTS."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
-import torch
 from torch import Tensor
 
 from .._pyro.model import MultiscaleModel
 from .lbfgs import Optimum, minimize, value_and_gradient
+from .problem import Problem
 from .progress import advance, progress_bar
 from .result import Result
-from .starts import propose_starts
+from .starts import function_start, regression_starts
+from .surrogate import fit_surrogates
 from .target import Call, Target
 
 MAX_ITER = 3000
 
 _TRIAL_ITERATIONS = 100
 """Each proposed start runs this long before the best goes on alone."""
-
-
-def regression_data(call: Call) -> tuple[Tensor, Tensor] | None:
-    """X and y, if the call is to a ``MultiscaleModel``."""
-    if not isinstance(call.model, MultiscaleModel):
-        return None
-    X, y = call.model._read(*call.args, **call.kwargs)
-    if y is None:
-        raise ValueError("A MultiscaleModel needs targets to infer from: pass X and y.")
-    return X, y
+_SURROGATE_ROUNDS = 3
 
 
 def initial_values(init: Mapping[str, Any] | Result | None) -> Mapping[str, Any] | None:
@@ -50,75 +42,98 @@ def find_mode(
 ) -> tuple[Target, Optimum]:
     """Maximize the log joint density over the latent sites and any ``pyro.param``.
 
-    With ``for_sampling`` it is the density that a sampler sees, with the Jacobian. Parameters then stay as they
-    are, and so do sites that another site's prior depends on: the joint mode of a hierarchy is often a spike
-    where a scale has collapsed, and no chain started there would leave.
+    With ``for_sampling`` it is the density that a sampler sees: with the Jacobian, and in the surrogates'
+    coordinates. Parameters then stay as they are, and so do sites that another site's prior depends on. The
+    joint mode of a hierarchy is often a spike where a scale has collapsed, which no chain would leave.
     """
-    init = initial_values(init)
-    data = regression_data(call)
-    if data is not None:
-        call = Call(call.model, data)
-    if tol is None:
-        tol = 1e-4 if data is None else 2e-4 * len(data[1])
+    init, model = initial_values(init), call.model
+    proposals: list[Any] = [init]
     with progress_bar("Start" if for_sampling else "MAP", max_iter, verbose) as bar:
-        proposals = [init] if init or data is None else propose_starts(call.model, *data, seed)  # type: ignore
-        targets = [Target(call, values) for values in proposals]
-        target = targets[0]
+        if isinstance(model, MultiscaleModel):
+            X, y = model._read(*call.args, **call.kwargs)
+            if y is None:
+                raise ValueError("A MultiscaleModel needs targets to infer from: pass X and y.")
+            call, tol = Call(model, (X.detach(), y.detach())), 2e-4 * len(y) if tol is None else tol
+            proposals = [init] if init else regression_starts(model, X.detach(), y.detach(), seed)
+        target = Target(call, proposals[0])
         if target.subsampled:
             return target, Optimum(target.start, [], False)
 
         held = [name for name in target.hyperparameters() if name not in target.ours] if for_sampling else []
-        problem = _Problem(target, held, [] if for_sampling else target.param_names, jacobian=for_sampling)
-        starts = [problem.pack(each.start) for each in targets]
-        starts = [start for start in starts if value_and_gradient(problem, start)] or starts[:1]
-
-        def run(start: Tensor, iterations: int, on_step: Callable[[float], None]) -> Optimum:
-            return minimize(problem, start, iterations, tol, on_step)
-
-        optimum = Optimum(starts[0], [], False)
-        if len(starts) > 1:
-            trials = [run(start, min(_TRIAL_ITERATIONS, max_iter), lambda loss: bar.update(0)) for start in starts]
-            optimum = min(trials, key=lambda trial: trial.losses[-1])
-            bar.update(len(optimum.losses) - 1)
-        earlier = optimum.losses[:-1]
-        if not optimum.converged and len(earlier) < max_iter:
-            optimum = run(optimum.point, max_iter - len(earlier), lambda loss: advance(bar, loss))
-            optimum = replace(optimum, losses=earlier + optimum.losses)
-        bar.total = bar.n
-    return target, replace(optimum, point=problem.commit(optimum.point))
-
-
-class _Problem:
-    """The loss as a function of one vector: the sites that are free to move, and then the parameters."""
-
-    def __init__(self, target: Target, held: Sequence[str], params: Sequence[str], jacobian: bool) -> None:
-        self.target, self.jacobian = target, jacobian
-        self.free = torch.ones_like(target.start, dtype=torch.bool)
-        for name in held:
-            self.free[target.blocks[name].part] = False
-        self.any_held = bool(held)
-        leaves = dict(pyro.get_param_store().named_parameters())
-        self.leaves = [leaves[name] for name in params if name in leaves and leaves[name].requires_grad]
-
-    def pack(self, z: Tensor) -> Tensor:
-        return torch.cat([z[self.free], *(leaf.detach().reshape(-1).to(z) for leaf in self.leaves)])
-
-    def commit(self, vector: Tensor) -> Tensor:
-        """Write the parameters, and return the target's vector."""
-        sizes = [leaf.numel() for leaf in self.leaves]
-        z, *parts = vector.split([len(vector) - sum(sizes), *sizes])
-        with torch.no_grad():
-            for leaf, part in zip(self.leaves, parts, strict=True):
-                leaf.copy_(part.view(leaf.shape))
-        return self.target.start.masked_scatter(self.free, z) if self.any_held else z
-
-    def __call__(self, vector: Tensor) -> Tensor:
+        problem = Problem(target, held, [] if for_sampling else target.param_names, jacobian=for_sampling)
+        if tol is None:
+            tol = 0.02 if for_sampling else 1e-4
+        search = _Search(problem, held, max_iter, tol, bar)
         # A line search may overflow a parameter; that must give NaN, not an exception.
         with pyro.validation_enabled(False):
-            loss = -self.target.log_density(self.commit(vector), jacobian=self.jacobian)
-        if not self.leaves:
-            return loss
-        # Modules read their own tensors, not slices of the vector; this term, worth zero, hands it their gradient.
-        grads = torch.autograd.grad(loss, self.leaves, retain_graph=True, materialize_grads=True)
-        gradient = torch.cat([grad.reshape(-1).to(vector) for grad in grads])
-        return loss + (vector - vector.detach())[-len(gradient) :] @ gradient
+            best = search.best_trial([target.start, *(Target(call, values).start for values in proposals[1:])])
+            if not init and not isinstance(model, MultiscaleModel):
+                best = search.try_greedy_bases(best, seed)
+            if for_sampling and fit_surrogates(target, problem.commit(best.point)):
+                target, best = search.with_surrogates(best)
+            else:
+                best = search.finish(best)
+        bar.total = bar.n
+    return target, replace(best, point=problem.commit(best.point))
+
+
+@dataclass(frozen=True)
+class _Search:
+    problem: Problem
+    held: list[str]
+    max_iter: int
+    tol: float
+    bar: Any
+
+    def best_trial(self, starts: list[Tensor]) -> Optimum:
+        vectors = [self.problem.pack(start) for start in starts]
+        vectors = [vector for vector in vectors if value_and_gradient(self.problem, vector)] or vectors[:1]
+        return min(map(self._trial, vectors), key=lambda trial: trial.losses[-1])
+
+    def try_greedy_bases(self, best: Optimum, seed: int) -> Optimum:
+        """Offer each function of a user's model a greedy basis, and keep those that do better."""
+        target = self.problem.target
+        for layout in target.layouts:
+            z, name = self.problem.commit(best.point), f"{layout.prefix}white_weights"
+            surrogate = fit_surrogates(target, z).get(name)
+            if surrogate and (proposal := function_start(surrogate, z, seed)):
+                z = target.pack(target.values(z) | proposal)
+                # In the surrogate's coordinates, zero is the best weights for the new basis.
+                z[target.blocks[name].part] = 0
+                vector = self.problem.pack(target.pack(target.with_surrogates({name: surrogate}).values(z)))
+                if value_and_gradient(self.problem, vector):
+                    best = min(best, self._trial(vector), key=lambda trial: trial.losses[-1])
+        return best
+
+    def finish(self, trial: Optimum) -> Optimum:
+        earlier = trial.losses[:-1]
+        self.bar.update(len(earlier))
+        if trial.converged or len(earlier) == self.max_iter:
+            return trial
+        rest = minimize(self.problem, trial.point, self.max_iter - len(earlier), self.tol, self._advance)
+        return replace(rest, losses=earlier + rest.losses)
+
+    def with_surrogates(self, best: Optimum) -> tuple[Target, Optimum]:
+        """Fit surrogates and find the mode in their coordinates, in turn.
+
+        That mode approximates the one with the weights integrated out, which overfits less than the joint one.
+        """
+        target = self.problem.target
+        for _ in range(_SURROGATE_ROUNDS):
+            z = self.problem.commit(best.point).clone()
+            surrogates = fit_surrogates(target, z)
+            for name in surrogates:
+                z[target.blocks[name].part] = 0
+            problem = Problem(target.with_surrogates(surrogates), self.held, [], jacobian=True)
+            if not value_and_gradient(problem, problem.pack(z)):
+                break
+            iterations = self.max_iter // _SURROGATE_ROUNDS
+            target, best = problem.target, minimize(problem, problem.pack(z), iterations, self.tol, self._advance)
+        return target, best
+
+    def _trial(self, vector: Tensor) -> Optimum:
+        iterations = min(_TRIAL_ITERATIONS, self.max_iter)
+        return minimize(self.problem, vector, iterations, self.tol, lambda loss: self.bar.update(0))
+
+    def _advance(self, loss: float) -> None:
+        advance(self.bar, loss)

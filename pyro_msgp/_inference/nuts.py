@@ -37,7 +37,7 @@ def run_nuts(
     num_samples: int = 1000,
     num_warmup: int = 400,
     init: Mapping[str, Any] | Result | None = None,
-    target_accept: float = 0.9,
+    target_accept: float = 0.85,
     max_tree_depth: int = 10,
     n_jobs: int | None = None,
     random_state: Any = None,
@@ -81,7 +81,9 @@ def run_nuts(
             chains = run_jobs(jobs, shape, min(joblib.effective_n_jobs(n_jobs), num_chains), bar)
         rows = _of_equal_length([chain[num_warmup:] for chain in chains], num_samples)
 
-        stats = {name: rows[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())}
+        stats: dict[str, np.ndarray] = {
+            name: rows[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())
+        }
         points = torch.from_numpy(rows[..., len(STATISTICS) :]).flatten(0, 1).to(mode.point)
         latent = over_draws(target, lambda draw: target.values(draw["z"]), {"z": points}, len(points))
         result = Result("nuts", target, latent, later_seed, shape=rows.shape[:2], stats=stats)

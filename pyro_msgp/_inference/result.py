@@ -13,9 +13,9 @@ from .._numpy.diagnosis import Diagnosis
 from .._numpy.inference_data import Axis
 from .._pyro.layout import Layout
 from .._pyro.sites import LABEL, Label
-from .draws import Values, complete, is_deterministic, is_factor, is_kept, over_draws, replay
+from .draws import complete, is_factor, is_kept, over_draws, replay
 from .matching import match_basis_functions
-from .target import Target
+from .target import Target, Values, is_deterministic
 
 
 class Result:
@@ -66,9 +66,7 @@ class Result:
             if site["is_observed"] and name not in given and is_kept(site)
             if not (is_deterministic(site) or is_factor(site))
         }
-        self._layouts: dict[str, Layout] = {
-            label.layout.name: label.layout for label in self._labels.values() if label.layout
-        }
+        self._layouts: dict[str, Layout] = {layout.name: layout for layout in target.layouts}
         self._axes = {name: _plate_axes(site) for name, site in sites.items()}
         self._axes |= {name: label.axes for name, label in self._labels.items()}
         for layout in self._layouts.values():

@@ -57,5 +57,5 @@ def _model_of(guide: Callable[..., Any]) -> Callable[..., Any]:
         raise ValueError("Only an autoguide knows its model. Pass it too: to_arviz(guide, *args, model=model).")
     model = guide.model
     # Autoguides wrap their model in a handler that would give collapsed weights a starting value, not a draw.
-    wrapped = getattr(model, "args", ())
+    wrapped: Any = getattr(model, "args", ())
     return wrapped[1] if len(wrapped) == 2 and isinstance(wrapped[0], InitMessenger) else model

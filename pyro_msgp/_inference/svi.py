@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,29 +10,19 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, config_enumerate
-from pyro.infer.autoguide import (
-    AutoLowRankMultivariateNormal,
-    AutoMultivariateNormal,
-    AutoNormal,
-    init_to_value,
-)
 
 from .._numpy.arguments import one_of, whole_number
 from .._pyro.randomness import spawn_seeds
 from .convergence import warn_not_converged
-from .draws import Values, is_kept, stack
+from .draws import stack
+from .guides import GUIDES, StandardizedGuide
 from .isolation import isolated
 from .minibatches import Minibatches
 from .mode import find_mode, initial_values
 from .progress import advance, progress_bar
 from .result import Result
-from .target import Call, Target
+from .target import Call, Target, Values
 
-GUIDES = {
-    "mean_field": AutoNormal,
-    "low_rank": AutoLowRankMultivariateNormal,
-    "full_rank": AutoMultivariateNormal,
-}
 MAX_ITER = 10_000
 
 _WINDOW = 150
@@ -45,7 +36,7 @@ def run_svi(
     batch_size: int | None = None,
     init: Mapping[str, Any] | Result | None = None,
     max_iter: int = MAX_ITER,
-    learning_rate: float = 0.02,
+    learning_rate: float = 0.05,
     num_samples: int = 1000,
     random_state: Any = None,
     verbose: bool | None = None,
@@ -68,18 +59,29 @@ def run_svi(
         random_state, verbose: As for ``run_map``.
     """
     max_iter, num_samples = whole_number("max_iter", max_iter), whole_number("num_samples", num_samples)
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     seed, later_seed = spawn_seeds(random_state, 2)
     call = Call(model, args, kwargs)
     with isolated(seed):
         if callable(guide):
-            target, fitted_guide = Target(call, initial_values(init)), Call(guide, args, kwargs)
+            target, own = Target(call, initial_values(init)), Call(guide, args, kwargs)
+            step: Callable[[], Any] = call if batch_size is None else Minibatches(target, batch_size)
+            elbo = (TraceEnum_ELBO if target.discrete else Trace_ELBO)(max_plate_nesting=target.plate_nesting)
+            loss = partial(elbo.differentiable_loss, config_enumerate(step) if target.discrete else step, own)
+            draw: Callable[[int], Values] = partial(draw_from_guide, target, own)
         else:
-            kind = GUIDES[one_of("guide", guide, GUIDES)]
+            kind = one_of("guide", guide, GUIDES)
             target, mode = find_mode(call, init, seed, verbose=verbose, for_sampling=True)
-            fitted_guide = _guide_at(kind, target, mode.point)
-        step = target.call if batch_size is None else Minibatches(target, whole_number("batch_size", batch_size))
-        losses, converged = _optimize(target, step, fitted_guide, learning_rate, max_iter, verbose)
-        draws = draw_from_guide(target, fitted_guide, num_samples)
+            if not target.blocks:
+                # Everything is fixed or integrated out, so the draws are exact.
+                return Result("svi", target, {}, later_seed, shape=(1, num_samples), converged=True)
+            built = StandardizedGuide(kind, target, mode.point, batch_size)
+            loss, draw = (
+                partial(Trace_ELBO(max_plate_nesting=0).differentiable_loss, built.model, built.guide),
+                built.draw,
+            )
+        losses, converged = _optimize(loss, learning_rate, max_iter, verbose)
+        draws = draw(num_samples)
         result = Result(
             "svi", target, draws, later_seed, shape=(1, num_samples), losses=losses, converged=converged
         )
@@ -88,44 +90,30 @@ def run_svi(
     return result
 
 
-def _guide_at(kind: Any, target: Target, point: torch.Tensor) -> Call:
-    if not target.blocks:
-        return Call(lambda: None)
-    # A guide takes over any parameters that an earlier one of its class left in the store.
-    store = pyro.get_param_store()
-    for name in [name for name in store.keys() if name.startswith(f"{kind.__name__}.")]:  # noqa: SIM118
-        del store[name]
-    start = init_to_value(values=target.values(point))
-    return Call(kind(poutine.block(target.call, hide=target.discrete), init_loc_fn=start, init_scale=0.02))
-
-
 def _optimize(
-    target: Target,
-    model: Callable[[], Any],
-    guide: Call,
-    learning_rate: float,
-    max_iter: int,
-    verbose: bool | None,
+    loss: Callable[[], Any], rate: float, max_iter: int, verbose: bool | None
 ) -> tuple[list[float], bool]:
-    model = config_enumerate(model) if target.discrete else model
-    elbo = (TraceEnum_ELBO if target.discrete else Trace_ELBO)(max_plate_nesting=target.plate_nesting)
-    with poutine.trace(param_only=True) as used:
-        elbo.differentiable_loss(model, guide)
+    with poutine.trace(param_only=True) as used, pyro.validation_enabled(False):
+        loss()
     leaves = dict(pyro.get_param_store().named_parameters())
     params = [leaves[name] for name in used.trace.param_nodes]
     if not params:
         return [], True
 
-    optimizer = torch.optim.Adam(params, learning_rate, betas=(0.9, 0.99), foreach=True)
+    # Adam moves every entry by about the learning rate, and the entries in a row of a covariance factor add up.
+    factors = {id(leaves[name]) for name in used.trace.param_nodes if name.endswith(("scale_tril", "cov_factor"))}
+    groups = [{"params": [p], "lr": rate / math.sqrt(p.shape[-1] if id(p) in factors else 1)} for p in params]
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99))
     losses: list[float] = []
     cuts = 0
     with progress_bar("SVI", max_iter, verbose) as bar, pyro.validation_enabled(False):
         while len(losses) < max_iter and cuts <= _RATE_CUTS:
-            losses.append(_step(lambda: elbo.differentiable_loss(model, guide), optimizer, params))
+            losses.append(_step(loss, optimizer, params))
             advance(bar, losses[-1])
             if len(losses) % _WINDOW == 0 and _has_settled(losses):
                 cuts += 1
-                optimizer.param_groups[0]["lr"] /= 3
+                for group in optimizer.param_groups:
+                    group["lr"] /= 3
         bar.total = bar.n
     return losses, cuts > _RATE_CUTS
 
@@ -134,7 +122,7 @@ def _step(loss: Callable[[], Any], optimizer: torch.optim.Optimizer, params: lis
     """One step. A draw at which the model fails is skipped, and its loss is NaN."""
     try:
         value = loss()
-    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+    except torch.linalg.LinAlgError:
         return math.nan
     value.backward()
     finite = math.isfinite(value.item() + sum(p.grad.sum().item() for p in params if p.grad is not None))
@@ -161,11 +149,6 @@ def draw_from_guide(target: Target, guide: Call, count: int) -> Values:
         nodes: Any = poutine.trace(guide).get_trace().nodes
         if missing := [name for name in target.blocks if name not in nodes]:
             raise ValueError(f"The guide does not sample {missing}.")
-        for name in target.blocks:
-            if not is_kept(nodes[name]):
-                raise ValueError(
-                    f"The guide draws only a minibatch of {name!r}, so there are no whole draws of it."
-                )
         return {
             name: nodes[name]["value"].detach() for name in [*target.blocks, *target.discrete] if name in nodes
         }

@@ -4,13 +4,16 @@ import torch
 from torch import Tensor
 
 
-def forward_selection(candidates: Tensor, y: Tensor, count: int) -> list[int]:
+def forward_selection(candidates: Tensor, y: Tensor, precision: Tensor, count: int) -> list[int]:
     """Orthogonal least squares: the rows of ``candidates`` (k, n) that, with a constant, best explain ``y``.
 
-    Fewer than ``count`` are returned if the others add nothing new.
+    Each of the n values counts with its ``precision``. Fewer than ``count`` are returned if the others add
+    nothing new.
     """
+    root = precision.sqrt()
+    candidates, y = candidates * root, y * root
     directions = y.new_zeros(count + 1, len(y))
-    direction = torch.full_like(y, len(y) ** -0.5)
+    direction = root / root.norm()
     size = candidates.square().sum(-1)
     unexplained, overlap = size.clone(), candidates @ y
     chosen: list[int] = []

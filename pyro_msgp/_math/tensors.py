@@ -15,7 +15,7 @@ def as_float(value: Any, what: str, names: Names = None) -> Tensor:
         if value.is_complex():
             raise ValueError(f"{what} must be real; got {value.dtype}.")
         return value if value.is_floating_point() else value.double()
-    return torch.from_numpy(np.require(read_numbers(value, what, names), requirements="CW"))
+    return torch.from_numpy(np.require(read_numbers(value, what, names), requirements=["C", "W"]))
 
 
 def as_rows(

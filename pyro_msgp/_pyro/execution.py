@@ -15,6 +15,7 @@ from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.trace_messenger import TraceMessenger
 from pyro.poutine.uncondition_messenger import UnconditionMessenger
+from torch import Tensor
 
 _PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
 _MEMOS: WeakKeyDictionary[Hashable, dict[Hashable, Any]] = WeakKeyDictionary()
@@ -22,6 +23,17 @@ _MEMOS: WeakKeyDictionary[Hashable, dict[Hashable, Any]] = WeakKeyDictionary()
 
 class DensityRun(Messenger):
     """A handler that supplies every latent site for one run of a model, and wants only the log density."""
+
+    def on_values(self, layout: Any, span: Any, rows: Tensor, values: Tensor) -> Tensor:
+        """Sees, and may change, the values of a function at some rows."""
+        return values
+
+
+def announce_values(layout: Any, span: Any, rows: Tensor, values: Tensor) -> Tensor:
+    for handler in _PYRO_STACK:
+        if isinstance(handler, DensityRun):
+            values = handler.on_values(layout, span, rows, values)
+    return values
 
 
 def density_only() -> bool:

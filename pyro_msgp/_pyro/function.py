@@ -11,7 +11,7 @@ from .._math.kernels import Kernel
 from .._math.span import Span
 from .._math.tensors import as_rows
 from .._numpy.tables import column_names
-from .execution import memo, outside_plate_of
+from .execution import announce_values, memo, outside_plate_of
 from .layout import Layout
 
 
@@ -58,8 +58,7 @@ class MultiscaleFunction:
         self.name = name
         names = column_names(X) if feature_names is None else tuple(feature_names)
         rows = as_rows(X, len(names) if names else None, names)
-        self._layout = Layout(name, rows, names, n_basis, kernel, basis, priors, centers)
-        self._zero_mean_over = rows.detach().to(torch.float64, copy=True) if zero_mean else None
+        self._layout = Layout(name, rows, names, n_basis, kernel, basis, priors, centers, zero_mean)
 
     def __repr__(self) -> str:
         return f"MultiscaleFunction({self.name!r}, n_basis={self._layout.n_basis})"
@@ -92,9 +91,9 @@ class MultiscaleFunction:
             # Whitened weights have the prior N(0, I) whatever the basis, which also accounts for ½ log|G|.
             weights = span.unwhiten(layout.sites["white_weights"].sample())
             layout.report("weights", weights, 1)
-        if self._zero_mean_over is None:
+        if layout.zero_mean_over is None:
             return Draw(layout, span, weights)
-        intercept = -span.evaluate(weights, self._zero_mean_over).mean(-1)
+        intercept = -span.evaluate(weights, layout.zero_mean_over).mean(-1)
         layout.report("intercept", intercept, 0)
         return Draw(layout, span, weights, intercept)
 
@@ -112,7 +111,7 @@ class Draw:
         return self.at(self.layout.read(X))
 
     def at(self, rows: Tensor) -> Tensor:
-        values = self.span.evaluate(self.weights, rows)
+        values = announce_values(self.layout, self.span, rows, self.span.evaluate(self.weights, rows))
         if self.intercept is not None:
             values = values + self.intercept[..., None]
         return over_rows(values).to(self.layout.dtype)

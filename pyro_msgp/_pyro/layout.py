@@ -20,7 +20,7 @@ from .._math.tensors import as_rows, spread
 from .._numpy.arguments import one_of, whole_number
 from .._numpy.tables import Names
 from .cell_prior import CellPrior
-from .execution import density_only
+from .execution import density_only, memo
 from .placed import Placed
 from .sites import Label, Site, check_keys, fixed_value, make_site, report
 from .truncated import Truncated
@@ -60,6 +60,7 @@ class Layout:
         basis: str,
         priors: Any,
         centers: Any,
+        zero_mean: bool,
     ) -> None:
         if not len(X):
             raise ValueError("X has no rows.")
@@ -73,6 +74,7 @@ class Layout:
 
         X = X.detach().double()
         self.spread = spread(X)
+        self.zero_mean_over = X.clone() if zero_mean else None
         self.probe_rows = some_rows(X, _PROBES).tolist()
         self.probes, self.predictions_name = X[self.probe_rows], f"{self.prefix}values" if name else "mean"
         centers = self._given_centers(centers)
@@ -100,7 +102,21 @@ class Layout:
         centers, sigma = self.sites["centers"].sample(), self.widths(kernel)
         for key, value in self.pair.report(kernel, sigma).items():
             self.report(key, value, 2)
-        return Span(kernel, self.pair.basis(centers, sigma))
+        span = memo()[self] = Span(kernel, self.pair.basis(centers, sigma))
+        return span
+
+    def current_span(self) -> Span:
+        """The span that this run of the model has sampled."""
+        return memo()[self]
+
+    def features(self, span: Span, rows: Tensor) -> Tensor:
+        """What the whitened weights multiply to give the function's values."""
+        if self.zero_mean_over is None:
+            return span.features(rows)
+        return span.features(rows) - span.features(self.zero_mean_over).mean(-1, keepdim=True)
+
+    def may_place_centers(self) -> bool:
+        return self.sites["centers"].prior is not None and not self.centers_given
 
     def report(self, key: str, value: Tensor, event_dim: int) -> None:
         report(self.prefix + key, value.to(self.dtype), Label(self.axes[:event_dim], layout=self), event_dim)

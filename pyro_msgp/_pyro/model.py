@@ -107,7 +107,7 @@ class MultiscaleModel:
             intercept = self._sites["intercept"].sample() if intercept is None else intercept
             weights = PrecisionNormal(X.new_zeros(self._layout.n_basis), span.precision_tril)
         else:
-            weights, intercept = self._conditional(span, *data, noise_std, intercept)
+            weights, intercept = self._conditional(span, data[0], data[1], noise_std, intercept)
         draw = Draw(self._layout, span, sample("weights", weights, Label(self._layout.axes[:1])), intercept)
         self._observe(X, y, draw, noise_std)
 
@@ -124,7 +124,7 @@ class MultiscaleModel:
                 del sites["intercept"]
         return sites
 
-    def _read(self, X: Any, y: Any) -> tuple[Tensor, Tensor | None]:
+    def _read(self, X: Any, y: Any = None) -> tuple[Tensor, Tensor | None]:
         """Check the data, and take note of training data that the constructor was not given."""
         X = self._layout.read(X)
         if y is None or is_simulating():

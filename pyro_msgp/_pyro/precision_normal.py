@@ -32,7 +32,7 @@ class PrecisionNormal(TorchDistribution):
             raise ValueError(f"Cannot expand batch shape {tuple(self.batch_shape)} to {tuple(batch_shape)}.")
         # The parameters broadcast, so they are shared and nothing is factored twice.
         new = object.__new__(type(self)) if _instance is None else _instance
-        vars(new).update(vars(self), _batch_shape=batch_shape)
+        new.__dict__.update(vars(self), _batch_shape=batch_shape)
         return new
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:

@@ -141,7 +141,7 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         self.objective_, self.loss_curve_ = model.objective, result.losses
         self.n_iter_ = result._shape[1] if inference == "nuts" else len(result.losses)
         self.n_features_in_ = rows.shape[1]
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if names:
             self.feature_names_in_ = np.array(names, dtype=object)
         return self

@@ -9,11 +9,11 @@ from pyro.distributions.util import scale_and_mask
 from pyro.infer import MCMC
 
 from .._inference.convergence import as_data, basic_groups, by_chain, shown
-from .._inference.draws import Values, over_draws, replay
+from .._inference.draws import over_draws, replay
 from .._inference.isolation import isolated
 from .._inference.result import Result
 from .._inference.stock import from_guide, from_mcmc
-from .._inference.target import Call
+from .._inference.target import Call, Values
 from .._numpy.arguments import whole_number
 from .._pyro.precision_normal import PrecisionNormal
 from .posterior import Posterior
@@ -64,7 +64,9 @@ def to_arviz(
         draws = _with_weight_draws(result)
         groups = basic_groups(result, draws)
         count = len(next(iter(draws.values())))
-        pointwise = max(count, _PRIOR_DRAWS) * result._target.n_observed <= MAX_POINTWISE
+        pointwise = (
+            max(count, _PRIOR_DRAWS) * sum(value.numel() for value in result._observed.values()) <= MAX_POINTWISE
+        )
         if pointwise:
             scored = over_draws(result._target, lambda draw: _score(result, draw), draws, count)
             for group in ("log_likelihood", "posterior_predictive"):
@@ -104,7 +106,7 @@ def _score(result: Result, draw: Values) -> Values:
     scored = {}
     for name in result._observed:
         fn, value = sites[name]["fn"], sites[name]["value"]
-        scored[f"log_likelihood/{name}"] = scale_and_mask(fn.log_prob(value), mask=result._target.masks[name])
+        scored[f"log_likelihood/{name}"] = scale_and_mask(fn.log_prob(value), mask=result._target.masks.get(name))
         scored[f"posterior_predictive/{name}"] = fn.expand(scored[f"log_likelihood/{name}"].shape).sample()
     return scored
 

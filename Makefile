@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+DATA ?= data
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow test-notebooks test-arviz1 notebooks lint benchmarks
+
+demo: $(VENV)/installed
+	$(BIN)/python -m pyro_msgp
+
+# Two workers with a thread each: the tests' models are too small to use more.
+test: $(VENV)/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -m slow
+
+# Runs each notebook in a Jupyter kernel, with a few draws.
+test-notebooks: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -m notebook
+
+# ArviZ 1.x needs Python 3.12 or later. The converter needs no torch, so this environment has none.
+PYTHON_312 ?= python3.12
+test-arviz1:
+	$(PYTHON_312) -m venv $(VENV)-arviz1
+	$(VENV)-arviz1/bin/python -m pip install --quiet "arviz[matplotlib,h5netcdf]>=1,<2" pytest
+	$(VENV)-arviz1/bin/python -m pytest --noconftest tests/test_converter.py
+
+# Runs the notebooks in full, and stores their output.
+notebooks: $(VENV)/installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: $(VENV)/installed
+	$(INSTALL) --editable ".[benchmarks]"
+	$(BIN)/python benchmarks/accuracy.py --data $(DATA)
+	$(BIN)/python benchmarks/posterior.py --data $(DATA)
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(INSTALL) --editable ".[dev]"
+	touch $@

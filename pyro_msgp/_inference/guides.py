@@ -1,0 +1,87 @@
+"""The built-in guides: Pyro's normal autoguides, in coordinates that the curvature at the mode standardizes.
+
+There one learning rate suits every parameter, and the guide starts close to the Laplace approximation.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.infer.autoguide import (
+    AutoDiagonalNormal,
+    AutoLowRankMultivariateNormal,
+    AutoMultivariateNormal,
+    init_to_mean,
+)
+from torch import Tensor
+
+from .compiled import compiled, with_gradient
+from .draws import over_draws
+from .mass import laplace_covariance
+from .minibatches import Minibatches
+from .target import Call, Target, Values
+
+GUIDES = {
+    "mean_field": AutoDiagonalNormal,
+    "low_rank": AutoLowRankMultivariateNormal,
+    "full_rank": AutoMultivariateNormal,
+}
+
+
+class StandardizedGuide:
+    """``model`` is the target with one site, u, at the point mode + S·u; ``guide`` is a normal over u."""
+
+    def __init__(self, kind: str, target: Target, mode: Tensor, batch_size: int | None) -> None:
+        if batch_size is not None:
+            # Surrogates read every row.
+            target, mode = target.with_surrogates({}), target.pack(target.values(mode))
+        self.target, self.mode = target, mode
+        self.scale = _scale(target, mode, dense=kind == "full_rank")
+        self.log_density = self._log_density(batch_size)
+
+        # A guide takes over any parameters that an earlier one of its class left in the store.
+        store, guide_type = pyro.get_param_store(), GUIDES[kind]
+        for name in [name for name in store.keys() if name.startswith(f"{guide_type.__name__}.")]:  # noqa: SIM118
+            del store[name]
+        self.guide = guide_type(self.model, init_loc_fn=init_to_mean, init_scale=0.3)
+
+    def model(self) -> None:
+        u = pyro.sample("u", dist.Normal(torch.zeros_like(self.mode), 1.0).mask(False).to_event(1))
+        # The model's own sites are scored by the target, but its parameters must still be seen and trained.
+        with pyro.poutine.block(hide_fn=lambda msg: msg["type"] != "param"):
+            log_density = self.log_density(self._point(u))
+        log_scale = (self.scale.diagonal() if self.scale.ndim == 2 else self.scale).log().sum()
+        pyro.factor("log_density", log_density + log_scale)
+
+    @torch.no_grad()
+    def draw(self, count: int) -> Values:
+        points = self._point(self.guide.get_posterior().sample((count,)))
+        return over_draws(self.target, lambda draw: self.target.values(draw["z"]), {"z": points}, count)
+
+    def _point(self, u: Tensor) -> Tensor:
+        return self.mode + (u @ self.scale.mT if self.scale.ndim == 2 else u * self.scale)
+
+    def _log_density(self, batch_size: int | None) -> Callable[[Tensor], Tensor]:
+        target = self.target
+        if batch_size is not None:
+            return partial(target.with_call(Call(Minibatches(target, batch_size))).log_density, jacobian=True)
+        function = partial(target.log_density, jacobian=True)
+        # A replay would freeze the parameters, or the minibatch.
+        if target.param_names or target.subsampled:
+            return function
+        with pyro.validation_enabled(False):
+            fast = compiled(function, self.mode, self._point(0.3 * torch.randn_like(self.mode)))
+        return function if fast is None else partial(with_gradient, fast)
+
+
+def _scale(target: Target, mode: Tensor, dense: bool) -> Tensor:
+    """S. It is diagonal unless the guide has full rank, so that the guide's family stays what its name says."""
+    if target.subsampled:
+        return torch.ones_like(mode)
+    covariance = laplace_covariance(target, mode)
+    if covariance.ndim == 1:
+        return covariance.sqrt()
+    factor = torch.linalg.cholesky(covariance)
+    return factor if dense else torch.cholesky_inverse(factor).diagonal().rsqrt()
