@@ -17,6 +17,7 @@ from pyro.infer.autoguide import (
 )
 from torch import Tensor
 
+from .._pyro.sites import factor
 from .compiled import compiled, with_gradient
 from .draws import over_draws
 from .mass import laplace_covariance
@@ -53,7 +54,7 @@ class StandardizedGuide:
         with pyro.poutine.block(hide_fn=lambda msg: msg["type"] != "param"):
             log_density = self.log_density(self._point(u))
         log_scale = (self.scale.diagonal() if self.scale.ndim == 2 else self.scale).log().sum()
-        pyro.factor("log_density", log_density + log_scale)
+        factor("log_density", log_density + log_scale)
 
     @torch.no_grad()
     def draw(self, count: int) -> Values:
@@ -83,5 +84,5 @@ def _scale(target: Target, mode: Tensor, dense: bool) -> Tensor:
     covariance = laplace_covariance(target, mode)
     if covariance.ndim == 1:
         return covariance.sqrt()
-    factor = torch.linalg.cholesky(covariance)
-    return factor if dense else torch.cholesky_inverse(factor).diagonal().rsqrt()
+    tril = torch.linalg.cholesky(covariance)
+    return tril if dense else torch.cholesky_inverse(tril).diagonal().rsqrt()

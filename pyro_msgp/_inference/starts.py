@@ -16,6 +16,7 @@ from .._math.greedy import forward_selection
 from .._math.span import Span
 from .._pyro.layout import Layout
 from .._pyro.model import MultiscaleModel
+from .._pyro.sites import factor
 from .._pyro.widths import RelativeWidths
 from .lbfgs import minimize, value_and_gradient
 from .surrogate import Surrogate
@@ -65,7 +66,7 @@ def _fit_exact_gp(model: MultiscaleModel, X: Tensor, y: Tensor, seed: int) -> Va
 
     def exact_gp() -> None:
         kernel = model._layout.sample_kernel()
-        pyro.factor("evidence", exact_log_evidence(kernel, X, y, model._sites["noise_std"].sample()))
+        factor("evidence", exact_log_evidence(kernel, X, y, model._sites["noise_std"].sample()))
 
     try:
         target = Target(Call(exact_gp))

@@ -18,7 +18,7 @@ from .execution import density_only, is_simulating, is_supplied
 from .function import Draw, MultiscaleFunction, over_rows
 from .layout import PRIOR_KEYS, Layout
 from .precision_normal import PrecisionNormal
-from .sites import Label, Site, check_keys, make_site, report, sample
+from .sites import Label, Site, check_keys, factor, make_site, report, sample
 from .truncated import Truncated
 
 MODEL_PRIOR_KEYS = (*PRIOR_KEYS, "intercept", "noise_std")
@@ -99,7 +99,7 @@ class MultiscaleModel:
         intercept = None if self._intercept_prior is not None else self._sites["intercept"].sample()
         # ``Predictive`` masks the density: then draws are wanted, not the evidence.
         if y is not None and pyro.poutine.get_mask() is not False:
-            pyro.factor("log_objective", self._collapse(span, X, y, noise_std, intercept).log_objective)
+            factor("log_objective", self._collapse(span, X, y, noise_std, intercept).log_objective)
             return
 
         data = (X, y) if y is not None else self._data_behind_samples()
@@ -207,5 +207,5 @@ class MultiscaleModel:
         with pyro.plate("data", len(X), dim=-1):
             report("mean", mean, Label(shown=False, per_row=True), 0)
             if cost is not None:
-                pyro.factor("penalty", -0.5 * cost)
+                factor("penalty", -0.5 * cost)
             pyro.sample("obs", dist.Normal(mean, variance.sqrt(), validate_args=False), obs=y)

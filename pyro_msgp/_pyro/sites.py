@@ -74,6 +74,12 @@ def report(name: str, value: Tensor, label: Label, event_dim: int) -> Tensor:
     return value
 
 
+def factor(name: str, log_factor: Tensor) -> None:
+    # ``pyro.factor`` moves its argument to torch's default device, if the user has set one.
+    with log_factor.device:
+        pyro.factor(name, log_factor)
+
+
 def make_site(
     name: str,
     given: Any,

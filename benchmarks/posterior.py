@@ -1,0 +1,167 @@
+"""Whether NUTS converges with default settings, whether its intervals cover, and how fast it is."""
+
+import warnings
+
+import joblib
+import numpy as np
+import pyro
+import torch
+from common import header, nmse, options, row, table, timed
+from own_models import poisson_data, poisson_field, varying_noise
+from pyro.infer import MCMC, NUTS
+from scipy.stats import binomtest
+from sklearn.exceptions import ConvergenceWarning
+
+from pyro_msgp import GaussianKernel, MultiscaleModel, MultiscaleRegressor, diagnose, run_map, run_nuts, to_arviz
+from pyro_msgp._numpy.inference_data import import_arviz
+
+az = import_arviz()
+SIGMA = np.array([0.36, 0.04, 0.16])
+COLUMNS = "R-hat, predictions", "R-hat, σᵢ", "ESS, σᵢ", "divergences", "seconds"
+
+
+def measures(fit, seconds, draws=4000):
+    found = diagnose(fit)
+    r_hats = f"{found.predictions.r_hat:.3f}", f"{found.widths.r_hat:.3f}"
+    return *r_hats, f"{found.widths.ess:.0f}", f"{found.divergences / draws:.2%}", f"{seconds:.0f}"
+
+
+def real(chosen):
+    """Six basis functions, on a random four fifths of the rows."""
+    header("data", "seed", *COLUMNS, "NMSE, NUTS", "NMSE, MAP")
+    for name in ("snelson", "mcycle"):
+        X, y = table(chosen.data, name)
+        for seed in chosen.seeds:
+            test, train = np.split(np.random.default_rng(seed).permutation(len(y)), [len(y) // 5])
+            settings = {"device": chosen.device, "random_state": seed, "verbose": False}
+            sampled, seconds = timed(MultiscaleRegressor(6, inference="nuts", **settings).fit, X[train], y[train])
+            fits = sampled, MultiscaleRegressor(6, **settings).fit(X[train], y[train])
+            errors = [f"{nmse(fit.predict(X[test]), y[test], y[train]):.3f}" for fit in fits]
+            row(name, seed, *measures(sampled, seconds), *errors)
+
+
+def sample_bumps(seed, **settings):
+    """Three positive bumps at random places, at least the sum of their standard deviations apart, times two."""
+    rng = np.random.default_rng(seed)
+    reach = 2 * np.sqrt(SIGMA)
+    while True:
+        centers = rng.uniform(-5 + reach, 5 - reach)
+        if (np.abs(centers[:, None] - centers) + 99 * np.eye(3) > reach[:, None] + reach).all():
+            break
+    X = rng.uniform(-5, 5, (300, 1))
+    y = np.exp(-((X - centers) ** 2) / (2 * SIGMA)) @ rng.uniform(0.7, 1.5, 3) + 0.1 * rng.standard_normal(300)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        result, seconds = timed(
+            run_nuts, MultiscaleModel(X, 3), X, y, random_state=seed, verbose=False, **settings
+        )
+    # Basis functions are paired with bumps from left to right, without looking at their widths.
+    order = np.argsort(result.samples["centers"][..., 0].median(0).values.numpy())[centers.argsort().argsort()]
+    return result, seconds, result.samples["sigma"][:, order, 0].numpy()
+
+
+def bumps(chosen):
+    header("seed", *COLUMNS, *(f"90% interval, true {value}" for value in SIGMA))
+    for seed in chosen.seeds:
+        result, seconds, sigma = sample_bumps(seed)
+        intervals = [f"{low:.3f} to {high:.3f}" for low, high in np.quantile(sigma, [0.05, 0.95], axis=0).T]
+        row(seed, *measures(result, seconds), *intervals)
+
+
+def ranks_of_truth(seed):
+    return (sample_bumps(seed, num_chains=1, num_warmup=150, num_samples=300)[2] < SIGMA).mean(0)
+
+
+def coverage(chosen, count=40):
+    """One short chain for each of many data sets."""
+    ranks = np.array(joblib.Parallel(-1)(joblib.delayed(ranks_of_truth)(100 + k) for k in range(count)))
+    header("interval", *(f"true {value}" for value in SIGMA), "all", "95% range of that rate")
+    for level in (0.5, 0.9):
+        covered = np.abs(ranks - 0.5) < level / 2
+        low, high = binomtest(int(covered.sum()), covered.size).proportion_ci()
+        counts = [f"{hits} of {count}" for hits in covered.sum(0)]
+        row(f"{level:.0%}", *counts, f"{covered.mean():.0%}", f"{low:.0%} to {high:.0%}")
+
+
+def elpd(fit):
+    loo = az.loo(to_arviz(fit))
+    return loo.elpd_loo if az.__version__.startswith("0.") else loo.elpd
+
+
+def noise(chosen):
+    X, y = map(torch.from_numpy, table(chosen.data, "mcycle"))
+    y = (y - y.mean()) / y.std()
+    constant = elpd(run_nuts(MultiscaleModel(X, 6), X, y, random_state=0, verbose=False))
+    header("model", "seed", *COLUMNS, "LOO gain over constant noise")
+    for seed in chosen.seeds:
+        result, seconds = timed(run_nuts, varying_noise(X), X, y, random_state=seed, verbose=False)
+        row("mcycle, varying noise", seed, *measures(result, seconds), f"{elpd(result) - constant:.1f}")
+
+
+def poisson(chosen):
+    header("model", "seed", *COLUMNS)
+    for seed in chosen.seeds:
+        data = poisson_data(seed)
+        model = poisson_field(data[0], GaussianKernel(0.2))
+        row("Poisson field", seed, *measures(*timed(run_nuts, model, *data, random_state=seed, verbose=False)))
+
+
+def stock_chain(X, y, m, seed, iterations):
+    """The explicit-weights model under ``MCMC(NUTS(model))``, with nothing set but the length."""
+    model = MultiscaleModel(X, m, collapsed=False)
+    pyro.set_rng_seed(seed)
+    mcmc = MCMC(NUTS(model), num_samples=iterations, warmup_steps=iterations, disable_progbar=True)
+    mcmc.run(X, y)
+    return pyro.infer.Predictive(model, mcmc.get_samples(), return_sites=["sigma"])(X)["sigma"].numpy()
+
+
+def stock_widths(X, y, m, seed, iterations):
+    # Pyro would run its chains one after another on two cores, so give it a process for each.
+    jobs = (joblib.delayed(stock_chain)(X, y, m, seed + k, iterations) for k in range(2))
+    return np.stack(joblib.Parallel(2)(jobs)).reshape(2, iterations, m, -1)
+
+
+def compare_speed(name, X, y, m, seed, *, stock_iterations, num_warmup=400, num_samples=1000):
+    from numpyro_model import sample_widths
+
+    model, lengths = MultiscaleModel(X, m, y=y), {"num_warmup": num_warmup, "num_samples": num_samples}
+    result, seconds = timed(run_nuts, model, X, y, random_state=seed, verbose=False, **lengths)
+    runs = {"run_nuts": (result.samples["sigma"].unflatten(0, (4, -1)).numpy(), seconds)}
+    mode = run_map(model, X, y, random_state=seed, verbose=False).samples
+    runs["NumPyro, collapsed"] = timed(sample_widths, model, mode, X, y, seed, **lengths)
+    if stock_iterations:
+        runs["stock Pyro, explicit"] = timed(stock_widths, X, y, m, seed, stock_iterations)
+    rates = {}
+    for sampler, (sigma, seconds) in runs.items():
+        columns = [sigma[..., i, j] for i, j in np.ndindex(sigma.shape[2:])]
+        ess, r_hat = min(map(az.ess, columns)), max(map(az.rhat, columns))
+        rates[sampler] = ess / seconds
+        ratio = f"{rates['run_nuts'] / rates[sampler]:.2f}×"
+        draws = "{} × {}".format(*sigma.shape)
+        row(name, sampler, draws, f"{r_hat:.3f}", f"{ess:.0f}", f"{seconds:.0f}", f"{rates[sampler]:.2f}", ratio)
+
+
+def speed_header():
+    header("data", "sampler", "draws", "R-hat, σᵢ", "least ESS, σᵢ", "seconds", "ESS a second", "ours over this")
+
+
+def speed(chosen):
+    speed_header()
+    compare_speed("snelson, m = 6", *table(chosen.data, "snelson"), 6, chosen.seeds[0], stock_iterations=100)
+
+
+def speed_2d(chosen):
+    rng = np.random.default_rng(chosen.seeds[0])
+    X = rng.uniform(size=(2000, 2))
+    y = np.sin(7 * X[:, 0]) * np.cos(6 * X[:, 1]) + 0.3 * rng.standard_normal(len(X))
+    speed_header()
+    lengths = {"stock_iterations": 0, "num_warmup": 150, "num_samples": 150}
+    compare_speed("2-D, m = 20, 2,000 rows", X, y, 20, chosen.seeds[0], **lengths)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (real, bumps, coverage, noise, poisson, speed, speed_2d)}
+    chosen = options(__doc__, list(parts))
+    # The tables report convergence themselves.
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    for part in chosen.only:
+        parts[part](chosen)
