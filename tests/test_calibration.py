@@ -39,9 +39,9 @@ def ranks(seed, collapsed):
 
 
 @pytest.mark.slow
-def test_ranks_are_uniform(count=100):
+def test_ranks_are_uniform():
     # Half of the data sets go to each way of treating the weights.
-    found = np.array(joblib.Parallel(-1)(joblib.delayed(ranks)(seed, seed % 2 == 0) for seed in range(count)))
+    found = np.array(joblib.Parallel(-1)(joblib.delayed(ranks)(seed, seed % 2 == 0) for seed in range(100)))
     p_values = [stats.chisquare(np.bincount(column // 20, minlength=5)).pvalue for column in found.T]
     print("p-values of sigma[0], sigma[1], noise_std, weights[0], weights[1]:", np.round(p_values, 3))
     assert min(p_values) > 0.01 / len(p_values)

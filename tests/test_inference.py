@@ -22,6 +22,7 @@ from pyro_msgp import MultiscaleFunction, MultiscaleModel, diagnose, run_map, ru
 from pyro_msgp._inference import nuts
 from pyro_msgp._inference.compiled import compiled, interpreted
 from pyro_msgp._inference.lbfgs import minimize
+from pyro_msgp._inference.surrogate import fit_surrogates
 from pyro_msgp._inference.target import Call, Target
 
 X, y = wave()
@@ -80,6 +81,45 @@ class TestClosedFormWeights:
         assert_moments(self.joint(result), self.mean, self.covariance)
 
 
+class TestSurrogates:
+    """A function in a user's model, whose weights are explicit."""
+
+    def bump_model(self, rows):
+        f = MultiscaleFunction("f", rows, 3)
+
+        def model(rows, targets):
+            level = pyro.sample("level", dist.Normal(tensor(0.0), 1.0))
+            with pyro.plate("data", len(rows)):
+                pyro.sample("obs", dist.Normal(level + f(rows), 0.1), obs=targets)
+
+        return model
+
+    def test_bumps_far_from_their_cells_are_found(self):
+        rows, targets = map(torch.from_numpy, bumps(centers=np.array([-3.9, -2.2, -0.9])))
+        samples = run_map(self.bump_model(rows), rows, targets, random_state=0).samples
+        order = samples["f.centers"].flatten().argsort()
+        np.testing.assert_allclose(samples["f.sigma"].flatten()[order], [0.36, 0.04, 0.16], rtol=0.3)
+
+    def test_the_change_of_variables(self):
+        rows, targets = map(torch.from_numpy, bumps(60))
+        plain = Target(Call(self.bump_model(rows), (rows, targets)))
+        target = plain.with_surrogates(fit_surrogates(plain, plain.start))
+        z, part = 0.5 * randn(len(plain.start)), plain.blocks["f.white_weights"].part
+
+        def to_plain(z):
+            return plain.pack(target.values(z))
+
+        jacobian = torch.stack(
+            [(to_plain(z + 1e-6 * e) - to_plain(z - 1e-6 * e)) / 2e-6 for e in torch.eye(len(z)).double()]
+        )
+        expected = plain.log_density(to_plain(z), jacobian=True) + jacobian.slogdet()[1]
+        torch.testing.assert_close(target.log_density(z, jacobian=True), expected, atol=1e-5, rtol=0)
+
+        # For Gaussian noise the surrogate is exact, so ε is standard normal whatever the basis and the level.
+        gradient = interpreted(lambda z: target.log_density(z, jacobian=True))(z)[1]
+        torch.testing.assert_close(gradient[part], -z[part], atol=1e-5, rtol=0)
+
+
 def test_nuts_matches_quadrature_over_a_width_and_a_lengthscale():
     values = {"centers": tensor([[0.8]]), "variance": tensor(1.0), "noise_std": tensor(0.7)}
     model = MultiscaleModel(X, priors=values | {"intercept": 0.0, "lengthscale": dist.LogNormal(-1.0, 0.5)})
@@ -108,7 +148,7 @@ class TestAnyModel:
         draws = run_nuts(counts_model, COUNTS, **SERIAL).samples["rate"]
         assert stats.kstest(draws[::3], stats.gamma(19, scale=1 / 5).cdf).pvalue > 1e-3
 
-    @pytest.mark.parametrize("guide", ["mean_field", "low_rank", "own"])
+    @pytest.mark.parametrize("guide", ["mean_field", "low_rank", AutoNormal, "own"])
     def test_svi(self, guide):
         def own(counts):
             shape = pyro.param("shape", tensor([10.0, 10.0]), dist.constraints.positive)
@@ -147,6 +187,12 @@ class TestAnyModel:
             samples = run(mixture_model, values, init={"loc": 2.0}, random_state=0, **options).samples
         assert samples["loc"].mean() == pytest.approx(3.0, abs=0.2)
         assert (samples["on"] == tensor([0.0, 1, 0, 1, 1])).all()
+
+    @pytest.mark.parametrize(("run", "options"), [(run_svi, {"random_state": 0}), (run_nuts, SERIAL)])
+    def test_sites_far_from_unit_scale(self, run, options):
+        loc, scale = tensor([1e6, 0.0]), tensor([1e4, 1e-3])
+        draws = run(lambda: pyro.sample("x", dist.Normal(loc, scale).to_event(1)), **options).samples["x"]
+        assert_moments(draws, loc, scale.square().diag(), effective=500)
 
     def test_a_support_that_depends_on_another_site(self):
         def model():
@@ -272,6 +318,19 @@ class TestChains:
         assert not np.isin(rates(0)[:10], rates(0)[10:]).any()
         assert not torch.equal(rates(None), rates(None))
         assert torch.equal(rates(0), rates(0, n_jobs=2))
+
+    def test_workers_have_the_users_default_dtype(self):
+        def model():
+            pyro.factor(
+                "sum", -((pyro.sample("x", dist.Normal(torch.zeros(2), 1.0).to_event(1)) @ torch.ones(2)) ** 2)
+            )
+
+        torch.set_default_dtype(torch.float64)
+        try:
+            with short_run():
+                assert run_nuts(model, **TINY | {"n_jobs": 2}).samples["x"].dtype == torch.float64
+        finally:
+            torch.set_default_dtype(torch.float32)
 
     def test_chains_start_dispersed_also_from_a_fit(self, monkeypatch):
         starts, original = [], nuts.dispersed_start

@@ -254,7 +254,7 @@ def test_fits_are_reproducible_and_touch_no_global_state(inference):
         fit(*wave(), 2, inference=inference, **BRIEF[inference], random_state=None).to_arviz()
         again = fit(X, y, inference=inference, **BRIEF[inference])
         assert state() == before
-    assert_same(again, first, tolerance=0)
+    assert_same(pickle.loads(pickle.dumps(again)), first, tolerance=0)
 
 
 @pytest.mark.parametrize("inference", BRIEF)
@@ -282,7 +282,6 @@ def test_the_estimator_is_the_model(fitted):
 
 def test_scikit_learn_protocol(fitted):
     assert cross_val_score(clone(fitted), X, y, cv=2).min() > 0.85
-    assert_same(pickle.loads(pickle.dumps(fitted)), fitted, tolerance=0)
     with pytest.raises(NotFittedError):
         clone(fitted).predict(NEW)
 

@@ -55,6 +55,7 @@ def test_autoguides_and_predictive(kind, guide_type):
         assert_predicts(Predictive(model, guide=guide, num_samples=30, parallel=parallel)(RAW_NEW), 0.25)
 
     data = to_arviz(guide, RAW, y, num_samples=30)
+    assert "see for yourself" in str(diagnose(data))
     fitted = data["predictions"]["f.values" if kind == "own" else "mean"].mean(("chain", "draw")).values
     assert (torch.from_numpy(fitted) - y).square().mean().sqrt() < 0.2
 

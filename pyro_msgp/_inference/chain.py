@@ -22,6 +22,8 @@ STATISTICS = {
     "acceptance_rate": float,
 }
 
+_EARLY_DEPTH = 6
+
 
 class Chain(NUTS):
     """NUTS on one vector, from a ready gradient, with the statistics that ArviZ expects.
@@ -46,9 +48,14 @@ class Chain(NUTS):
     def run(self, start: Tensor, num_warmup: int, num_samples: int) -> Iterator[np.ndarray]:
         """Every iteration's ``STATISTICS`` followed by its point, warm-up included."""
         self.initial_params = {"z": start}
+        # The chain starts near the mode, so it can adapt early; the time saved goes to a steadier step size.
+        self._adapter._adapt_start_buffer = self._adapter._adapt_initial_window = max(num_warmup // 20, 5)
+        self._adapter._adapt_end_buffer = num_warmup // 4
         self.setup(num_warmup)
-        params = self.initial_params
-        for _ in range(num_warmup + num_samples):
+        params, depth = self.initial_params, self._max_tree_depth
+        for iteration in range(num_warmup + num_samples):
+            # Until the metric is fair, long trajectories cost much and teach little.
+            self._max_tree_depth = min(depth, _EARLY_DEPTH) if iteration < 0.4 * num_warmup else depth
             self._leaves.clear()
             step_size = self.step_size
             params = self.sample(params)

@@ -17,7 +17,7 @@ from .target import Values
 
 def judge_result(result: Result) -> Diagnosis:
     if result._diagnosis is None:
-        if result.converged is None:
+        if result.method == "nuts":
             result._diagnosis = judge(as_data(result, basic_groups(result, result._draws)))
         else:
             result._diagnosis = judge_optimizer(result.method, result.converged)

@@ -50,10 +50,11 @@ class Evaluate(DensityRun):
         free = self.free[name]
         if name in self.overrides:
             value, log_jacobian = self.overrides[name](free)
-        else:
-            transform = biject_to(fn.support)
-            value = transform(free)
-            log_jacobian = transform.log_abs_det_jacobian(free, value).sum() if self.jacobian else value
+            if self.jacobian:
+                self.terms.append(log_jacobian)
+            return value
+        transform = biject_to(fn.support)
+        value = transform(free)
         if self.jacobian:
-            self.terms.append(log_jacobian)
+            self.terms.append(transform.log_abs_det_jacobian(free, value).sum())
         return value

@@ -9,6 +9,7 @@ from functools import partial
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.infer import Trace_ELBO
 from pyro.infer.autoguide import (
     AutoDiagonalNormal,
     AutoLowRankMultivariateNormal,
@@ -20,6 +21,7 @@ from torch import Tensor
 from .._pyro.sites import factor
 from .compiled import compiled, with_gradient
 from .draws import over_draws
+from .isolation import forget_params
 from .mass import laplace_covariance
 from .minibatches import Minibatches
 from .target import Call, Target, Values
@@ -42,11 +44,8 @@ class StandardizedGuide:
         self.scale = _scale(target, mode, dense=kind == "full_rank")
         self.log_density = self._log_density(batch_size)
 
-        # A guide takes over any parameters that an earlier one of its class left in the store.
-        store, guide_type = pyro.get_param_store(), GUIDES[kind]
-        for name in [name for name in store.keys() if name.startswith(f"{guide_type.__name__}.")]:  # noqa: SIM118
-            del store[name]
-        self.guide = guide_type(self.model, init_loc_fn=init_to_mean, init_scale=0.3)
+        forget_params(GUIDES[kind])
+        self.guide = GUIDES[kind](self.model, init_loc_fn=init_to_mean, init_scale=0.3)
 
     def model(self) -> None:
         u = pyro.sample("u", dist.Normal(torch.zeros_like(self.mode), 1.0).mask(False).to_event(1))
@@ -55,6 +54,9 @@ class StandardizedGuide:
             log_density = self.log_density(self._point(u))
         log_scale = (self.scale.diagonal() if self.scale.ndim == 2 else self.scale).log().sum()
         factor("log_density", log_density + log_scale)
+
+    def loss(self) -> Tensor:
+        return Trace_ELBO(max_plate_nesting=0).differentiable_loss(self.model, self.guide)
 
     @torch.no_grad()
     def draw(self, count: int) -> Values:

@@ -16,7 +16,7 @@ MAX_DENSE = 500
 
 
 def laplace_covariance(target: Target, point: Tensor) -> Tensor:
-    """The inverse curvature at ``point``, at most 1 in any direction; a vector beyond ``MAX_DENSE`` numbers.
+    """The inverse curvature at ``point``, bounded in flat directions; a vector beyond ``MAX_DENSE`` numbers.
 
     It takes differences of gradients, since the fast path has no second derivatives.
     """
@@ -32,10 +32,21 @@ def laplace_covariance(target: Target, point: Tensor) -> Tensor:
 
     if len(point) > MAX_DENSE:
         signs = torch.randint(2, (50, len(point)), device=point.device).to(point) * 2 - 1
-        return 1 / torch.stack([sign * curvature_along(sign) for sign in signs]).mean(0).abs().clamp(min=1)
+        curvature = torch.stack([sign * curvature_along(sign) for sign in signs]).mean(0).abs()
+        return 1 / curvature.maximum(_widest(target, curvature) ** -2)
     hessian = torch.stack([curvature_along(axis) for axis in torch.diag(torch.ones_like(point))])
-    values, vectors = torch.linalg.eigh((hessian + hessian.mT) / 2)
-    return vectors / values.abs().clamp(1, 1e12) @ vectors.mT
+    widest = _widest(target, hessian.diagonal())
+    units = widest[:, None] * widest
+    values, vectors = torch.linalg.eigh(units * (hessian + hessian.mT) / 2)
+    return units * (vectors / values.abs().clamp(1, 1e12) @ vectors.mT)
+
+
+def _widest(target: Target, curvature: Tensor) -> Tensor:
+    """The largest standard deviation to believe: 1 for our standardized sites, and more for a user's wide one."""
+    widest = torch.where(curvature > 1e-16, curvature.rsqrt(), 1.0).clamp(min=1)
+    for name in target.ours:
+        widest[target.blocks[name].part] = 1
+    return widest
 
 
 class GuidedMassMatrix(BlockMassMatrix):

@@ -18,7 +18,7 @@ from .chain import STATISTICS, Chain
 from .compiled import Differentiated, compiled, interpreted
 from .convergence import judge_result, warn_not_converged
 from .draws import over_draws
-from .isolation import isolated
+from .isolation import isolated, stored_params
 from .mass import laplace_covariance
 from .mode import find_mode
 from .parallel import run_jobs
@@ -70,7 +70,7 @@ def run_nuts(
             # Everything is fixed or integrated out, so the draws are exact.
             return Result("nuts", target, {}, later_seed, shape=(num_chains, num_samples))
 
-        store = pyro.get_param_store().get_state()
+        store = stored_params(target.param_names)
         covariance = laplace_covariance(target, mode.point)
         plan = _Plan(target, store, mode.point, covariance, num_warmup, num_samples, target_accept, max_tree_depth)
         if n_jobs is None:
@@ -123,7 +123,7 @@ def dispersed_start(log_density: Differentiated, mode: Tensor, covariance: Tenso
     noise = torch.randn_like(mode)
     offset = 2 * (torch.linalg.cholesky(covariance) @ noise if covariance.ndim == 2 else covariance.sqrt() * noise)
     # Where the posterior is a curved ridge, a straight line leaves it; come back until the density is fair.
-    lowest = log_density(mode)[0] - 10 * len(mode) - 10
+    lowest = log_density(mode)[0] - 3 * len(mode) - 10
     for _ in range(50):
         if log_density(mode + offset)[0] > lowest:
             break

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import torch
 from joblib import Parallel, delayed
 
 Job = Callable[[Callable[[Iterable[np.ndarray]], None]], None]
@@ -32,7 +33,9 @@ def run_jobs(jobs: Sequence[Job], shape: tuple[int, int], n_jobs: int, bar: Any)
         watcher = threading.Thread(target=show, daemon=True)
         watcher.start()
         try:
-            Parallel(n_jobs, max_nbytes=None)(delayed(_work)(job, folder, k) for k, job in enumerate(jobs))
+            Parallel(n_jobs, max_nbytes=None)(
+                delayed(_work)(job, folder, k, torch.get_default_dtype()) for k, job in enumerate(jobs)
+            )
         except KeyboardInterrupt:
             pass
         finally:
@@ -41,7 +44,7 @@ def run_jobs(jobs: Sequence[Job], shape: tuple[int, int], n_jobs: int, bar: Any)
         return [np.array(part[:count]) for part, count in zip(rows, counts, strict=True)]
 
 
-def _work(job: Job, folder: str, index: int) -> None:
+def _work(job: Job, folder: str, index: int, default_dtype: torch.dtype) -> None:
     rows, counts = (np.load(Path(folder, name), mmap_mode="r+") for name in ("rows.npy", "counts.npy"))
 
     def write(made: Iterable[np.ndarray]) -> None:
@@ -49,4 +52,10 @@ def _work(job: Job, folder: str, index: int) -> None:
             rows[index, step] = row
             counts[index] = step + 1
 
-    job(write)
+    # A model may count on the default dtype that its user set. In the user's own process this changes nothing.
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(default_dtype)
+    try:
+        job(write)
+    finally:
+        torch.set_default_dtype(before)

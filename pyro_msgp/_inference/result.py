@@ -14,6 +14,7 @@ from .._numpy.inference_data import Axis
 from .._pyro.layout import Layout
 from .._pyro.sites import LABEL, Label
 from .draws import complete, is_factor, is_kept, over_draws, replay
+from .isolation import stored_params
 from .matching import match_basis_functions
 from .target import Target, Values, is_deterministic
 
@@ -51,9 +52,8 @@ class Result:
         self.method, self.losses, self.converged = method, np.asarray(losses), converged
         self.num_chains = shape[0]
         self._target, self._shape, self._seed, self._stats = target, shape, seed, dict(stats or {})
-        store = pyro.get_param_store()
-        self._store = store.get_state()
-        self.params = {name: store[name].detach() for name in target.param_names}
+        self.params = {name: pyro.get_param_store()[name].detach().clone() for name in target.param_names}
+        self._store = stored_params(target.param_names)
 
         draws = over_draws(target, partial(complete, target, at_mode=method == "map"), latent, shape[0] * shape[1])
         given = {name: draws[name][0] for name in [*target.blocks, *target.discrete]}

@@ -29,9 +29,10 @@ _SCALES = (0.125, 0.18, 0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 8.0)
 
 
 def regression_starts(model: MultiscaleModel, X: Tensor, y: Tensor, seed: int) -> list[Values]:
-    """One or two sets of values for the latent sites."""
+    """Rival sets of values for the latent sites."""
     layout, sites = model._layout, model._all_sites()
-    values = {name: site.start for name, site in (sites | model._sites).items()} | _fit_exact_gp(model, X, y, seed)
+    medians = {name: site.start for name, site in (sites | model._sites).items()}
+    values = medians | _fit_exact_gp(model, X, y, seed)
     starts = [values]
     if layout.may_place_centers():
         # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
@@ -40,6 +41,9 @@ def regression_starts(model: MultiscaleModel, X: Tensor, y: Tensor, seed: int) -
         )
         greedy = _greedy(layout, X, y, torch.ones_like(y), values["lengthscale"], seed)
         starts = [values | basis for basis in (spread_out, greedy) if basis]
+        if not layout.is_exchangeable():
+            # Where each center has a prior of its own, the best mode is often the one nearest to the priors.
+            starts += [values, medians]
     starts = [start | _fit_weights(model, X, y, start) for start in starts]
     return [{k: v for k, v in start.items() if k in sites and sites[k].accepts(v)} for start in starts]
 

@@ -46,8 +46,7 @@ def from_guide(guide: Call, model: Callable[..., Any] | None, num_samples: int, 
         raise ValueError("The guide has not been fitted.")
     seed, later_seed = spawn_seeds(random_state, 2)
     method, count = ("map", 1) if isinstance(guide.model, AutoDelta) else ("svi", num_samples)
-    # Not a copy of the store: a guide would take the copies for its own parameters.
-    with isolated(seed, copy=False):
+    with isolated(seed):
         target = Target(Call(model, guide.args, guide.kwargs))
         return Result(method, target, draw_from_guide(target, guide, count), later_seed, shape=(1, count))
 

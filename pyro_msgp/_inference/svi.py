@@ -10,13 +10,14 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO, TraceEnum_ELBO, config_enumerate
+from pyro.infer.autoguide import init_to_value
 
 from .._numpy.arguments import one_of, whole_number
 from .._pyro.randomness import spawn_seeds
 from .convergence import warn_not_converged
 from .draws import stack
 from .guides import GUIDES, StandardizedGuide
-from .isolation import isolated
+from .isolation import forget_params, isolated
 from .minibatches import Minibatches
 from .mode import find_mode, initial_values
 from .progress import advance, progress_bar
@@ -48,7 +49,8 @@ def run_svi(
 
     Args:
         guide: "mean_field", "low_rank" or "full_rank": a normal in unconstrained space that starts at the
-            mode. Or a Pyro guide of your own, which starts where you set it to.
+            mode. Or a class of autoguide, which is started there too. Or a guide of your own, which starts
+            where you set it to.
         batch_size: Rows for each step. The model is called on that many random rows of its array arguments,
             and its observations are scaled up; it needs no subsampling of its own. The search for the mode
             uses all rows.
@@ -63,23 +65,23 @@ def run_svi(
     seed, later_seed = spawn_seeds(random_state, 2)
     call = Call(model, args, kwargs)
     with isolated(seed):
-        if callable(guide):
-            target, own = Target(call, initial_values(init)), Call(guide, args, kwargs)
-            step: Callable[[], Any] = call if batch_size is None else Minibatches(target, batch_size)
-            elbo = (TraceEnum_ELBO if target.discrete else Trace_ELBO)(max_plate_nesting=target.plate_nesting)
-            loss = partial(elbo.differentiable_loss, config_enumerate(step) if target.discrete else step, own)
-            draw: Callable[[int], Values] = partial(draw_from_guide, target, own)
+        if callable(guide) and not isinstance(guide, type):
+            target = Target(call, initial_values(init))
+            loss, draw = _own_guide(target, Call(guide, args, kwargs), batch_size)
         else:
-            kind = one_of("guide", guide, GUIDES)
+            kind = guide if isinstance(guide, type) else one_of("guide", guide, GUIDES)
             target, mode = find_mode(call, init, seed, verbose=verbose, for_sampling=True)
             if not target.blocks:
                 # Everything is fixed or integrated out, so the draws are exact.
                 return Result("svi", target, {}, later_seed, shape=(1, num_samples), converged=True)
-            built = StandardizedGuide(kind, target, mode.point, batch_size)
-            loss, draw = (
-                partial(Trace_ELBO(max_plate_nesting=0).differentiable_loss, built.model, built.guide),
-                built.draw,
-            )
+            if isinstance(kind, str):
+                built = StandardizedGuide(kind, target, mode.point, batch_size)
+                loss, draw = built.loss, built.draw
+            else:
+                forget_params(kind)
+                start = init_to_value(values=target.values(mode.point))
+                own = kind(poutine.block(target.call, hide=target.discrete), init_loc_fn=start)
+                loss, draw = _own_guide(target, Call(own), batch_size)
         losses, converged = _optimize(loss, learning_rate, max_iter, verbose)
         draws = draw(num_samples)
         result = Result(
@@ -88,6 +90,16 @@ def run_svi(
     if not converged:
         warn_not_converged(f"SVI stopped at max_iter={max_iter} before its loss had settled. Raise max_iter.")
     return result
+
+
+def _own_guide(
+    target: Target, guide: Call, batch_size: int | None
+) -> tuple[Callable[[], Any], Callable[[int], Values]]:
+    """The loss, and the way to draw, for a guide over the model's own sites."""
+    model: Callable[[], Any] = target.call if batch_size is None else Minibatches(target, batch_size)
+    elbo = (TraceEnum_ELBO if target.discrete else Trace_ELBO)(max_plate_nesting=target.plate_nesting)
+    loss = partial(elbo.differentiable_loss, config_enumerate(model) if target.discrete else model, guide)
+    return loss, partial(draw_from_guide, target, guide)
 
 
 def _optimize(

@@ -20,7 +20,7 @@ from .._math.span import Span
 from .._math.tensors import as_float
 from .._pyro.layout import Layout
 from .._pyro.placed import Placed, PlacedSupport
-from .._pyro.sites import LABEL
+from .._pyro.sites import LABEL, is_unbounded
 from .evaluate import Evaluate
 
 Values = dict[str, Tensor]
@@ -233,4 +233,4 @@ def _default_value(fn: Any) -> Tensor:
     except NotImplementedError:
         free = torch.zeros(transform.inverse_shape(fn.shape()))  # An improper prior has no draws.
     # Vague priors such as Gamma(0.001, 0.001) have medians at the edge of floating point.
-    return transform(free if fn.support is torch.distributions.constraints.real else free.clamp(-30, 30))
+    return transform(free if is_unbounded(fn) else free.clamp(-30, 30))

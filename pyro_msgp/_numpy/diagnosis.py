@@ -50,7 +50,7 @@ def judge(data: Any) -> Diagnosis:
     """The diagnosis of an ``InferenceData`` or ``DataTree``."""
     posterior = data["posterior"]
     if posterior.attrs.get("method") in _OPTIMIZERS:
-        return judge_optimizer(posterior.attrs["method"], bool(posterior.attrs["converged"]))
+        return judge_optimizer(posterior.attrs["method"], posterior.attrs.get("converged"))
     chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
     if draws < 8:
         return Diagnosis(False, f"{draws} draw(s) of each chain are too few to judge. Raise num_samples.")
@@ -95,10 +95,15 @@ _OPTIMIZERS = {
 }
 
 
-def judge_optimizer(method: str, converged: bool) -> Diagnosis:
+def judge_optimizer(method: str, converged: bool | None) -> Diagnosis:
     name, caveat = _OPTIMIZERS[method]
     state = "converged." if converged else "stopped before it converged; raise max_iter."
-    return Diagnosis(converged, f"{name} {state}\n{caveat}\nR-hat and effective sample sizes need NUTS.")
+    if converged is None:
+        state = "was run outside this library, so see for yourself that its loss settled."
+    return Diagnosis(
+        converged is None or bool(converged),
+        f"{name} {state}\n{caveat}\nR-hat and effective sample sizes need NUTS.",
+    )
 
 
 def _advice(checks: dict[str, Check | None], failed: list[str], diverged: bool, chains: int) -> list[str]:

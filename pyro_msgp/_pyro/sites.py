@@ -103,7 +103,7 @@ def make_site(
     if positive and not is_positive(prior):
         raise ValueError(f"The prior for {name!r} allows negative values; use one such as LogNormal or Gamma.")
     start = _plausible(prior, start)
-    return Site(name, start, Placed(prior, start, step if _is_unbounded(prior) else 1.0), label)
+    return Site(name, start, Placed(prior, start, step if is_unbounded(prior) else 1.0), label)
 
 
 def fixed_value(name: str, given: Any, like: Tensor, *, positive: bool, names: Names = None) -> Tensor:
@@ -187,7 +187,7 @@ def _elementwise(support: Any) -> Any:
     return support
 
 
-def _is_unbounded(prior: Distribution) -> bool:
+def is_unbounded(prior: Distribution) -> bool:
     return isinstance(_elementwise(prior.support), type(constraints.real))
 
 

@@ -33,7 +33,8 @@ class Posterior:
             return cls(layout.family, draws, layout.feature_names)
         tril = None
         if result.method == "map" and model.collapsed:
-            X, y = call.args
+            X, y = model._read(*call.args)
+            assert y is not None
             point = {key: value[0] for key, value in draws.items()}
             intercept = point["intercept"] if model._intercept_prior is None else None
             tril = model._collapse(layout.family.span(point), X, y, point["noise_std"], intercept).posterior()[1]

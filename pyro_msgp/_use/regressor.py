@@ -44,7 +44,7 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         priors: Distributions, or values to hold fixed; see ``MultiscaleModel``. For MAP the centers are
             exchangeable by default.
         centers: Starting centers, (m, d).
-        guide: For SVI: "mean_field", "low_rank" or "full_rank".
+        guide: For SVI: "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
         max_iter: The limit on iterations of MAP (by default 3,000) or SVI (10,000).
         num_chains, num_warmup: For NUTS.
@@ -72,7 +72,7 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         inference: str = "map",
         priors: Mapping[str, Any] | None = None,
         centers: Any = None,
-        guide: str = "mean_field",
+        guide: str | type = "mean_field",
         batch_size: int | None = None,
         max_iter: int | None = None,
         num_chains: int = 4,

@@ -26,7 +26,7 @@ _PRIOR_DRAWS = 1000
 
 
 def to_arviz(
-    fit: Result | MCMC | Callable[..., Any],
+    fit: Any,
     *args: Any,
     model: Callable[..., Any] | None = None,
     num_samples: int = 1000,
@@ -41,13 +41,15 @@ def to_arviz(
     of those with all else held at the fit.
 
     Args:
-        fit: The result of ``run_map``, ``run_svi`` or ``run_nuts``; a Pyro ``MCMC`` that has run; or a guide
-            that has been fitted.
+        fit: The result of ``run_map``, ``run_svi`` or ``run_nuts``; a fitted estimator; a Pyro ``MCMC`` that
+            has run; or a guide that has been fitted.
         args, kwargs: The model's arguments. Only a guide needs them.
         model: The model, for a guide that is not an autoguide.
         num_samples: The number of draws to take from a guide.
         random_state: Seeds the draws that are made for an ``MCMC`` or a guide. A result has its own seed.
     """
+    if hasattr(fit, "_fitted_result"):
+        fit = fit._fitted_result()
     if isinstance(fit, MCMC):
         result = from_mcmc(fit, args, kwargs, random_state)
     elif callable(fit):
