@@ -42,7 +42,7 @@ def sample_widths(model, mode, X, y, seed, num_warmup, num_samples):
 
     start = {name: mode[name][0].numpy() for name in ("lengthscale", "variance", "noise_std", "log_width")}
     start["offsets"] = (mode["centers"][0].numpy() - anchors) / near
-    kernel = NUTS(peer, dense_mass=True, target_accept_prob=0.85, init_strategy=init_to_value(values=start))
+    kernel = NUTS(peer, dense_mass=True, target_accept_prob=0.92, init_strategy=init_to_value(values=start))
     mcmc = MCMC(kernel, num_warmup=num_warmup, num_samples=num_samples, num_chains=4, progress_bar=False)
     mcmc.run(jax.random.PRNGKey(seed))
     return np.asarray(mcmc.get_samples(group_by_chain=True)["sigma"])

@@ -37,7 +37,7 @@ def run_nuts(
     num_samples: int = 1000,
     num_warmup: int = 400,
     init: Mapping[str, Any] | Result | None = None,
-    target_accept: float = 0.85,
+    target_accept: float = 0.92,
     max_tree_depth: int = 10,
     n_jobs: int | None = None,
     random_state: Any = None,
