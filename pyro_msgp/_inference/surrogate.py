@@ -65,6 +65,8 @@ def _fit(target: Target, z: Tensor, layout: Layout, white: Tensor) -> Surrogate 
     if seen is None:
         return None
     span, rows, slope = seen
+    if layout.zero_mean_over is not None and torch.equal(rows, layout.zero_mean_over):
+        rows = layout.zero_mean_over  # The basis is then evaluated once for both.
     f = white.double() @ layout.features(span, rows)
 
     def change(z: Tensor, nudge: float, step: float) -> Tensor:

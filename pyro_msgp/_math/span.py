@@ -51,7 +51,10 @@ class Span:
 
     def features(self, X: Tensor) -> Tensor:
         """Ψ = R⁻¹u(X), of shape (..., m, n). The covariance of f is Q = ΨᵀΨ."""
-        return torch.linalg.solve_triangular(self.precision_tril, self.values(X), upper=False)
+        return self.whiten(self.values(X))
+
+    def whiten(self, values: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self.precision_tril, values, upper=False)
 
     def unwhiten(self, white: Tensor) -> Tensor:
         return solve_transposed(self.precision_tril, white)

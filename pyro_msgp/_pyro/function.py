@@ -93,7 +93,7 @@ class MultiscaleFunction:
             layout.report("weights", weights, 1)
         if layout.zero_mean_over is None:
             return Draw(layout, span, weights)
-        intercept = -span.evaluate(weights, layout.zero_mean_over).mean(-1)
+        intercept = -(weights * layout.zero_mean_values(span)[1]).sum(-1)
         layout.report("intercept", intercept, 0)
         return Draw(layout, span, weights, intercept)
 

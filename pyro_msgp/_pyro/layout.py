@@ -113,7 +113,17 @@ class Layout:
         """What the whitened weights multiply to give the function's values."""
         if self.zero_mean_over is None:
             return span.features(rows)
-        return span.features(rows) - span.features(self.zero_mean_over).mean(-1, keepdim=True)
+        values, means = self.zero_mean_values(span)
+        return span.whiten((values if rows is self.zero_mean_over else span.values(rows)) - means[..., None])
+
+    def zero_mean_values(self, span: Span) -> tuple[Tensor, Tensor]:
+        """The basis values at the rows over which the function has mean zero, and their means."""
+        known = memo()
+        if span not in known:
+            assert self.zero_mean_over is not None
+            values = span.values(self.zero_mean_over)
+            known[span] = values, values.mean(-1)
+        return known[span]
 
     def may_place_centers(self) -> bool:
         return self.sites["centers"].prior is not None and not self.centers_given
