@@ -31,7 +31,7 @@ def run_map(
         init: Starting values for latent sites, or an earlier result. By default a ``MultiscaleModel``
             starts from the data, and any other model near the medians of its priors.
         max_iter: The limit on iterations. Reaching it gives a ``ConvergenceWarning``.
-        tol: Stop when 20 iterations gain fewer nats than this. By default 0.0002 for each row of a
+        tol: Stop when 20 iterations gain fewer nats than this. By default 0.01 for each latent number of a
             ``MultiscaleModel``, and otherwise 0.0001.
         random_state: Seeds the starting values: an integer, a NumPy generator, or None for a fresh seed.
         verbose: Whether to show progress. By default it is shown once the work has taken two seconds.

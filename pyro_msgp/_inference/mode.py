@@ -53,7 +53,7 @@ def find_mode(
             X, y = model._read(*call.args, **call.kwargs)
             if y is None:
                 raise ValueError("A MultiscaleModel needs targets to infer from: pass X and y.")
-            call, tol = Call(model, (X.detach(), y.detach())), 2e-4 * len(y) if tol is None else tol
+            call = Call(model, (X.detach(), y.detach()))
             proposals = [init] if init else regression_starts(model, X.detach(), y.detach(), seed)
         target = Target(call, proposals[0])
         if target.subsampled:
@@ -61,8 +61,7 @@ def find_mode(
 
         held = [name for name in target.hyperparameters() if name not in target.ours] if for_sampling else []
         problem = Problem(target, held, [] if for_sampling else target.param_names, jacobian=for_sampling)
-        if tol is None:
-            tol = 0.02 if for_sampling else 1e-4
+        tol = _default_tol(target, for_sampling) if tol is None else tol
         search = _Search(problem, held, max_iter, tol, bar)
         # A line search may overflow a parameter; that must give NaN, not an exception.
         with pyro.validation_enabled(False):
@@ -75,6 +74,13 @@ def find_mode(
                 best = search.finish(best)
         bar.total = bar.n
     return target, replace(best, point=problem.commit(best.point))
+
+
+def _default_tol(target: Target, for_sampling: bool) -> float:
+    if not isinstance(target.call.model, MultiscaleModel):
+        return 0.02 if for_sampling else 1e-4
+    # A parameter gains about half a nat by fitting noise alone, so slow gains across many are overfitting.
+    return 2e-4 * len(target.call.args[1]) if for_sampling else 0.01 * len(target.start)
 
 
 @dataclass(frozen=True)
