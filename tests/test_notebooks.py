@@ -19,5 +19,6 @@ def test_a_notebook_runs_and_is_stored_with_its_pictures(path, monkeypatch, tmp_
     monkeypatch.setenv("PYRO_MSGP_QUICK", "1")
     notebook = nbformat.read(path, as_version=4)
     stored = pictures(notebook)
+    assert "site-packages" not in str(notebook), "A stored warning shows the paths of the machine that ran it."
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     assert pictures(notebook) == stored > 0
