@@ -15,7 +15,7 @@ def sample_widths(model, mode, X, y, seed, num_warmup, num_samples):
     """Draws of σᵢ, (chains, draws, m, d), from four parallel chains that start at ``mode``."""
     numpyro.set_host_device_count(4)
     numpyro.enable_x64()
-    cells = model._layout.sites["centers"].prior.base
+    cells = model._layout.sites["centers"].prior.base.base_dist
     anchors, near, far = (value.numpy() for value in (cells.anchors, cells.near, cells.far))
     typical_lengthscale = model._layout.kernel.lengthscale.numpy()
     m, unit = len(anchors), y.std()
