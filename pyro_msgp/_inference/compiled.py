@@ -1,20 +1,31 @@
-"""A log density and its gradient, recorded once and then replayed without Python.
+"""A log density and its gradient, recorded once and then replayed without Pyro or autograd.
 
-A small Pyro model spends nearly all its time in the interpreter and in autograd's bookkeeping. Replaying the
-recorded tensor operations is about five times as fast.
+A small Pyro model spends nearly all its time in handlers and in autograd's bookkeeping. Replaying the recorded
+operations in NumPy is about ten times as fast.
 """
 
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .lbfgs import value_and_gradient
+from .target import Target
+from .translation import Program, translate
 
 Differentiated = Callable[[Tensor], tuple[float, Tensor]]
 """Gives a value and its gradient. Where the model fails the value is NaN."""
+
+_MAX_VALUES = 2**17
+"""With more basis values, the arithmetic outweighs the bookkeeping, and a replay only holds on to memory."""
+
+
+def repays_compiling(target: Target) -> bool:
+    size = target.n_rows * max(1, sum(layout.n_basis for layout in target.layouts))
+    return target.start.device.type == "cpu" and size <= _MAX_VALUES
 
 
 def interpreted(function: Callable[[Tensor], Tensor]) -> Differentiated:
@@ -30,8 +41,8 @@ def with_gradient(function: Differentiated, z: Tensor) -> Tensor:
 def compiled(function: Callable[[Tensor], Tensor], z: Tensor, other: Tensor) -> Differentiated | None:
     """A replay of ``function`` as it runs at ``z``, or None unless that is also right at ``other``.
 
-    ``make_fx`` refuses a function that branches on its values, where ``torch.jit.trace`` alone would freeze
-    the branch. The check at ``other`` catches values that left torch, as through NumPy.
+    ``make_fx`` refuses a function that branches on its values. The check at ``other`` catches values that left
+    torch, as through NumPy.
     """
     # It is slow to import.
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -42,40 +53,26 @@ def compiled(function: Callable[[Tensor], Tensor], z: Tensor, other: Tensor) -> 
         return value.detach(), torch.autograd.grad(value, z)[0]
 
     try:
-        # TorchScript is deprecated, but its successor needs a C++ compiler and half a minute.
         with warnings.catch_warnings(action="ignore"):
-            graph = _failures_as_nan(make_fx(both)(z))
+            module = make_fx(both)(z)
             with torch.no_grad():
-                program = torch.jit.freeze(torch.jit.trace(graph, z, check_trace=False).eval())
+                module = make_fx(torch.func.functionalize(module))(z)
+            module.graph.eliminate_dead_code(lambda node: node.is_impure() or "check_errors" in node.name)
+            replay = partial(_replay, translate(module, z), function)
     except Exception:  # A user's model can do anything that these cannot record. It then runs as written.
         return None
-
-    def replay(z: Tensor) -> tuple[float, Tensor]:
-        try:
-            with torch.inference_mode():
-                value, gradient = program(z)
-        except RuntimeError:
-            # TorchScript hides the type of an error, so let the model itself fail.
-            return interpreted(function)(z)
-        number = value.item()
-        return number if math.isfinite(number) else math.nan, gradient
 
     (value, gradient), (expected, expected_gradient) = replay(other), interpreted(function)(other)
     same = abs(value - expected) <= 1e-6 * (1 + abs(expected))
     return replay if same and (gradient - expected_gradient).norm() <= 1e-4 * expected_gradient.norm() else None
 
 
-def _failures_as_nan(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """TorchScript drops the checks that follow factorizations, and a failed one returns finite rubbish."""
-    graph, aten = module.graph, torch.ops.aten
-    checks = [node for node in graph.nodes if node.target is aten._linalg_check_errors.default]
-    output = graph.output_node()
-    value, gradient = output.args[0]  # type: ignore[misc, str-unpack]
-    with graph.inserting_before(output):
-        for check in checks:
-            failed = graph.call_function(aten.any.default, check.args[:1])
-            value = graph.call_function(aten.masked_fill.Scalar, (value, failed, math.nan))
-            graph.erase_node(check)
-    output.args = ((value, gradient),)
-    module.recompile()
-    return module
+def _replay(program: Program, function: Callable[[Tensor], Tensor], z: Tensor) -> tuple[float, Tensor]:
+    try:
+        result = program(z.detach().numpy())
+    except RuntimeError:
+        # Let the model itself fail, with a traceback that leads to its own code.
+        return interpreted(function)(z)
+    if result is None or not math.isfinite(result[0] + result[1].sum()):
+        return math.nan, torch.zeros_like(z)
+    return float(result[0]), torch.from_numpy(result[1].copy())

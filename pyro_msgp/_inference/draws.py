@@ -47,6 +47,11 @@ def over_draws(
         return stack(results)
 
 
+def values_at(target: Target, points: Tensor) -> Values:
+    """The latent sites' values at each row of ``points``."""
+    return over_draws(target, lambda draw: target.values(draw["z"]), {"z": points}, len(points))
+
+
 def stack(draws: list[Values]) -> Values:
     return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]} if draws else {}
 

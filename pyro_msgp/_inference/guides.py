@@ -19,8 +19,8 @@ from pyro.infer.autoguide import (
 from torch import Tensor
 
 from .._pyro.sites import factor
-from .compiled import compiled, with_gradient
-from .draws import over_draws
+from .compiled import compiled, repays_compiling, with_gradient
+from .draws import values_at
 from .isolation import forget_params
 from .mass import laplace_covariance
 from .minibatches import Minibatches
@@ -60,8 +60,7 @@ class StandardizedGuide:
 
     @torch.no_grad()
     def draw(self, count: int) -> Values:
-        points = self._point(self.guide.get_posterior().sample((count,)))
-        return over_draws(self.target, lambda draw: self.target.values(draw["z"]), {"z": points}, count)
+        return values_at(self.target, self._point(self.guide.get_posterior().sample((count,))))
 
     def _point(self, u: Tensor) -> Tensor:
         return self.mode + (u @ self.scale.mT if self.scale.ndim == 2 else u * self.scale)
@@ -72,7 +71,7 @@ class StandardizedGuide:
             return partial(target.with_call(Call(Minibatches(target, batch_size))).log_density, jacobian=True)
         function = partial(target.log_density, jacobian=True)
         # A replay would freeze the parameters, or the minibatch.
-        if target.param_names or target.subsampled:
+        if target.param_names or target.subsampled or not repays_compiling(target):
             return function
         with pyro.validation_enabled(False):
             fast = compiled(function, self.mode, self._point(0.3 * torch.randn_like(self.mode)))

@@ -64,11 +64,10 @@ class GuidedMassMatrix(BlockMassMatrix):
         super().configure(mass_matrix_shape, False, options)
         self.inverse_mass_matrix = {BLOCK: self.covariance}
 
-    def velocity(self, momentum: Tensor) -> Tensor:
-        return _apply(self.covariance, momentum)
-
-    def whiten(self, momentum: Tensor) -> Tensor:
-        return _apply(self._mass_matrix_sqrt_inverse[BLOCK], momentum)
+    @property
+    def whitener(self) -> Tensor:
+        """Takes a momentum to a standard normal."""
+        return self._mass_matrix_sqrt_inverse[BLOCK]
 
     def update(self, z: dict[str, Tensor], z_grad: Any) -> None:
         self.window.append(z["z"].detach())
@@ -81,7 +80,3 @@ class GuidedMassMatrix(BlockMassMatrix):
         weight = max(5, len(self.covariance)) if dense else 5
         self.covariance = (scatter + weight * self.covariance) / (len(draws) + weight)
         self.inverse_mass_matrix = {BLOCK: self.covariance}
-
-
-def _apply(matrix: Tensor, vector: Tensor) -> Tensor:
-    return matrix @ vector if matrix.ndim == 2 else matrix * vector

@@ -15,9 +15,9 @@ from torch import Tensor
 from .._numpy.arguments import whole_number
 from .._pyro.randomness import spawn_seeds
 from .chain import STATISTICS, Chain
-from .compiled import Differentiated, compiled, interpreted
+from .compiled import Differentiated, compiled, interpreted, repays_compiling
 from .convergence import judge_result, warn_not_converged
-from .draws import over_draws
+from .draws import values_at
 from .isolation import isolated, stored_params
 from .mass import laplace_covariance
 from .mode import find_mode
@@ -26,8 +26,8 @@ from .progress import progress_bar
 from .result import Result
 from .target import Call, Target
 
-_FEW_ITERATIONS = 100
-"""A chain this short would not repay compiling the model."""
+_FEW_ITERATIONS = 50
+"""A run this short would not repay compiling the model."""
 
 
 def run_nuts(
@@ -70,9 +70,10 @@ def run_nuts(
             # Everything is fixed or integrated out, so the draws are exact.
             return Result("nuts", target, {}, later_seed, shape=(num_chains, num_samples))
 
-        store = stored_params(target.param_names)
-        covariance = laplace_covariance(target, mode.point)
-        plan = _Plan(target, store, mode.point, covariance, num_warmup, num_samples, target_accept, max_tree_depth)
+        covariance = laplace_covariance(target, mode.point).cpu()
+        log_density = _log_density(target, mode.point, covariance, num_chains * (num_warmup + num_samples))
+        lengths, store = (num_warmup, num_samples), stored_params(target.param_names)
+        plan = _Plan(log_density, store, mode.point.cpu(), covariance, *lengths, target_accept, max_tree_depth)
         if n_jobs is None:
             n_jobs = -1 if mode.point.device.type == "cpu" else 1
         shape = (num_warmup + num_samples, len(STATISTICS) + len(mode.point))
@@ -85,7 +86,7 @@ def run_nuts(
             name: rows[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())
         }
         points = torch.from_numpy(rows[..., len(STATISTICS) :]).flatten(0, 1).to(mode.point)
-        latent = over_draws(target, lambda draw: target.values(draw["z"]), {"z": points}, len(points))
+        latent = values_at(target, points)
         result = Result("nuts", target, latent, later_seed, shape=rows.shape[:2], stats=stats)
     diagnosis = judge_result(result)
     if not diagnosis.ok:
@@ -97,7 +98,7 @@ def run_nuts(
 class _Plan:
     """All that a worker needs to run a chain."""
 
-    target: Target
+    log_density: Differentiated
     store: Any
     mode: Tensor
     covariance: Tensor
@@ -109,13 +110,22 @@ class _Plan:
     def run(self, seed: int, write: Callable[[Iterable[np.ndarray]], None]) -> None:
         # Without validation, a parameter that overflows is a divergence and not an exception.
         with isolated(seed, self.store), pyro.validation_enabled(False):
-            function = partial(self.target.log_density, jacobian=True)
-            log_density = interpreted(function)
-            start = dispersed_start(log_density, self.mode, self.covariance)
-            if self.num_warmup + self.num_samples > _FEW_ITERATIONS:
-                log_density = compiled(function, self.mode, start) or log_density
-            chain = Chain(log_density, self.covariance, self.target_accept, self.max_tree_depth)
+            start = dispersed_start(self.log_density, self.mode, self.covariance)
+            chain = Chain(self.log_density, self.covariance, self.target_accept, self.max_tree_depth)
             write(chain.run(start, self.num_warmup, self.num_samples))
+
+
+def _log_density(target: Target, mode: Tensor, covariance: Tensor, iterations: int) -> Differentiated:
+    """The sampler's density, of a vector on the CPU."""
+
+    def function(z: Tensor) -> Tensor:
+        return target.log_density(z.to(mode), jacobian=True)
+
+    plain = interpreted(function)
+    if iterations <= _FEW_ITERATIONS or not repays_compiling(target):
+        return plain
+    with pyro.validation_enabled(False):
+        return compiled(function, mode, dispersed_start(plain, mode, covariance)) or plain
 
 
 def dispersed_start(log_density: Differentiated, mode: Tensor, covariance: Tensor) -> Tensor:

@@ -1,0 +1,158 @@
+"""A recorded torch graph as a NumPy program.
+
+On small arrays a NumPy call costs a third of a torch call, and arithmetic on scalars next to nothing.
+"""
+
+import operator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .numpy_ops import ELEMENTWISE, NAMESPACE, PLACEMENTS, RESHAPES, STRUCTURAL
+
+_VECTORIZED = 1000
+"""From this many numbers, torch's exponential and logarithm are the faster ones."""
+_NEUTRAL = {"add": 0, "mul": 1}
+
+
+@dataclass
+class Program:
+    """Source and constants, which can be sent to another process. It returns None if a factorization fails."""
+
+    source: str
+    constants: dict[str, Any]
+
+    def __call__(self, z: np.ndarray) -> Any:
+        with np.errstate(all="ignore"):
+            return self._function(z)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.source, self.constants)
+
+    @cached_property
+    def _function(self) -> Any:
+        namespace = NAMESPACE | self.constants
+        exec(self.source, namespace)
+        return namespace["program"]
+
+
+class _Name(str):
+    """A variable of the program. It prints without quotes inside lists too."""
+
+    __repr__ = str.__str__
+
+
+def translate(module: fx.GraphModule, z: Tensor) -> Program:
+    """``module`` must have no operation that works in place, and return a flat tuple."""
+    writer = _Writer(module)
+    with torch.no_grad(), np.errstate(all="ignore"):
+        writer.run(z)
+    return Program("\n    ".join(["def program(z):", *writer.lines]), writer.constants)
+
+
+class _Writer(fx.Interpreter):
+    """Runs the graph, and writes for each node the first expression that gives the same result."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.lines: list[str] = []
+        self.constants: dict[str, Any] = {}
+        self.scope: dict[str, Any] = dict(NAMESPACE)
+        self.names: dict[fx.Node, _Name] = {}
+        self.known: dict[str, _Name] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = super().run_node(n)
+        arrays = tree_map_only(Tensor, lambda tensor: tensor.detach().numpy()[()], value)
+        operation = getattr(n.target, "_opname", "")
+        if n.op == "placeholder":
+            self.names[n], self.scope["z"] = _Name("z"), arrays
+        elif n.op == "output":
+            self.lines.append(f"return {fx.map_arg(n.args[0], self._expanded)}")
+        elif operation == "_linalg_check_errors":
+            self.lines.append(f"if np.count_nonzero({fx.map_arg(n.args[0], self._expanded)}): return None")
+        elif self._is_constant(n, operation):
+            self.names[n] = self._constant(arrays)
+        else:
+            self.names[n] = self._assign(self._expression(n, operation, arrays))
+        return value
+
+    def _is_constant(self, node: fx.Node, operation: str) -> bool:
+        shape_only = operation.endswith("_like") or operation.startswith("new_")
+        return shape_only or all(self.names[other] in self.constants for other in node.all_input_nodes)
+
+    def _expression(self, node: fx.Node, operation: str, expected: Any) -> str:
+        if node.target is operator.getitem:
+            return "{}[{}]".format(*fx.map_arg(node.args, self.names.get))  # type: ignore[str-unpack, misc]
+        try:
+            expression = self._in_numpy(node, operation, expected)
+            found = eval(expression, self.scope)
+            if all(map(_agrees, tree_leaves(found), tree_leaves(expected))):
+                return expression
+        except (KeyError, TypeError, ValueError):
+            pass  # There is no spelling, or none for these arguments.
+        args = ", ".join(map(repr, fx.map_arg(node.args, self._expanded)))  # type: ignore[arg-type]
+        options = self._constant({key: value for key, value in node.kwargs.items() if key != "pin_memory"})
+        return f"in_torch({node.target}, {args}, **{options})"
+
+    def _in_numpy(self, node: fx.Node, operation: str, expected: Any) -> str:
+        if operation in ("exp", "log") and expected.size >= _VECTORIZED:
+            raise KeyError(operation)
+        if operation in ELEMENTWISE:
+            args: Any = fx.map_arg(node.args, self.names.get)
+            if operation in _NEUTRAL and not node.kwargs:
+                for a, b in (args, args[::-1]):
+                    if np.all(self.constants.get(a, a) == _NEUTRAL[operation]):
+                        return f"{b}"
+            if "rounding_mode" not in node.kwargs:
+                return ELEMENTWISE[operation](*args, **node.kwargs)
+        args = fx.map_arg(node.args, self._expanded)
+        if operation in RESHAPES or (operation == "sum" and self.scope[args[0]].size == expected.size):
+            same = np.shape(self.scope[args[0]]) == expected.shape
+            return f"{args[0]}" if same else f"{args[0]}.reshape({expected.shape})"
+        if operation in PLACEMENTS:
+            like = self.env[node.args[0]]  # type: ignore[index]
+            numbers = torch.arange(1, like.numel() + 1, device="cpu").reshape(like.shape)
+            moved = node.target(numbers, *node.args[1:], **node.kwargs).numpy().ravel()  # type: ignore[operator]
+            source, target = self._constant(moved[moved > 0] - 1), self._constant(np.flatnonzero(moved))
+            return f"place({args[0]}, {expected.shape}, {source}, {target})"
+        return STRUCTURAL[operation](*args, **node.kwargs)
+
+    def _expanded(self, node: fx.Node) -> _Name:
+        """The node's variable at its full shape: ``expand`` is put off until an operation needs it."""
+        name, value = self.names[node], self.env[node]
+        if not isinstance(value, Tensor):
+            return name
+        if isinstance(self.scope[name], np.ndarray | np.generic) and self.scope[name].shape == value.shape:
+            return name
+        return self._assign(f"{name} * {self._constant(np.ones_like(value.detach().numpy()))}")
+
+    def _constant(self, value: Any) -> _Name:
+        name = _Name(f"c{len(self.constants)}")
+        self.constants[name] = self.scope[name] = value
+        return name
+
+    def _assign(self, expression: str) -> _Name:
+        if expression in self.scope:
+            return _Name(expression)
+        if expression not in self.known:
+            name = self.known[expression] = _Name(f"v{len(self.known)}")
+            self.scope[name] = eval(expression, self.scope)
+            self.lines.append(f"{name} = {expression}")
+        return self.known[expression]
+
+
+def _agrees(found: Any, expected: Any) -> bool:
+    if isinstance(found, int):
+        return bool(found == expected)  # LAPACK's status.
+    if not isinstance(found, np.ndarray | np.generic) or found.dtype != expected.dtype:
+        return False
+    if np.broadcast_shapes(found.shape, expected.shape) != expected.shape:
+        return False
+    size = np.abs(np.nan_to_num(np.asarray(expected, float), posinf=0, neginf=0)).max(initial=0)
+    return bool(np.allclose(found, expected, rtol=1e-4, atol=1e-6 * size, equal_nan=True))
