@@ -1,59 +1,90 @@
-"""Test error of MAP fits with default settings, and the cost of one step beside Pyro's sparse GP."""
+"""Test error and error bars of MAP fits with default settings."""
 
+import warnings
+
+import joblib
 import numpy as np
-import pyro
-import pyro.contrib.gp as gp
-import torch
-from common import customary_split, header, nmse, options, row, timed
-from scipy.stats import norm
+from common import customary_split, doppler, header, measures, options, row, table, timed
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import KFold
 
-from pyro_msgp import MultiscaleModel, MultiscaleRegressor
-from pyro_msgp._inference.lbfgs import value_and_gradient
-from pyro_msgp._inference.target import Call, Target
+from pyro_msgp import MultiscaleRegressor
+
+TIED = {"basis": "tied", "objective": "vfe"}
 
 
-def errors(chosen):
-    header("data", "m", "settings", "seed", "objective", "NMSE", "NLPD", "coverage", "iterations", "seconds")
-    usual = {"basis": "tied", "objective": "vfe"}
-    cases = [("kin40k", 100, {}, chosen.seeds[:1]), ("kin40k", 100, usual, chosen.seeds[:1])]
-    for name, m, settings, seeds in [*cases, ("pumadyn32nm", 25, {}, chosen.seeds)]:
-        X, y, X_test, y_test = customary_split(chosen.data, name)
-        for seed in seeds:
-            regressor = MultiscaleRegressor(m, device=chosen.device, random_state=seed, verbose=False, **settings)
-            _, seconds = timed(regressor.fit, X, y)
-            mean, std = regressor.predict(X_test, return_std=True)
-            nlpd = -norm.logpdf(y_test, mean, std).mean() - np.log(y.std())
-            coverage = np.mean(np.abs(y_test - mean) < norm.ppf(0.975) * std)
-            measures = f"{nmse(mean, y_test, y):.4f}", f"{nlpd:.2f}", f"{coverage:.1%}", regressor.n_iter_
-            described = "tied" if settings else "default"
-            row(name, m, described, seed, regressor.objective_, *measures, f"{seconds:.0f}")
+def fit(X, y, m, seed, device, **settings):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return timed(MultiscaleRegressor(m, device=device, random_state=seed, verbose=False, **settings).fit, X, y)
 
 
-def step_cost(chosen):
-    X, y = (torch.from_numpy(a).to(chosen.device) for a in customary_split(chosen.data, "kin40k")[:2])
-    header("m", "objective", "ours, axis (ms)", "Pyro, tied (ms)", "ratio")
-    for m in (100, 400):
-        for objective, approx in [("vfe", "VFE"), ("fitc", "FITC")]:
-            target = Target(Call(MultiscaleModel(X, m, y=y, objective=objective), (X, y)))
-            ours = median_seconds(value_and_gradient, target.log_density, target.start)
-            with pyro.get_param_store().scope(), pyro.validation_enabled(False):
-                kernel = gp.kernels.RBF(X.shape[1], X.new_tensor(1.0), X.new_full(X.shape[1:], 1.5))
-                peer = gp.models.SparseGPRegression(X, y, kernel, X[:m].clone(), X.new_tensor(0.1), approx=approx)
-                theirs = median_seconds(peer_step, peer)
-            row(m, objective, f"{1e3 * ours:.0f}", f"{1e3 * theirs:.0f}", f"{theirs / ours:.1f}×")
+def shown(nmse, nlpd, coverage):
+    return f"{nmse:.4f}", f"{nlpd:.2f}", f"{coverage:.1%}"
 
 
-def peer_step(peer):
-    loss = pyro.infer.TraceMeanField_ELBO().differentiable_loss(peer.model, peer.guide)
-    return [gradient.sum().item() for gradient in torch.autograd.grad(loss, list(peer.parameters()))]
+def large(chosen, name, cases):
+    header("data", "m", "basis", "chosen", "NMSE", "NLPD", "coverage", "sd far away", "seconds")
+    X, y, X_test, y_test = customary_split(chosen.data, name)
+    far = X[:100] + 10 * np.ptp(X, axis=0) * np.eye(X.shape[1])[np.arange(100) % X.shape[1]]
+    for m, basis in cases:
+        model, seconds = fit(X, y, m, chosen.seeds[0], chosen.device, basis=basis)
+        found = shown(*measures(*model.predict(X_test, return_std=True), y_test, y))
+        least = model.predict(far, return_std=True)[1].min() / y.std()
+        row(
+            name,
+            m,
+            basis,
+            f"`{model.objective_}`, {model.width_prior_std_}",
+            *found,
+            f"{least:.2f}",
+            f"{seconds:.0f}",
+        )
 
 
-def median_seconds(function, *args):
-    return np.median([timed(function, *args)[1] for _ in range(9)])
+def kin40k(chosen):
+    large(chosen, "kin40k", [(25, "rotated"), (50, "rotated"), (100, "rotated"), (100, "axis")])
+
+
+def pumadyn(chosen):
+    large(chosen, "pumadyn32nm", [(25, "axis"), (25, "rotated")])
+
+
+def fold(X, y, train, test, m, seed, device, settings):
+    model, _ = fit(X[train], y[train], m, seed, device, **settings)
+    return *measures(*model.predict(X[test], return_std=True), y[test], y[train]), model.objective_ == "evidence"
+
+
+def tables(chosen):
+    """Five folds, each fitted on one core."""
+    header("data", "m", "basis", "NMSE", "NLPD", "coverage", "folds with `evidence`")
+    seed = chosen.seeds[0]
+    cases = [(m, settings) for m in (25, 50) for settings in (TIED, {"basis": "axis"}, {"basis": "rotated"})]
+    for name in ("autompg", "concrete", "airfoil"):
+        X, y = table(chosen.data, name)
+        folds = list(KFold(5, shuffle=True, random_state=seed).split(X))
+        jobs = (joblib.delayed(fold)(X, y, *rows, m, seed, chosen.device, s) for m, s in cases for rows in folds)
+        found = np.reshape(joblib.Parallel(-1)(jobs), (len(cases), 5, -1))
+        for (m, settings), each in zip(cases, found, strict=True):
+            basis = "tied, `vfe`" if settings is TIED else settings["basis"]
+            row(name, m, basis, *shown(*each.mean(0)[:3]), int(each[:, 3].sum()))
+
+
+def doppler_error(seed, device, **settings):
+    X, y, grid, truth = doppler(seed)
+    return np.mean((fit(X, y, 30, seed, device, **settings)[0].predict(grid) - truth) ** 2) / truth.var()
+
+
+def varying_scale(chosen):
+    header("Doppler, 30 basis functions", *(f"seed {seed}" for seed in range(5)), "mean")
+    for basis in ("axis", "tied"):
+        errors = joblib.Parallel(-1)(
+            joblib.delayed(doppler_error)(k, chosen.device, basis=basis) for k in range(5)
+        )
+        row(basis, *(f"{error:.4f}" for error in [*errors, np.mean(errors)]))
 
 
 if __name__ == "__main__":
-    parts = {"errors": errors, "step": step_cost}
+    parts = {"kin40k": kin40k, "pumadyn": pumadyn, "tables": tables, "doppler": varying_scale}
     chosen = options(__doc__, list(parts))
     for part in chosen.only:
         parts[part](chosen)

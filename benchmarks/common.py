@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyro
 import torch
+from scipy.stats import norm
 
 
 def options(description, parts):
@@ -40,6 +41,20 @@ def table(folder, name):
 
 def nmse(predicted, y_test, y_train):
     return np.mean((predicted - y_test) ** 2) / np.mean((y_train.mean() - y_test) ** 2)
+
+
+def measures(mean, std, y_test, y_train):
+    """NMSE, NLPD and coverage."""
+    nlpd = -norm.logpdf(y_test, mean, std).mean() - np.log(y_train.std())
+    return nmse(mean, y_test, y_train), nlpd, np.mean(np.abs(y_test - mean) < norm.ppf(0.975) * std)
+
+
+def doppler(seed):
+    """Donoho and Johnstone's function at 2,000 random points with noise, and on a grid without."""
+    rng = np.random.default_rng(seed)
+    x = np.concatenate([rng.uniform(size=2000), np.linspace(0, 1, 5000)])
+    f = np.sqrt(x * (1 - x)) * np.sin(2.1 * np.pi / (x + 0.05))
+    return x[:2000, None], f[:2000] + 0.1 * rng.standard_normal(2000), x[2000:, None], f[2000:]
 
 
 def timed(function, *args, **kwargs):

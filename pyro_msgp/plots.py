@@ -4,20 +4,22 @@
 data from ``to_arviz``. ``name`` picks the function, in a model that has several.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib import pyplot
 from matplotlib.axes import Axes
-from matplotlib.patches import Ellipse
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from ._inference.posterior import Posterior
 from ._math.tensors import as_rows, as_targets
+from ._use.animation import Animation
+from ._use.ellipses import draw_ellipses
 from ._use.plot_sources import posterior_of, prior_ratios
-from ._use.posterior import Posterior
 
-__all__ = ["plot_basis", "plot_fit", "plot_surface", "plot_widths"]
+__all__ = ["Animation", "plot_basis", "plot_fit", "plot_surface", "plot_widths"]
 
 _INTERVAL = (0.05, 0.5, 0.95)
 
@@ -28,10 +30,10 @@ def plot_fit(fit: Any, X: Any = None, y: Any = None, *, name: str | None = None,
     A strip along the bottom, ``ax.child_axes[0]``, marks each basis function at (vᵢ, σᵢ) with 90% intervals,
     and has lines at the kernel's own width σ and at the bound σ/2.
     """
-    posterior = _posterior(fit, name, n_features=1)
+    posterior = _one_function(_posterior(fit, name, n_features=1))
     rows = _rows(posterior, X)
     grid = torch.linspace(*_limits(rows)[0], 400, dtype=torch.float64, device=rows.device)[:, None]
-    mean = posterior.mean(grid)
+    mean = posterior.in_chunks(posterior.mean, grid)
     ax = ax or _new_axes()
     if y is not None:
         if X is None:
@@ -39,7 +41,7 @@ def plot_fit(fit: Any, X: Any = None, y: Any = None, *, name: str | None = None,
         ax.plot(_array(rows[:, 0]), _array(as_targets(y, rows)), ".", color="0.35", markersize=3, label="data")
     bands = [(True, 0.15, "±2 sd, with noise")] * ("noise_std" in posterior.draws) + [(False, 0.35, "±2 sd")]
     for include_noise, alpha, label in bands:
-        reach = 2 * posterior.std(grid, mean, include_noise)
+        reach = 2 * posterior.in_chunks(partial(posterior.mean_and_std, include_noise=include_noise), grid)[1]
         low, high = _array(mean - reach), _array(mean + reach)
         ax.fill_between(_array(grid[:, 0]), low, high, color="C0", alpha=alpha, linewidth=0, label=label)
     ax.plot(_array(grid[:, 0]), _array(mean), color="C0", label="mean")
@@ -61,26 +63,30 @@ def plot_surface(
 ) -> Axes:
     """A function of two inputs: its mean over the range of ``X``, and an ellipse for each basis function.
 
-    An ellipse reaches one standard deviation, √σᵢ, from the center; it is dashed if the weight is negative.
+    An ellipse reaches one standard deviation from the center; it is dashed if the weight is negative. For two
+    classes the mean is the probability or the decision value, and for more the predicted class is shown.
     ``style`` goes to ``pcolormesh``.
     """
     posterior = _posterior(fit, name, n_features=2)
     rows = _rows(posterior, X)
     limits = _limits(rows)
     sides = [torch.linspace(*ends, 100, dtype=torch.float64, device=rows.device) for ends in limits]
-    mean = posterior.mean(torch.cartesian_prod(*sides)).reshape(100, 100)
+    grid = torch.cartesian_prod(*sides)
+    mean = posterior.in_chunks(posterior.mean, grid)
+    if several := mean.ndim > 1:
+        found = np.searchsorted(fit.classes_, fit.predict(grid)) if hasattr(fit, "classes_") else None
+        mean = mean.argmax(0) if found is None else torch.from_numpy(found)
+    mean = mean.reshape(100, 100)
     ax = ax or _new_axes()
     image = ax.pcolormesh(_array(sides[0]), _array(sides[1]), _array(mean.T), **style)
-    for center, sigma, weight in zip(
-        *(_median(posterior, k) for k in ("centers", "sigma", "weights")), strict=True
-    ):
-        line = "-" if weight >= 0 else "--"
-        ax.add_patch(Ellipse(center, *(2 * np.sqrt(sigma)), fill=False, linewidth=0.7, alpha=0.7, linestyle=line))
+    draw_ellipses(ax, {key: _median(posterior, key) for key in posterior.draws})
     ax.set(xlim=limits[0], ylim=limits[1])
     ax.set_xlabel(_feature(posterior, 0), parse_math=False)
     ax.set_ylabel(_feature(posterior, 1), parse_math=False)
     if colorbar:
-        ax.figure.colorbar(image, ax=ax).set_label(name or "mean", parse_math=False)
+        ax.figure.colorbar(image, ax=ax).set_label(
+            name or ("class number" if several else "mean"), parse_math=False
+        )
     return ax
 
 
@@ -119,11 +125,15 @@ def plot_basis(
     rows = _rows(posterior, X)
     grid = torch.linspace(*_limits(rows)[column], 300, dtype=torch.float64, device=rows.device)
     step = 1 + len(posterior.draws["weights"]) // 500
-    centers, sigma, weights = (posterior.draws[key][::step] for key in ("centers", "sigma", "weights"))
+    draws = {key: values[::step] for key, values in posterior.draws.items()}
+    weights = _one_function(posterior).draws["weights"][::step]
     ax = ax or _new_axes()
     for i in range(weights.shape[1]):
-        basis = posterior.family.pair.basis(centers[:, i, None, column, None], sigma[:, i, None, column, None])
-        low, median, high = np.quantile(_array(weights[:, i, None] * basis(grid[:, None])[..., 0]), _INTERVAL, 0)
+        own = {key: draws[key][:, i, None] for key in ("centers", posterior.family.pair.width_key)}
+        cut = own["centers"].repeat(1, len(grid), 1)
+        cut[..., column] = grid
+        values = posterior.family.span(draws | own).basis(cut)[..., 0]
+        low, median, high = np.quantile(_array(weights[:, i, None] * values), _INTERVAL, 0)
         (line,) = ax.plot(_array(grid), median, label=str(i))
         ax.fill_between(_array(grid), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     ax.set_xlabel(_feature(posterior, column), parse_math=False)
@@ -152,7 +162,8 @@ def _draw_width_strip(ax: Axes, posterior: Posterior) -> None:
 
 
 def _draw_width_lines(ax: Axes, sigma: float, min_ratio: float) -> None:
-    for value, line, label in [(sigma, "-", " σ"), (min_ratio * sigma, "--", " σ/2")]:
+    bound = " σ/2" if min_ratio == 0.5 else f" {min_ratio:g}σ"
+    for value, line, label in [(sigma, "-", " σ"), (min_ratio * sigma, "--", bound)][: 1 + (min_ratio > 0)]:
         ax.axhline(value, color="0.4", linestyle=line, linewidth=0.8)
         ax.text(1, value, label, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
 
@@ -184,6 +195,12 @@ def _posterior(fit: Any, name: str | None, n_features: int) -> Posterior:
             f"This plot is for {n_features} input(s), and the function has {posterior.n_features}. plot_fit takes "
             "one, plot_surface two, and plot_widths and plot_basis any number."
         )
+    return posterior
+
+
+def _one_function(posterior: Posterior) -> Posterior:
+    if posterior.draws["weights"].ndim > 2:
+        raise ValueError("This plot shows one function, and a fit to more than two classes has several.")
     return posterior
 
 

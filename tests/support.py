@@ -2,11 +2,14 @@
 
 import math
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import torch
 from pyro import poutine
 from sklearn.exceptions import ConvergenceWarning
+
+from pyro_msgp import SpectralKernel
 
 CENTERS = np.array([-2.5, 0.3, 2.6])
 SIGMA = np.array([0.36, 0.04, 0.16])
@@ -28,6 +31,25 @@ def randn(*shape):
 def short_run():
     """Silences the warning that a run is rightly given when a test cuts it short."""
     return warnings.catch_warnings(action="ignore", category=ConvergenceWarning)
+
+
+def without_floor(estimator):
+    """Its posterior, without the variance that is added away from the data."""
+    return replace(estimator._fit.posterior, remoteness=None)
+
+
+BRIEF = {
+    "map": {"max_iter": 15},
+    "svi": {"max_iter": 15, "num_samples": 20},
+    "nuts": {"num_chains": 1, "num_warmup": 3, "num_samples": 8},
+}
+
+
+def fit_briefly(kind, X, y, n_basis, inference="map", **options):
+    """For tests of what a fit gives, and not of how good it is."""
+    options = {"inference": inference, "random_state": 0, "verbose": False} | BRIEF[inference] | options
+    with short_run():
+        return kind(n_basis, **options).fit(X, y)
 
 
 def bump_signal(X, centers=CENTERS):
@@ -118,3 +140,15 @@ def assert_moments(draws, mean, covariance, effective=None, sigmas=4.5):
     white = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), (draws - mean).T, upper=False)
     assert white.mean(1).abs().max() < sigmas / math.sqrt(count)
     assert (white.cov() - torch.eye(len(mean))).abs().max() < sigmas * math.sqrt(2 / count)
+
+
+class MaternBySpectrum(SpectralKernel):
+    """A kernel as a user would add it, with a parameter of its own."""
+
+    def spectral_density(self, omega):
+        return (2 * self.nu + omega**2) ** -(self.nu + 0.5)
+
+
+class Cauchy(SpectralKernel):
+    def spectral_density(self, omega):
+        return torch.exp(-omega)

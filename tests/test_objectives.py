@@ -3,11 +3,11 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from support import Dense, held_values, log_joint, rand, randn, rbf, tensor, wave
+from support import Dense, held_values, log_joint, rand, randn, rbf, tensor, wave, without_floor
 
 from pyro_msgp import GaussianBasis, GaussianKernel, MultiscaleModel, MultiscaleRegressor
 from pyro_msgp._inference.target import Call, Target
-from pyro_msgp._math import moments, objectives
+from pyro_msgp._math import moments, objectives, rows
 from pyro_msgp._math.exact import exact_log_evidence
 from pyro_msgp._math.span import Span
 
@@ -40,8 +40,7 @@ def fast_path(monkeypatch):
 
     monkeypatch.setattr(objectives, "_FEW_VALUES", 0)
     monkeypatch.setattr(objectives, "_sum_then_whiten", recording)
-    for module in (moments, objectives):
-        monkeypatch.setattr(module, "row_chunks", lambda X, _: [slice(k, k + 17) for k in range(0, len(X), 17)])
+    monkeypatch.setattr(rows, "row_chunks", lambda n, *_: [slice(k, k + 17) for k in range(0, n, 17)])
     return kept
 
 
@@ -67,7 +66,7 @@ def test_tied_widths_give_pyros_sparse_gp(name, approx):
 
     new = 3 * randn(20, 2)
     fit = MultiscaleRegressor(basis="tied", objective=name, priors=values | {"intercept": 0.0}).fit(X, y)
-    mean, std = map(torch.from_numpy, fit.predict(new, return_std=True))
+    mean, std = without_floor(fit).mean_and_std(new, True)
     peer_mean, peer_variance = peer(new, noiseless=False)
     torch.testing.assert_close(mean, peer_mean.detach(), rtol=0, atol=1e-6)
     if name != "evidence":  # DTC adds diag(K − Q) to its predictions, which the model of "evidence" does not have.
@@ -137,14 +136,16 @@ def test_collapsing_is_integrating_out_the_explicit_models_weights(name):
 @pytest.mark.parametrize("name", OBJECTIVES)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_gradcheck(name, recompute, fast_path, monkeypatch):
-    monkeypatch.setattr(objectives, "_MANY_VALUES", 0 if recompute else 2**24)
-    X, y = wave(n=30, d=2)
+    if recompute:
+        monkeypatch.setattr(objectives, "_MANY_VALUES", 0)
+        monkeypatch.setattr(moments, "KEPT_VALUES", 0)
+    data = rows.Rows(*wave(n=600 if recompute else 30, d=2))
 
-    def objective(lengthscale, variance, centers, sigma, noise_std, y):
+    def objective(lengthscale, variance, centers, sigma, noise_std, offset):
         span = Span(GaussianKernel(lengthscale, variance), GaussianBasis(centers, sigma, scale="height"))
-        return objectives.collapse(span, X, y, noise_std, name, tensor(2.0)).log_objective
+        return objectives.collapse(span, data, noise_std, name, offset, tensor(2.0)).log_objective
 
-    inputs = (0.5 + 0.3 * rand(2), 1 + rand(), randn(3, 2), 0.4 + rand(3, 2), tensor(0.3), y)
+    inputs = (0.5 + 0.3 * rand(2), 1 + rand(), randn(3, 2), 0.4 + rand(3, 2), tensor(0.3), tensor(0.2))
     assert torch.autograd.gradcheck(objective, [t.requires_grad_() for t in inputs], fast_mode=True)
 
 
@@ -174,13 +175,11 @@ def test_the_fast_path_survives_uncentered_inputs(offset, dtype, fast_path):
 
 
 def test_fit_takes_the_fast_path(monkeypatch):
-    rows = []
-    monkeypatch.setattr(
-        objectives, "moments", lambda e, X, extra: rows.append(len(X)) or moments.moments(e, X, extra)
-    )
+    sizes = []
+    monkeypatch.setattr(objectives, "moments", lambda *args: sizes.append(len(args[1])) or moments.moments(*args))
     with pytest.warns(UserWarning, match="max_iter=5"):
         MultiscaleRegressor(20, max_iter=5, random_state=0).fit(*wave(n=4000, d=2))
-    assert rows.count(4000) > 5
+    assert sizes.count(4000) > 5
 
 
 def test_the_exact_evidence_and_its_gradient():

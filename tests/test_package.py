@@ -49,7 +49,7 @@ def test_the_demo(tmp_path, capsys):
 def test_the_examples_run(page, monkeypatch):
     """A page's Python blocks run in order, with NUTS cut short."""
     full, short = pyro_msgp.run_nuts, {"num_chains": 1, "num_warmup": 10, "num_samples": 10, "max_tree_depth": 3}
-    for module in ("pyro_msgp._inference.nuts", "pyro_msgp._use.regressor"):
+    for module in ("pyro_msgp._inference.nuts", "pyro_msgp._use.fitting"):
         monkeypatch.setattr(f"{module}.run_nuts", lambda *args, **options: full(*args, **options | short))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

@@ -19,13 +19,14 @@ from .translation import Program, translate
 Differentiated = Callable[[Tensor], tuple[float, Tensor]]
 """Gives a value and its gradient. Where the model fails the value is NaN."""
 
+_FEW_EVALUATIONS = 500
 _MAX_VALUES = 2**17
 """With more basis values, the arithmetic outweighs the bookkeeping, and a replay only holds on to memory."""
 
 
-def repays_compiling(target: Target) -> bool:
+def repays_compiling(target: Target, evaluations: int) -> bool:
     size = target.n_rows * max(1, sum(layout.n_basis for layout in target.layouts))
-    return target.start.device.type == "cpu" and size <= _MAX_VALUES
+    return target.start.device.type == "cpu" and size <= _MAX_VALUES and evaluations > _FEW_EVALUATIONS
 
 
 def interpreted(function: Callable[[Tensor], Tensor]) -> Differentiated:

@@ -1,5 +1,6 @@
 """Judging a result."""
 
+import json
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import __version__
+from .._math.family import Family, by_output
 from .._numpy.diagnosis import Diagnosis, judge, judge_optimizer
 from .._numpy.inference_data import inference_data
 from .result import Result
@@ -37,7 +39,8 @@ def basic_groups(result: Result, draws: Values) -> dict[str, Mapping[str, Any]]:
     predictions = {}
     for layout in result._layouts.values():
         values = [
-            span.evaluate(part["weights"], layout.probes) + part["intercept"][:, None]
+            span.evaluate_outputs(by_output(part["weights"]), layout.probes).view(*part["intercept"].shape, -1)
+            + part["intercept"][..., None]
             for span, part in layout.family.spans(layout.own(draws))
         ]
         predictions[layout.predictions_name] = torch.cat(values)
@@ -54,10 +57,12 @@ def shown(result: Result, draws: Values) -> Values:
     labels = result._labels
     visible = {name: value for name, value in draws.items() if name not in labels or labels[name].shown}
     for layout in result._layouts.values():
-        own = layout.own(draws)
-        excess = (own["sigma"] - own["lengthscale"][:, None].square()) / layout.spread.square()
-        visible[f"{layout.prefix}width_deviation"] = excess.square().mean((-2, -1))
+        visible[f"{layout.prefix}width_deviation"] = width_deviation(layout.own(draws), layout.spread)
     return visible
+
+
+def width_deviation(own: Values, spread: Tensor) -> Tensor:
+    return ((own["sigma"] - own["lengthscale"][:, None].square()) / spread.square()).square().mean((-2, -1))
 
 
 def by_chain(draws: Mapping[str, Tensor], chains: int) -> dict[str, np.ndarray]:
@@ -65,8 +70,12 @@ def by_chain(draws: Mapping[str, Tensor], chains: int) -> dict[str, np.ndarray]:
 
 
 def as_data(result: Result, groups: Mapping[str, Mapping[str, Any]]) -> Any:
+    families = {name: layout.family for name, layout in result._layouts.items()}
+    return inference_data(groups, result._axes, attributes_of(result.method, result.converged, families))
+
+
+def attributes_of(method: str, converged: bool | None, families: Mapping[str, Family]) -> dict[str, Any]:
     attrs: dict[str, Any] = {"inference_library": "pyro_msgp", "inference_library_version": __version__}
-    attrs["method"] = result.method
-    if result.converged is not None:
-        attrs["converged"] = int(result.converged)
-    return inference_data(groups, result._axes, attrs)
+    # The plots need each function's kind of kernel and basis.
+    attrs |= {"method": method, "functions": json.dumps({name: f.describe() for name, f in families.items()})}
+    return attrs if converged is None else attrs | {"converged": int(converged)}

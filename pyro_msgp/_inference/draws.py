@@ -13,6 +13,7 @@ from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from .._pyro.randomness import seeded
 from .._pyro.sites import LABEL
 from .target import Target, Values, is_deterministic, is_whole, sample_sites
 
@@ -83,6 +84,13 @@ def complete(target: Target, values: Values, *, at_mode: bool = False) -> Values
         for name, site in replay(target, values, at_mode=at_mode).items()
         if name in values or not site["is_observed"] or (is_deterministic(site) and is_kept(site))
     }
+
+
+@torch.no_grad()
+def completed(target: Target, values: Values) -> Values:
+    """``complete``, out of sight of enclosing handlers, and without using up random numbers."""
+    with poutine.block(hide_types=["sample", "observe"]), seeded(0):
+        return complete(target, values, at_mode=True)
 
 
 def is_factor(site: Any) -> bool:

@@ -36,13 +36,13 @@ GUIDES = {
 class StandardizedGuide:
     """``model`` is the target with one site, u, at the point mode + S·u; ``guide`` is a normal over u."""
 
-    def __init__(self, kind: str, target: Target, mode: Tensor, batch_size: int | None) -> None:
+    def __init__(self, kind: str, target: Target, mode: Tensor, batch_size: int | None, max_iter: int) -> None:
         if batch_size is not None:
             # Surrogates read every row.
             target, mode = target.with_surrogates({}), target.pack(target.values(mode))
         self.target, self.mode = target, mode
         self.scale = _scale(target, mode, dense=kind == "full_rank")
-        self.log_density = self._log_density(batch_size)
+        self.log_density = self._log_density(batch_size, max_iter)
 
         forget_params(GUIDES[kind])
         self.guide = GUIDES[kind](self.model, init_loc_fn=init_to_mean, init_scale=0.3)
@@ -65,13 +65,13 @@ class StandardizedGuide:
     def _point(self, u: Tensor) -> Tensor:
         return self.mode + (u @ self.scale.mT if self.scale.ndim == 2 else u * self.scale)
 
-    def _log_density(self, batch_size: int | None) -> Callable[[Tensor], Tensor]:
+    def _log_density(self, batch_size: int | None, max_iter: int) -> Callable[[Tensor], Tensor]:
         target = self.target
         if batch_size is not None:
             return partial(target.with_call(Call(Minibatches(target, batch_size))).log_density, jacobian=True)
         function = partial(target.log_density, jacobian=True)
         # A replay would freeze the parameters, or the minibatch.
-        if target.param_names or target.subsampled or not repays_compiling(target):
+        if target.param_names or target.subsampled or not repays_compiling(target, max_iter):
             return function
         with pyro.validation_enabled(False):
             fast = compiled(function, self.mode, self._point(0.3 * torch.randn_like(self.mode)))

@@ -1,8 +1,8 @@
 """L-BFGS for a torch function that may fail at some points."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,12 @@ from torch import Tensor
 WINDOW = 20
 """Progress is judged over this many iterations."""
 
+TRIAL_ITERATIONS = 100
+"""Each of several starts runs this long before the best goes on alone."""
+
+OnStep = Callable[[float, Tensor], bool]
+"""Is told the loss and the point after each iteration, and says whether to stop."""
+
 _HISTORY = 30
 _POOLS = ThreadpoolController()
 
@@ -24,6 +30,8 @@ class Optimum:
     losses: list[float]
     """The loss at the start and after each iteration."""
     converged: bool
+    stopped: bool = False
+    """Whether a callback ended it."""
 
 
 def value_and_gradient(function: Callable[[Tensor], Tensor], z: Tensor) -> tuple[float, Tensor] | None:
@@ -34,7 +42,7 @@ def value_and_gradient(function: Callable[[Tensor], Tensor], z: Tensor) -> tuple
             value = function(z)
     except torch.linalg.LinAlgError:
         return None
-    gradient = torch.autograd.grad(value, z)[0] if value.requires_grad else torch.zeros_like(z)
+    gradient = torch.autograd.grad(value, z, materialize_grads=True)[0] if value.requires_grad else torch.zeros_like(z)
     number = value.item()
     return (number, gradient) if math.isfinite(number + gradient.sum().item()) else None
 
@@ -44,7 +52,7 @@ def minimize(
     start: Tensor,
     max_iter: int,
     tol: float,
-    on_step: Callable[[float], None] = lambda loss: None,
+    on_step: OnStep = lambda loss, point: False,
 ) -> Optimum:
     """The best point seen. Converged means that ``WINDOW`` iterations gain under ``tol``, or none can gain."""
     first = value_and_gradient(loss, start)
@@ -70,15 +78,16 @@ def minimize(
         return len(losses) > WINDOW and losses[-WINDOW - 1] - losses[-1] < tol
 
     def after_step(intermediate_result: Any) -> None:
+        nonlocal stopped
         losses.append(best[0])
-        on_step(best[0])
-        if stalled():
+        stopped = on_step(*best)
+        if stopped or stalled():
             raise StopIteration
 
-    converged = not len(start)
+    converged, stopped = not len(start), False
     # SciPy's idle BLAS threads spin, and would take the cores from torch.
     with _POOLS.limit(limits=1, user_api="blas"):
-        while not converged and len(losses) <= max_iter:
+        while not (converged or stopped) and len(losses) <= max_iter:
             before, steps = best[0], len(losses)
             options = {
                 "maxiter": max_iter + 1 - steps,
@@ -92,5 +101,25 @@ def minimize(
             if len(losses) == steps:
                 losses.append(best[0])
             # A failed line search may only mean a stale history, so start afresh for as long as that gains.
-            converged = stalled() or (len(losses) <= max_iter and before - best[0] <= tol)
-    return Optimum(best[1], losses, converged)
+            converged = stalled() or (not stopped and len(losses) <= max_iter and before - best[0] <= tol)
+    return Optimum(best[1], losses, converged, stopped)
+
+
+def best_trial(
+    loss: Callable[[Tensor], Tensor], starts: Sequence[Tensor], max_iter: int, tol: float, on_step: OnStep
+) -> Optimum:
+    trials: list[Optimum] = []
+    for start in [start for start in starts if value_and_gradient(loss, start)] or starts[:1]:
+        if not (trials and trials[-1].stopped):
+            trials.append(minimize(loss, start, min(TRIAL_ITERATIONS, 1 + max_iter // 8), tol, on_step))
+    return replace(min(trials, key=lambda trial: trial.losses[-1]), stopped=trials[-1].stopped)
+
+
+def resume(
+    loss: Callable[[Tensor], Tensor], trial: Optimum, max_iter: int, tol: float, on_step: OnStep
+) -> Optimum:
+    earlier = trial.losses[:-1]
+    if trial.converged or trial.stopped or len(earlier) >= max_iter:
+        return trial
+    rest = minimize(loss, trial.point, max_iter - len(earlier), tol, on_step)
+    return replace(rest, losses=earlier + rest.losses)

@@ -5,6 +5,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from .._math.family import by_output
 from .._pyro.layout import Layout
 from .target import Values
 
@@ -19,8 +20,9 @@ def match_basis_functions(layout: Layout, draws: Values) -> Values:
     points = torch.cat([(own["centers"] - own["centers"][0, 0]) / layout.spread, own["sigma"].log()], -1)
     order = torch.from_numpy(_orders(points.cpu().double().numpy())).to(points.device)
     draw = torch.arange(len(order), device=order.device)[:, None]
-    keys = ("centers", "log_width", "sigma", "sigma_ratio", "weights")
+    keys = ("centers", "log_width", "sigma", "sigma_ratio", "covariance")
     matched = {key: own[key][draw, order] for key in keys if key in own}
+    matched["weights"] = own["weights"].movedim(-1, 1)[draw, order].movedim(1, -1)
     if "white_weights" in own:
         matched["white_weights"] = _whiten(layout, own | matched)
     return draws | {layout.prefix + key: value.to(layout.dtype) for key, value in matched.items()}
@@ -46,4 +48,5 @@ def _orders(points: np.ndarray) -> np.ndarray:
 def _whiten(layout: Layout, own: Values) -> Tensor:
     # Whitening depends on the order of the basis, so those weights cannot simply be permuted.
     parts = layout.family.spans(own)
-    return torch.cat([(part["weights"][:, None] @ span.precision_tril)[:, 0] for span, part in parts])
+    white = [by_output(part["weights"]) @ span.precision_tril for span, part in parts]
+    return torch.cat(white).view(own["weights"].shape)

@@ -7,19 +7,21 @@ from typing import Any
 import pyro
 from torch import Tensor
 
+from .._math.rows import Rows
 from .._pyro.model import MultiscaleModel
-from .lbfgs import Optimum, minimize, value_and_gradient
+from .draws import completed
+from .fitter import default_tol
+from .lbfgs import Optimum, best_trial, minimize, resume, value_and_gradient
+from .pilot import fit_pilot
 from .problem import Problem
-from .progress import advance, progress_bar
+from .progress import Callback, Monitor, progress_bar
 from .result import Result
-from .starts import function_start, regression_starts
+from .starts import function_start, model_starts
 from .surrogate import fit_surrogates
 from .target import Call, Target
 
 MAX_ITER = 3000
 
-_TRIAL_ITERATIONS = 100
-"""Each proposed start runs this long before the best goes on alone."""
 _SURROGATE_ROUNDS = 3
 
 
@@ -39,6 +41,7 @@ def find_mode(
     tol: float | None = None,
     verbose: bool | None,
     for_sampling: bool,
+    callback: Callback | None = None,
 ) -> tuple[Target, Optimum]:
     """Maximize the log joint density over the latent sites and any ``pyro.param``.
 
@@ -48,13 +51,14 @@ def find_mode(
     """
     init, model = initial_values(init), call.model
     proposals: list[Any] = [init]
-    with progress_bar("Start" if for_sampling else "MAP", max_iter, verbose) as bar:
+    with progress_bar("Start" if for_sampling else "MAP", None, verbose) as bar:
         if isinstance(model, MultiscaleModel):
-            X, y = model._read(*call.args, **call.kwargs)
+            X, y, known_std = model._read(*call.args, **call.kwargs)
             if y is None:
                 raise ValueError("A MultiscaleModel needs targets to infer from: pass X and y.")
-            call = Call(model, (X.detach(), y.detach()))
-            proposals = [init] if init else regression_starts(model, X.detach(), y.detach(), seed)
+            rows = Rows(X.detach(), y.detach(), known_std)
+            call = Call(model, (rows.X, rows.y, known_std))
+            proposals = [init] if init else model_starts(model, rows, fit_pilot(model, rows, seed), seed)
         target = Target(call, proposals[0])
         if target.subsampled:
             return target, Optimum(target.start, [], False)
@@ -62,7 +66,7 @@ def find_mode(
         held = [name for name in target.hyperparameters() if name not in target.ours] if for_sampling else []
         problem = Problem(target, held, [] if for_sampling else target.param_names, jacobian=for_sampling)
         tol = _default_tol(target, for_sampling) if tol is None else tol
-        search = _Search(problem, held, max_iter, tol, bar)
+        search = _Search(problem, held, max_iter, tol, Monitor(bar, callback))
         # A line search may overflow a parameter; that must give NaN, not an exception.
         with pyro.validation_enabled(False):
             best = search.best_trial([target.start, *(Target(call, values).start for values in proposals[1:])])
@@ -72,15 +76,14 @@ def find_mode(
                 target, best = search.with_surrogates(best)
             else:
                 best = search.finish(best)
-        bar.total = bar.n
     return target, replace(best, point=problem.commit(best.point))
 
 
 def _default_tol(target: Target, for_sampling: bool) -> float:
     if not isinstance(target.call.model, MultiscaleModel):
         return 0.02 if for_sampling else 1e-4
-    # A parameter gains about half a nat by fitting noise alone, so slow gains across many are overfitting.
-    return 2e-4 * len(target.call.args[1]) if for_sampling else 0.01 * len(target.start)
+    n_rows = len(target.call.args[1])
+    return 2e-4 * n_rows if for_sampling else default_tol(len(target.start), n_rows)
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,11 @@ class _Search:
     held: list[str]
     max_iter: int
     tol: float
-    bar: Any
+    monitor: Monitor
 
     def best_trial(self, starts: list[Tensor]) -> Optimum:
         vectors = [self.problem.pack(start) for start in starts]
-        vectors = [vector for vector in vectors if value_and_gradient(self.problem, vector)] or vectors[:1]
-        return min(map(self._trial, vectors), key=lambda trial: trial.losses[-1])
+        return best_trial(self.problem, vectors, self.max_iter, self.tol, self._on_step)
 
     def try_greedy_bases(self, best: Optimum, seed: int) -> Optimum:
         """Offer each function of a user's model a greedy basis, and keep those that do better."""
@@ -107,17 +109,13 @@ class _Search:
                 # In the surrogate's coordinates, zero is the best weights for the new basis.
                 z[target.blocks[name].part] = 0
                 vector = self.problem.pack(target.pack(target.with_surrogates({name: surrogate}).values(z)))
-                if value_and_gradient(self.problem, vector):
-                    best = min(best, self._trial(vector), key=lambda trial: trial.losses[-1])
+                if not self.monitor.stopped and value_and_gradient(self.problem, vector):
+                    rival = best_trial(self.problem, [vector], self.max_iter, self.tol, self._on_step)
+                    best = replace(min(best, rival, key=lambda trial: trial.losses[-1]), stopped=rival.stopped)
         return best
 
     def finish(self, trial: Optimum) -> Optimum:
-        earlier = trial.losses[:-1]
-        self.bar.update(len(earlier))
-        if trial.converged or len(earlier) == self.max_iter:
-            return trial
-        rest = minimize(self.problem, trial.point, self.max_iter - len(earlier), self.tol, self._advance)
-        return replace(rest, losses=earlier + rest.losses)
+        return resume(self.problem, trial, self.max_iter, self.tol, self._on_step)
 
     def with_surrogates(self, best: Optimum) -> tuple[Target, Optimum]:
         """Fit surrogates and find the mode in their coordinates, in turn.
@@ -134,12 +132,9 @@ class _Search:
             if not value_and_gradient(problem, problem.pack(z)):
                 break
             iterations = self.max_iter // _SURROGATE_ROUNDS
-            target, best = problem.target, minimize(problem, problem.pack(z), iterations, self.tol, self._advance)
+            target, best = problem.target, minimize(problem, problem.pack(z), iterations, self.tol, self._on_step)
         return target, best
 
-    def _trial(self, vector: Tensor) -> Optimum:
-        iterations = min(_TRIAL_ITERATIONS, self.max_iter)
-        return minimize(self.problem, vector, iterations, self.tol, lambda loss: self.bar.update(0))
-
-    def _advance(self, loss: float) -> None:
-        advance(self.bar, loss)
+    def _on_step(self, loss: float, vector: Tensor) -> bool:
+        target = self.problem.target
+        return self.monitor.step(loss, lambda: completed(target, target.values(self.problem.commit(vector))))

@@ -26,8 +26,11 @@ from .progress import progress_bar
 from .result import Result
 from .target import Call, Target
 
-_FEW_ITERATIONS = 50
-"""A run this short would not repay compiling the model."""
+MAX_DRAWN = 5 * 10**8
+"""The limit on chains × iterations × latent numbers."""
+
+_STEPS = 15
+"""Of a typical iteration."""
 
 
 def run_nuts(
@@ -70,6 +73,8 @@ def run_nuts(
             # Everything is fixed or integrated out, so the draws are exact.
             return Result("nuts", target, {}, later_seed, shape=(num_chains, num_samples))
 
+        if num_chains * (num_warmup + num_samples) * len(mode.point) > MAX_DRAWN:
+            raise ValueError(f"chains × iterations × {len(mode.point)} latent numbers may be at most {MAX_DRAWN:,}.")
         covariance = laplace_covariance(target, mode.point).cpu()
         log_density = _log_density(target, mode.point, covariance, num_chains * (num_warmup + num_samples))
         lengths, store = (num_warmup, num_samples), stored_params(target.param_names)
@@ -122,7 +127,7 @@ def _log_density(target: Target, mode: Tensor, covariance: Tensor, iterations: i
         return target.log_density(z.to(mode), jacobian=True)
 
     plain = interpreted(function)
-    if iterations <= _FEW_ITERATIONS or not repays_compiling(target):
+    if not repays_compiling(target, _STEPS * iterations):
         return plain
     with pyro.validation_enabled(False):
         return compiled(function, mode, dispersed_start(plain, mode, covariance)) or plain

@@ -70,8 +70,9 @@ class Result:
         self._axes = {name: _plate_axes(site) for name, site in sites.items()}
         self._axes |= {name: label.axes for name, label in self._labels.items()}
         for layout in self._layouts.values():
-            self._axes[layout.predictions_name] = (("row", layout.probe_rows),)
+            self._axes[layout.predictions_name] = (*layout.output_axes, ("row", layout.probe_rows))
         self._diagnosis: Diagnosis | None = None
+        self._precision_tril: Tensor | None = None
         if method == "nuts":
             for layout in self._layouts.values():
                 draws = match_basis_functions(layout, draws) if layout.is_exchangeable() else draws
@@ -80,9 +81,9 @@ class Result:
 
     def _repr_html_(self) -> str:
         # The summary is built on this class.
-        from .summary import summary_html
+        from .summary import result_html
 
-        return summary_html(self, f"Result of run_{self.method}")
+        return result_html(self)
 
     def __repr__(self) -> str:
         chains, draws = self._shape

@@ -1,8 +1,7 @@
 """Starting values from the data.
 
-From plain starts, a fit in many dimensions explains everything as noise, and one with features of very
-different sizes gains nothing from free widths. So the kernel of a ``MultiscaleModel`` comes from an exact GP on
-some of the rows, and a basis is proposed twice: spread evenly, and chosen greedily over places and widths.
+A fit with features of very different sizes gains nothing from free widths if it starts evenly spread. So a basis
+is proposed twice: spread evenly, and chosen greedily over places and widths.
 """
 
 import pyro
@@ -11,41 +10,66 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from .._math.cells import cell_centers, some_rows
-from .._math.exact import exact_log_evidence
 from .._math.greedy import forward_selection
+from .._math.kernels import Kernel
+from .._math.objectives import collapse
+from .._math.rows import Rows
 from .._math.span import Span
 from .._pyro.layout import Layout
 from .._pyro.model import MultiscaleModel
-from .._pyro.sites import factor
-from .._pyro.widths import RelativeWidths
-from .lbfgs import minimize, value_and_gradient
 from .surrogate import Surrogate
-from .target import Call, Target, Values
+from .target import Values
 
-_MANY_ROWS = 3000
+MANY_ROWS = 3000
 _PLACES = 400
 _SCALES = (0.125, 0.18, 0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 8.0)
-"""The greedy candidates' lengthscales, as multiples of a first guess."""
+"""The greedy candidates' standard deviations, as multiples of a first guess."""
 
 
-def regression_starts(model: MultiscaleModel, X: Tensor, y: Tensor, seed: int) -> list[Values]:
+def model_starts(model: MultiscaleModel, rows: Rows, pilot: Values, seed: int) -> list[Values]:
     """Rival sets of values for the latent sites."""
-    layout, sites = model._layout, model._all_sites()
-    medians = {name: site.start for name, site in (sites | model._sites).items()}
-    values = medians | _fit_exact_gp(model, X, y, seed)
+    layout = model._layout
+    medians = {name: site.start for name, site in (model._all_sites() | model._sites).items()}
+    values = medians | pilot
     starts = [values]
+    few = _few(rows, layout, seed)
     if layout.may_place_centers():
         # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
-        spread_out = _match_priors(
-            layout, {"centers": cell_centers(X, layout.n_basis, values["lengthscale"], seed)}
-        )
-        greedy = _greedy(layout, X, y, torch.ones_like(y), values["lengthscale"], seed)
-        starts = [values | basis for basis in (spread_out, greedy) if basis]
+        spread_out = {"centers": cell_centers(rows.X, layout.n_basis, values["lengthscale"], seed)}
+        y = model._likelihood.as_regression(few.y)
+        greedy = greedy_basis(layout, few.X, y, torch.ones_like(few.y), _kernel(layout, values), seed)
+        starts = [values | _match_priors(layout, basis) for basis in (spread_out, greedy) if basis]
         if not layout.is_exchangeable():
             # Where each center has a prior of its own, the best mode is often the one nearest to the priors.
             starts += [values, medians]
-    starts = [start | _fit_weights(model, X, y, start) for start in starts]
-    return [{k: v for k, v in start.items() if k in sites and sites[k].accepts(v)} for start in starts]
+    return [latent_only(model, start | _fit_weights(model, few, start)) for start in starts]
+
+
+def continued_starts(model: MultiscaleModel, rows: Rows, earlier: Values, seed: int) -> list[Values]:
+    """An earlier fit's values, for a model that may have another kind of widths, and more basis functions.
+
+    The new ones are chosen greedily: among the widths that the kernel permits and, as a rival, among all.
+    """
+    layout, few = model._layout, _few(rows, model._layout, seed)
+    earlier = {name: value.to(layout.device) for name, value in earlier.items()}
+    kernel = _kernel(layout, earlier)
+    widths = layout.pair.from_sigma(earlier.get("covariance", earlier["sigma"]))
+    present = Span(kernel, layout.pair.basis(kernel, earlier["centers"], widths))
+    y, precision = model._likelihood.as_regression(few.y), torch.ones_like(few.y)
+    bases = [{"log_width": layout.pair.log_width(kernel, widths)}] if len(widths) == layout.n_basis else []
+    if len(widths) < layout.n_basis:
+        bases = [
+            greedy_basis(layout, few.X, y, precision, kernel, seed, present, narrow) for narrow in (False, True)
+        ]
+        same = bases[0] and bases[1] and torch.equal(bases[0]["centers"], bases[1]["centers"])
+        bases = [basis for basis in bases[: 1 if same else 2] if basis]
+    return [latent_only(model, {k: v for k, v in earlier.items() if k != "white_weights"} | b) for b in bases]
+
+
+def matched_start(model: MultiscaleModel, rows: Rows, earlier: Values, seed: int) -> Values:
+    """An earlier fit of the same size, numbered to suit the centers' own priors."""
+    (start,) = continued_starts(model, rows, earlier, seed)
+    return _match_priors(model._layout, start) if "centers" in start else start
 
 
 def function_start(surrogate: Surrogate, z: Tensor, seed: int) -> Values:
@@ -58,54 +82,70 @@ def function_start(surrogate: Surrogate, z: Tensor, seed: int) -> Values:
     lengthscale = layout.sites["lengthscale"].start.double()
     if layout.sites["lengthscale"].prior is not None:
         lengthscale = 0.3 * lengthscale
-    start = _greedy(layout, surrogate.rows, surrogate.shift_at(z) / precision, precision, lengthscale, seed)
-    start = {key: value.to(layout.dtype) for key, value in start.items()}
+    kernel, few = _kernel(layout, {"lengthscale": lengthscale}), some_rows(surrogate.rows, MANY_ROWS, seed)
+    start = greedy_basis(
+        layout, surrogate.rows[few], (surrogate.shift_at(z) / precision)[few], precision[few], kernel, seed
+    )
+    start = {key: value.to(layout.dtype) for key, value in _match_priors(layout, start).items()} if start else {}
     return {layout.prefix + key: value for key, value in start.items() if layout.sites[key].accepts(value)}
 
 
-def _fit_exact_gp(model: MultiscaleModel, X: Tensor, y: Tensor, seed: int) -> Values:
-    # Telling the inputs that matter from the others takes more rows as d grows.
-    rows = some_rows(X, min(1200, 300 + 50 * X.shape[1]), seed)
-    X, y = X[rows], y[rows] - y.mean()
+def latent_only(model: MultiscaleModel, values: Values) -> Values:
+    """Those ``values`` from which the model's latent sites can start."""
+    sites = model._all_sites()
+    return {
+        k: v for k, v in values.items() if k in sites and v.shape == sites[k].start.shape and sites[k].accepts(v)
+    }
 
-    def exact_gp() -> None:
-        kernel = model._layout.sample_kernel()
-        factor("evidence", exact_log_evidence(kernel, X, y, model._sites["noise_std"].sample()))
 
-    try:
-        target = Target(Call(exact_gp))
-    except torch.linalg.LinAlgError:
-        return {}  # The noise is held so low that only the sparse model can be factored.
-    if not target.blocks or value_and_gradient(target.log_density, target.start) is None:
+def _few(rows: Rows, layout: Layout, seed: int) -> Rows:
+    return rows[some_rows(rows.X, MANY_ROWS, seed)].alone().to(layout.device)
+
+
+def _kernel(layout: Layout, values: Values) -> Kernel:
+    return layout.kernel._replace(**{key: values[key] for key in layout.kernel._parameters() if key in values})
+
+
+def greedy_basis(
+    layout: Layout,
+    X: Tensor,
+    y: Tensor,
+    precision: Tensor,
+    kernel: Kernel,
+    seed: int,
+    present: Span | None = None,
+    narrow: bool = True,
+) -> Values:
+    """The basis ``present``, filled up to the layout's number. With ``narrow`` the lengthscale may shrink."""
+    pair = layout.pair
+    places = X[some_rows(X, max(_PLACES, 2 * layout.n_basis), seed)]
+    own = typical = pair.kernel_sigma(kernel, X).expand(1, X.shape[1])
+    if present is not None and layout.may_set_widths():
+        typical = present.basis.sigma.median(0, keepdim=True).values
+    narrow = narrow and layout.sites["lengthscale"].prior is not None and kernel._decays
+    scales = X.new_tensor(_SCALES if layout.may_set_widths() else (1.0,))
+    options = scales[:, None].square() * typical
+    options = options if narrow else options[(options > 1.02 * pair.min_ratio * own).all(1) | (scales == 1)]
+
+    centers, sigma = places.repeat(len(options), 1), options.repeat_interleave(len(places), 0)
+    taken = X.new_zeros(0, len(X)) if present is None else present.values(X)
+    count = layout.n_basis - len(taken)
+    candidates = Span(kernel, pair.aligned.basis(kernel, centers, sigma)).values(X)
+    chosen = forward_selection(candidates, y, precision, count, taken)
+    if len(chosen) < count:
         return {}
-    optimum = minimize(lambda z: -target.log_density(z, jacobian=True), target.start, max_iter=100, tol=1.0)
-    return target.values(optimum.point)
-
-
-def _greedy(layout: Layout, X: Tensor, y: Tensor, precision: Tensor, lengthscale: Tensor, seed: int) -> Values:
-    pair, m = layout.pair, layout.n_basis
-    rows = some_rows(X, _MANY_ROWS, seed)
-    X, y, precision = X[rows], y[rows], precision[rows]
-    places = X[some_rows(X, max(_PLACES, 2 * m), seed)]
-    kernel = layout.kernel._replace(lengthscale=lengthscale)
-    free_widths = isinstance(layout.widths, RelativeWidths) and layout.widths.site.prior is not None
-    free_lengthscale = layout.sites["lengthscale"].prior is not None
-    scales = X.new_tensor(_SCALES if free_widths else (1.0,))
-    if not free_lengthscale:
-        scales = scales[scales.square() > pair.min_ratio]
-
-    centers = places.repeat(len(scales), 1)
-    scale = scales.repeat_interleave(len(places))
-    sigma = (scale[:, None].square() * pair.kernel_sigma(kernel, X)).expand_as(centers)
-    chosen = forward_selection(Span(kernel, pair.basis(centers, sigma)).values(X), y, precision, m)
-    if len(chosen) < m:
-        return {}
-    # The narrowest pick sets the lengthscale, so that all are permitted.
-    kernel = kernel._replace(lengthscale=lengthscale * (scale[chosen].min() if free_lengthscale else 1))
-    start = {"centers": centers[chosen], "lengthscale": kernel.lengthscale}
-    if free_widths:
-        start["log_width"] = pair.log_width(kernel, sigma[chosen])
-    return _match_priors(layout, start)
+    centers, widths = centers[chosen], pair.from_sigma(sigma[chosen])
+    if narrow:
+        # The narrowest pick sets the lengthscale, so that all are permitted.
+        shrink = (sigma[chosen] / own).min().sqrt()
+        kernel = kernel._replace(
+            lengthscale=kernel.lengthscale * (shrink if present is None else shrink.clamp(max=1))
+        )
+    if present is not None:
+        centers = torch.cat([present.basis.centers, centers])
+        widths = torch.cat([getattr(present.basis, pair.width_key), widths])
+    start = {"centers": centers, "lengthscale": kernel.lengthscale}
+    return start | ({"log_width": pair.log_width(kernel, widths)} if layout.may_set_widths() else {})
 
 
 def _match_priors(layout: Layout, start: Values) -> Values:
@@ -116,14 +156,20 @@ def _match_priors(layout: Layout, start: Values) -> Values:
     return start | {name: start[name][order] for name in ("centers", "log_width") if name in start}
 
 
-def _fit_weights(model: MultiscaleModel, X: Tensor, y: Tensor, start: Values) -> Values:
+def _fit_weights(model: MultiscaleModel, rows: Rows, start: Values) -> Values:
     """The best weights for a proposed basis, and the noise that they leave, which exceeds the exact GP's."""
-    if "weights" in start:
+    if "weights" in start or (model.collapsed and "noise_std" not in model._sites):
         return {}
-    rows = some_rows(X, _MANY_ROWS)
-    X, y = X[rows], y[rows]
     with pyro.poutine.condition(data=start):
-        span = model._layout.sample_span()
-    weights, _ = model._collapse(span, X, y, start["noise_std"], start["intercept"]).posterior()
-    error = (y - start["intercept"] - span.evaluate(weights, X)).square().mean().sqrt()
-    return {"white_weights": weights @ span.precision_tril, "noise_std": error.maximum(start["noise_std"])}
+        span, values = model._layout.sample_span(), model._likelihood.sample(model._sites, rows.X)
+    try:
+        if "noise_std" not in model._sites:
+            weights = model._collapse(span, rows, values | {"intercept": start["intercept"]}).posterior()[0]
+            return {"white_weights": weights.view(start["white_weights"].shape) @ span.precision_tril}
+        rows = Rows(rows.X, model._likelihood.as_regression(rows.y), rows.known_std)
+        weights = collapse(span, rows, start["noise_std"], "evidence", start["intercept"]).posterior()[0]
+    except torch.linalg.LinAlgError:
+        return {}
+    known = 0 if rows.known_std is None else rows.known_std.square().mean()
+    error = ((rows.y - start["intercept"] - span.evaluate(weights, rows.X)).square().mean() - known).clamp(min=0)
+    return {"white_weights": weights @ span.precision_tril, "noise_std": error.sqrt().maximum(start["noise_std"])}

@@ -6,40 +6,48 @@ from html import escape
 import numpy as np
 from torch import Tensor
 
-from .._pyro.layout import Layout
+from .._numpy.diagnosis import Diagnosis
+from .._numpy.tables import Names
 from .convergence import judge_result
 from .result import Result
 
 _MAX_BASIS, _MAX_FEATURES, _MAX_SCALARS = 12, 3, 12
 
 
-def summary_html(result: Result, title: str) -> str:
-    draws = result._draws
-    parts = [f"<b>{escape(title)}</b>", judge_result(result)._repr_html_()]
-    if result.method != "map":
+def result_html(result: Result) -> str:
+    tables = [
+        function_tables(layout.name, layout.own(result._draws), layout.feature_names, layout.spread)
+        for layout in result._layouts.values()
+    ]
+    return summary_html(f"Result of run_{result.method}", judge_result(result), result._draws, tables)
+
+
+def summary_html(title: str, diagnosis: Diagnosis, draws: dict[str, Tensor], tables: Sequence[str]) -> str:
+    parts = [f"<b>{escape(title)}</b>", diagnosis._repr_html_()]
+    if any(len(values) > 1 for values in draws.values()):
         parts.append("<p>Posterior medians, with 90% intervals.</p>")
     scalars = [(name, _estimate(value)) for name, value in draws.items() if value.ndim == 1]
     parts.append(_table(["parameter", "value"], scalars[:_MAX_SCALARS]))
-    parts += [_function_tables(layout, layout.own(draws)) for layout in result._layouts.values()]
-    return f"<div>{''.join(parts)}</div>"
+    return f"<div>{''.join([*parts, *tables])}</div>"
 
 
-def _function_tables(layout: Layout, own: dict[str, Tensor]) -> str:
-    names, m, d = layout.axes[1][1], layout.n_basis, layout.n_features
+def function_tables(name: str, own: dict[str, Tensor], feature_names: Names, spread: Tensor) -> str:
+    m, d = own["centers"].shape[1:]
+    names, one_output = feature_names or range(d), own["weights"].ndim == 2
     lengthscale = own["lengthscale"].expand(-1, d)
     # The inputs along which the function changes fastest.
-    features = sorted((lengthscale.median(0).values / layout.spread).argsort()[:_MAX_FEATURES].tolist())
+    features = sorted((lengthscale.median(0).values / spread).argsort()[:_MAX_FEATURES].tolist())
     keys = ("centers", "sigma", "sigma_ratio")
-    header = ["basis", "weight", *(f"{key}[{names[j]}]" for j in features for key in keys)]
+    header = ["basis", *["weight"] * one_output, *(f"{key}[{names[j]}]" for j in features for key in keys)]
     rows = [
         [
             str(i),
-            _estimate(own["weights"][:, i]),
+            *([_estimate(own["weights"][:, i])] if one_output else []),
             *(_estimate(own[key][:, i, j]) for j in features for key in keys),
         ]
         for i in range(min(m, _MAX_BASIS))
     ]
-    caption = f"{layout.name or 'f'}: {m} basis function(s) of {d} input(s); sigma is a variance."
+    caption = f"{name or 'f'}: {m} basis function(s) of {d} input(s); sigma is a variance."
     if m > _MAX_BASIS or d > _MAX_FEATURES:
         caption += f" Shown: the first {len(rows)}, along the {len(features)} input(s) of shortest lengthscale."
     lengthscales = [(str(names[j]), _estimate(lengthscale[:, j])) for j in features]

@@ -13,14 +13,14 @@ from pyro.infer import Trace_ELBO, TraceEnum_ELBO, config_enumerate
 from pyro.infer.autoguide import init_to_value
 
 from .._numpy.arguments import one_of, whole_number
-from .._pyro.randomness import spawn_seeds
+from .._pyro.randomness import seeded, spawn_seeds
 from .convergence import warn_not_converged
-from .draws import stack
+from .draws import completed, stack
 from .guides import GUIDES, StandardizedGuide
 from .isolation import forget_params, isolated
 from .minibatches import Minibatches
 from .mode import find_mode, initial_values
-from .progress import advance, progress_bar
+from .progress import Callback, Monitor, progress_bar
 from .result import Result
 from .target import Call, Target, Values
 
@@ -39,6 +39,7 @@ def run_svi(
     max_iter: int = MAX_ITER,
     learning_rate: float = 0.05,
     num_samples: int = 1000,
+    callback: Callback | None = None,
     random_state: Any = None,
     verbose: bool | None = None,
     **kwargs: Any,
@@ -58,7 +59,7 @@ def run_svi(
         max_iter: The limit on steps. Reaching it gives a ``ConvergenceWarning``.
         learning_rate: Adam's first learning rate.
         num_samples: The number of draws to keep.
-        random_state, verbose: As for ``run_map``.
+        callback, random_state, verbose: As for ``run_map``.
     """
     max_iter, num_samples = whole_number("max_iter", max_iter), whole_number("num_samples", num_samples)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
@@ -75,19 +76,26 @@ def run_svi(
                 # Everything is fixed or integrated out, so the draws are exact.
                 return Result("svi", target, {}, later_seed, shape=(1, num_samples), converged=True)
             if isinstance(kind, str):
-                built = StandardizedGuide(kind, target, mode.point, batch_size)
+                built = StandardizedGuide(kind, target, mode.point, batch_size, max_iter)
                 loss, draw = built.loss, built.draw
             else:
                 forget_params(kind)
                 start = init_to_value(values=target.values(mode.point))
                 own = kind(poutine.block(target.call, hide=target.discrete), init_loc_fn=start)
                 loss, draw = _own_guide(target, Call(own), batch_size)
-        losses, converged = _optimize(loss, learning_rate, max_iter, verbose)
+
+        def one_draw() -> Values:
+            with seeded(0):
+                return completed(target, {name: value[0] for name, value in draw(1).items()})
+
+        with progress_bar("SVI", None, verbose) as bar:
+            monitor = Monitor(bar, callback)
+            losses, converged = _optimize(loss, learning_rate, max_iter, lambda loss: monitor.step(loss, one_draw))
         draws = draw(num_samples)
         result = Result(
             "svi", target, draws, later_seed, shape=(1, num_samples), losses=losses, converged=converged
         )
-    if not converged:
+    if not (converged or monitor.stopped):
         warn_not_converged(f"SVI stopped at max_iter={max_iter} before its loss had settled. Raise max_iter.")
     return result
 
@@ -103,7 +111,7 @@ def _own_guide(
 
 
 def _optimize(
-    loss: Callable[[], Any], rate: float, max_iter: int, verbose: bool | None
+    loss: Callable[[], Any], rate: float, max_iter: int, on_step: Callable[[float], bool]
 ) -> tuple[list[float], bool]:
     with poutine.trace(param_only=True) as used, pyro.validation_enabled(False):
         loss()
@@ -118,15 +126,15 @@ def _optimize(
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99))
     losses: list[float] = []
     cuts = 0
-    with progress_bar("SVI", max_iter, verbose) as bar, pyro.validation_enabled(False):
+    with pyro.validation_enabled(False):
         while len(losses) < max_iter and cuts <= _RATE_CUTS:
             losses.append(_step(loss, optimizer, params))
-            advance(bar, losses[-1])
+            if on_step(losses[-1]):
+                break
             if len(losses) % _WINDOW == 0 and _has_settled(losses):
                 cuts += 1
                 for group in optimizer.param_groups:
                     group["lr"] /= 3
-        bar.total = bar.n
     return losses, cuts > _RATE_CUTS
 
 

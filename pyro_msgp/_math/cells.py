@@ -28,10 +28,8 @@ def cell_centers(X: Tensor, count: int, unit: Tensor, seed: int = 0) -> Tensor:
     # scikit-learn's clustering is slow to import.
     from sklearn.cluster import KMeans
 
-    origin = X.mean(0)
-    rows = X[some_rows(X, max(_MAX_ROWS, 10 * count), seed)]
-    if count_distinct(rows, count) < count:
-        rows = X
+    rows = X[some_rows(X, max(_MAX_ROWS, 10 * count), seed)].to(unit)
+    origin = rows.mean(0)
     # Rounding makes ties, which gridded inputs are full of, fall the same way in any units.
     scaled = ((rows - origin) / unit).cpu().numpy().round(9)
     distinct = np.unique(scaled, axis=0)
@@ -39,4 +37,4 @@ def cell_centers(X: Tensor, count: int, unit: Tensor, seed: int = 0) -> Tensor:
         centers = np.resize(distinct, (count, X.shape[1]))
     else:
         centers = KMeans(count, n_init=1, random_state=seed).fit(scaled).cluster_centers_.round(9)
-    return origin + unit * torch.from_numpy(centers[np.lexsort(centers.T[::-1])]).to(X)
+    return origin + unit * torch.from_numpy(centers[np.lexsort(centers.T[::-1])]).to(unit)

@@ -1,4 +1,4 @@
-"""The exact GP, whose fit to a few rows supplies starting values."""
+"""The exact GP's evidence."""
 
 import math
 from typing import Any
@@ -10,9 +10,13 @@ from torch.autograd.function import once_differentiable
 from .kernels import Kernel
 
 
-def exact_log_evidence(kernel: Kernel, X: Tensor, y: Tensor, noise_std: Tensor) -> Tensor:
-    """log N(y; 0, K + noise_std² I)."""
-    return _LogNormalDensity.apply(kernel(X) + torch.diag(noise_std.square().expand(len(X))), y)
+def exact_log_evidence(
+    kernel: Kernel, X: Tensor, y: Tensor, noise_std: Tensor, intercept_std: Tensor | None = None
+) -> Tensor:
+    """log N(y; 0, K + diag(noise_std²) + intercept_std²), summed over the columns of ``y`` if it has several."""
+    covariance = kernel(X) if intercept_std is None else kernel(X) + intercept_std.square()
+    covariance = covariance + torch.diag(noise_std.square().expand(len(X)))
+    return _LogNormalDensity.apply(covariance, y.reshape(len(X), -1))
 
 
 class _LogNormalDensity(torch.autograd.Function):
@@ -21,13 +25,16 @@ class _LogNormalDensity(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, covariance: Tensor, y: Tensor) -> Tensor:
         factor = torch.linalg.cholesky(covariance)
-        alpha = torch.cholesky_solve(y[:, None], factor)[:, 0]
+        alpha = torch.cholesky_solve(y, factor)
         ctx.save_for_backward(factor, alpha)
-        return -0.5 * (y @ alpha + len(y) * math.log(2 * math.pi)) - factor.diagonal().log().sum()
+        return (
+            -0.5 * ((y * alpha).sum() + y.numel() * math.log(2 * math.pi))
+            - y.shape[1] * factor.diagonal().log().sum()
+        )
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         factor, alpha = ctx.saved_tensors
-        difference = torch.cholesky_inverse(factor).addr_(alpha, alpha, alpha=-1)
+        difference = torch.cholesky_inverse(factor).addmm_(alpha, alpha.mT, beta=alpha.shape[1], alpha=-1)
         return difference.mul_(-0.5 * grads[0]), -grads[0] * alpha

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._numpy.arguments import one_of
-from .basis import Basis, Expansion
+from .basis import Basis, Expansion, as_centers, broadcast
 from .kernels import Kernel, log_peak
 from .pairs import find_pair
 from .tensors import as_float
@@ -23,8 +23,7 @@ class GaussianBasis(Basis):
     """
 
     def __init__(self, centers: Any, sigma: Any, scale: str = "area") -> None:
-        centers = _as_centers(centers)
-        self.centers, self.sigma = _broadcast(centers, as_float(sigma, "sigma").to(centers), "sigma")
+        super().__init__(centers, sigma)
         self.scale = one_of("scale", scale, ("area", "height"))
 
     @classmethod
@@ -33,24 +32,19 @@ class GaussianBasis(Basis):
 
         Zero gives the kernel's own width. For the Gaussian kernel, sigma = lengthscale² (1 + e^log_width) / 2.
         """
-        centers = _as_centers(centers)
-        centers, log_width = _broadcast(centers, as_float(log_width, "log_width").to(centers), "log_width")
+        centers = as_centers(centers)
+        centers, log_width = broadcast(centers, as_float(log_width, "log_width").to(centers), "log_width")
         kernel._check_features(centers.shape[-1])
-        return cls(centers, find_pair(type(kernel), cls).sigma(kernel, log_width), scale)
-
-    def __call__(self, x: Any) -> Tensor:
-        """The values (..., n, m) at the rows of ``x`` (..., n, d)."""
-        x = as_float(x, "x")
-        if x.ndim < 2 or x.shape[-1] != self.centers.shape[-1]:
-            raise ValueError(f"x must have shape (..., n, {self.centers.shape[-1]}); got {tuple(x.shape)}.")
-        coefficients, terms = self._expansion()
-        return (coefficients @ terms(x.to(coefficients))).exp().mT.to(self.centers)
+        return cls(centers, find_pair(type(kernel), cls).widths(kernel, log_width), scale)
 
     def __repr__(self) -> str:
         return f"GaussianBasis(centers and sigma of shape {tuple(self.centers.shape)}, scale={self.scale!r})"
 
     def _log_height(self) -> Tensor | float:
         return log_peak(self.sigma) if self.scale == "area" else 0.0
+
+    def _gaussian_precision(self) -> Tensor:
+        return 1 / self.sigma
 
     def _expansion(self) -> Expansion:
         # Expanding (x − v)² cancels badly far from the origin and in float32, so avoid both.
@@ -62,30 +56,7 @@ class GaussianBasis(Basis):
         constant = (slope * offset).sum(-1) + self._log_height()
 
         def terms(x: Tensor) -> Tensor:
-            x = (x - origin).mT
-            return torch.cat([x * x, -2 * x, torch.ones_like(x[..., :1, :])], -2)
+            x = (x - origin).mT.contiguous()
+            return torch.cat([x * x, x, torch.ones_like(x[..., :1, :])], -2)
 
-        return Expansion(torch.cat([curvature, slope, constant[..., None]], -1), terms)
-
-
-def _as_centers(centers: Any) -> Tensor:
-    centers = as_float(centers, "centers")
-    if centers.ndim < 2 or 0 in centers.shape[-2:]:
-        raise ValueError(f"centers must have shape (..., m, d); got {tuple(centers.shape)}.")
-    return centers
-
-
-def _broadcast(centers: Tensor, widths: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    if centers.shape == widths.shape:
-        return centers, widths
-    mismatch = ValueError(
-        f"{name} of shape {tuple(widths.shape)} does not fit centers of shape {tuple(centers.shape)}."
-    )
-    try:
-        shape = torch.broadcast_shapes(centers.shape, widths.shape)
-    except RuntimeError:
-        raise mismatch from None
-    # Widths (m,) against centers (m, 1) would otherwise invent m dimensions.
-    if shape[-2:] != centers.shape[-2:]:
-        raise mismatch
-    return centers.expand(shape), widths.expand(shape)
+        return Expansion(torch.cat([curvature, -2 * slope, constant[..., None]], -1), terms)

@@ -1,14 +1,27 @@
 """Gaussian basis functions under the Gaussian kernel."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .energies import diagonal_energy
 from .gaussian_basis import GaussianBasis
-from .kernels import GaussianKernel
-from .pairs import InnerProducts, Pair, add_pair
+from .kernels import LOG_FLOOR, GaussianKernel, Kernel
+from .pairs import InnerProducts, Pair
 
 
-class GaussianPair(Pair):
+class GaussianBasisPair(Pair):
+    """Axis-aligned Gaussians under some kernel."""
+
+    basis_type = GaussianBasis
+
+    def basis(self, kernel: Kernel, centers: Tensor, widths: Tensor) -> GaussianBasis:
+        return GaussianBasis(centers, widths, scale="height")
+
+
+class GaussianPair(GaussianBasisPair):
     """⟨uᵢ, uⱼ⟩ = g(vᵢ, vⱼ, σᵢ + σⱼ − σ) / c, computed without the normal densities, which overflow.
 
     Measure inputs in lengthscales and let wᵢ = σᵢ/σ and tᵢ = 2wᵢ − 1. With products over dimensions,
@@ -20,42 +33,27 @@ class GaussianPair(Pair):
     min_ratio = 0.5
 
     def inner_products(self, kernel: GaussianKernel, basis: GaussianBasis) -> InnerProducts:
-        centers = basis.centers
-        lengthscale = kernel.lengthscale.to(centers)[..., None, :]
-        t = 2 * basis.sigma / lengthscale.square() - 1
-        valid = t > 0
-        t = torch.where(valid, t, 1.0)
-
-        v = (centers - centers.detach()[..., :1, :]) / lengthscale
-        total = t[..., :, None, :] + t[..., None, :, :]
-        distance = (v[..., :, None, :] - v[..., None, :, :]).square() / total
-        energy = distance.add(total.log(), alpha=0.5).sum(-1)
-        # Normalizing by the computed diagonal makes it exactly 1.
-        own = 0.5 * energy.diagonal(dim1=-2, dim2=-1)
-        correlation = (own[..., :, None] + own[..., None, :] - energy).exp()
-
-        log_volume = (0.5**0.5 * (t + 1)).log().sum(-1) - kernel.variance.to(centers).log()[..., None]
-        log_norm = 0.5 * log_volume - own + basis._log_height()
-        return InnerProducts(correlation, log_norm, valid.all(-1).all(-1))
-
-    def check(self, kernel: GaussianKernel, basis: GaussianBasis) -> None:
-        if not (basis.centers.isfinite().all() and basis.sigma.isfinite().all()):
-            raise ValueError("The basis has a center or a width that is NaN or infinite.")
-        bound = self.min_ratio * self.kernel_sigma(kernel, basis.sigma)
-        sigma, bound = torch.broadcast_tensors(basis.sigma, bound)
-        narrow = (sigma <= bound).nonzero()
-        if len(narrow):
-            index = tuple(narrow[0].tolist())
-            raise ValueError(
-                f"Basis function {index[-2]} has sigma = {sigma[index].item():.6g} in dimension {index[-1]}, "
-                f"which is not above half the kernel's width, lengthscale²/2 = {bound[index].item():.6g}. "
-                "So narrow a Gaussian has infinite norm under this kernel, and so prior density zero. "
-                "Widen it (sigma is a variance), shorten the lengthscale, or use "
-                "GaussianBasis.from_unconstrained."
-            )
-
-    def basis(self, centers: Tensor, sigma: Tensor) -> GaussianBasis:
-        return GaussianBasis(centers, sigma, scale="height")
+        v, ratio = in_lengthscales(kernel, basis)
+        valid = ratio > 0.5
+        ratio = torch.where(valid, ratio, 1.0)
+        energy = diagonal_energy(v, 2 * ratio - 1)
+        return from_energy(kernel, basis, energy, ratio.log().sum(-1), valid.all(-1).all(-1))
 
 
-add_pair(GaussianKernel, GaussianBasis, GaussianPair())
+def in_lengthscales(kernel: Kernel, basis: Any) -> tuple[Tensor, Tensor]:
+    """The centers, from the first of them, and σᵢ/σ."""
+    lengthscale = kernel.lengthscale.to(basis.centers)[..., None, :]
+    return (basis.centers - basis.centers.detach()[..., :1, :]) / lengthscale, basis.sigma / lengthscale.square()
+
+
+def from_energy(kernel: Kernel, basis: Any, energy: Tensor, log_size: Tensor, permitted: Tensor) -> InnerProducts:
+    """``log_size`` (..., m) is log ∏ wᵢ, or the log determinant of a covariance measured in lengthscales."""
+    # Normalizing by the computed diagonal makes it exactly 1.
+    own = 0.5 * energy.diagonal(dim1=-2, dim2=-1)
+    correlation = (own[..., :, None] + own[..., None, :] - energy).clamp(min=_floor(energy)).exp()
+    constant = 0.5 * math.log(2) * basis.centers.shape[-1] - kernel.variance.to(energy).log()[..., None]
+    return InnerProducts(correlation, 0.5 * (log_size + constant) - own + basis._log_height(), permitted)
+
+
+def _floor(like: Tensor) -> float:
+    return LOG_FLOOR if like.dtype == torch.float64 else -math.inf

@@ -1,5 +1,6 @@
 """The fast path: sums of products of basis values, taken over chunks of rows."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,59 +9,61 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .basis import Expansion
-from .span import LOG_FLOOR
+from .kernels import LOG_FLOOR
+from .rows import Rows
+
+KEPT_VALUES = 2**23
+"""Up to this many basis values (n·m) are kept for the backward pass. More are computed again."""
 
 
-def row_chunks(X: Tensor, width: int) -> list[slice]:
-    """Slices of the rows, sized so that ``width`` numbers a row stay in a CPU's cache or keep a GPU busy."""
-    size = max(256, (2**18 if X.device.type == "cpu" else 2**25) // width)
-    return [slice(start, start + size) for start in range(0, len(X), size)]
+def moments(expansion: Expansion, rows: Rows, offset: Tensor) -> Tensor:
+    """AAᵀ, where A stacks the basis values (m, n) on a row of ones and on y − ``offset``.
 
-
-def moments(expansion: Expansion, X: Tensor, extra: Tensor) -> Tensor:
-    """AAᵀ, where A stacks the basis values (m, n) on the rows ``extra`` (k, n).
-
-    Neither pass holds more than one chunk of A. There are no batch dimensions, no gradient for ``X``,
-    and no second derivatives.
+    There are no batch dimensions, only the coefficients get a gradient, and there are no second derivatives.
     """
-    return _Moments.apply(expansion.coefficients, extra, X, expansion.terms)
+    return _Moments.apply(expansion.coefficients, expansion.terms, rows, offset)
 
 
 def _blocks(
-    coefficients: Tensor, extra: Tensor, X: Tensor, terms: Callable[[Tensor], Tensor]
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each chunk's rows, its terms, and its columns of A."""
+    coefficients: Tensor, terms: Callable[[Tensor], Tensor], rows: Rows, offset: Tensor
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each chunk's terms, and its columns of A."""
     m = len(coefficients)
-    for rows in row_chunks(X, m):
-        chunk_terms = terms(X[rows])
-        block = X.new_empty(m + len(extra), chunk_terms.shape[1])
-        torch.mm(coefficients, chunk_terms, out=block[:m]).clamp_(min=LOG_FLOOR).exp_()
-        block[m:] = extra[:, rows]
-        yield rows, chunk_terms, block
+    # Powers of 2 are the quicker ones.
+    coefficients = coefficients / math.log(2)
+    for chunk in rows.chunks(m, coefficients.device):
+        chunk_terms = terms(chunk.X)
+        block = coefficients.new_empty(m + 2, len(chunk))
+        torch.mm(coefficients, chunk_terms, out=block[:m]).clamp_(min=LOG_FLOOR / math.log(2)).exp2_()
+        block[m] = 1
+        torch.sub(chunk.y, offset, out=block[m + 1])
+        yield chunk_terms, block
 
 
 class _Moments(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, coefficients: Tensor, extra: Tensor, X: Tensor, terms: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        ctx.save_for_backward(coefficients, extra, X)
-        ctx.terms = terms
-        size = len(coefficients) + len(extra)
-        total = X.new_zeros(size, size)
-        for _, _, block in _blocks(coefficients, extra, X, terms):
-            total.addmm_(block, block.mT)
-        return total
+    def forward(ctx: Any, coefficients: Tensor, *data: Any) -> Tensor:
+        ctx.save_for_backward(coefficients)
+        m, n = len(coefficients), len(data[1])
+        ctx.data, ctx.kept = data, [] if ctx.needs_input_grad[0] and n * m <= KEPT_VALUES else None
+        total = coefficients.new_zeros(m + 2, m + 2)
+        # Torch has no symmetric product, so take the upper triangle in strips.
+        height = 4 * math.ceil((m + 2) / (4 * min(6, max(1, round(m / 50)))))
+        for pieces in _blocks(coefficients, *data):
+            block = pieces[1]
+            for top in range(0, m + 2, height):
+                total[top : top + height, top:].addmm_(block[top : top + height], block[top:].mT)
+            if ctx.kept is not None:
+                ctx.kept.append(pieces)
+        return total.triu() + total.triu(1).mT
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        coefficients, extra, X = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        (coefficients,) = ctx.saved_tensors
         m = len(coefficients)
-        symmetric = grads[0] + grads[0].mT
-        grad_coefficients, grad_extra = torch.zeros_like(coefficients), torch.empty_like(extra)
-        for rows, chunk_terms, block in _blocks(coefficients, extra, X, ctx.terms):
-            grad_block = symmetric @ block
-            grad_coefficients.addmm_(grad_block[:m].mul_(block[:m]), chunk_terms.mT)
-            grad_extra[:, rows] = grad_block[m:]
-        return grad_coefficients, grad_extra, None, None
+        symmetric = (grads[0] + grads[0].mT)[:m]
+        gradient = coefficients.new_zeros(coefficients.shape[1], m)
+        for terms, block in ctx.kept or _blocks(coefficients, *ctx.data):
+            gradient.addmm_(terms, (symmetric @ block).mul_(block[:m]).mT)
+        return gradient.mT, None, None, None

@@ -13,24 +13,26 @@ of the whitened weights, and the last diagonal entry is √(1 + yᵀ(Q + Λ)⁻�
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .moments import moments, row_chunks
+from .moments import moments
+from .rows import Rows
 from .span import Span, solve_transposed
 
 OBJECTIVES = ("evidence", "fitc", "vfe", "tight")
 
 _FEW_VALUES = 2**16
 """Up to this many basis values (n·m), summing first saves nothing."""
-_MANY_VALUES = 2**24
-"""Beyond this many, chunks are computed again in the backward pass rather than kept."""
+_MANY_VALUES = 2**21
+"""Autograd holds the work behind at most this many. The rest is done again in the backward pass."""
 _ROUNDING_LIMIT = 1e-3
-"""The estimated rounding error, in nats, at which summing before whitening is given up."""
+"""The estimated rounding error, in nats for up to 10,000 rows, at which summing before whitening is given up."""
 
 
 @dataclass(frozen=True)
@@ -44,97 +46,111 @@ class Collapsed:
 
     def posterior(self) -> tuple[Tensor, Tensor]:
         """The mean and the precision's Cholesky factor, of the weights and then the intercept, if any."""
-        prior = self.span.precision_tril
-        m = prior.shape[-1]
-        tril = prior @ self.factor[..., :m, :-1]
-        if self.intercept_std is not None:
-            tril = torch.cat([tril, self.factor[..., m:-1, :-1] / self.intercept_std], -2)
+        tril = prior_tril(self.span, self.intercept_std) @ self.factor[..., :-1, :-1]
         return solve_transposed(tril, self.factor[..., -1, :-1]), tril
 
 
+def prior_tril(span: Span, intercept_std: Tensor | None) -> Tensor:
+    """The Cholesky factor of the prior precision, of the weights and then the intercept, if any."""
+    if intercept_std is None:
+        return span.precision_tril
+    tril = torch.nn.functional.pad(span.precision_tril, (0, 1, 0, 1))
+    return tril + torch.diag(torch.cat([tril.new_zeros(tril.shape[-1] - 1), 1 / intercept_std[None]]))
+
+
 def collapse(
-    span: Span, X: Tensor, y: Tensor, noise_std: Tensor, objective: str, intercept_std: Tensor | None = None
+    span: Span, rows: Rows, noise_std: Tensor, objective: str, offset: Tensor, intercept_std: Tensor | None = None
 ) -> Collapsed:
-    """Integrate out the weights, and an intercept ~ N(0, intercept_std²) if that scalar is given.
+    """Integrate out the weights, and an intercept ~ N(offset, intercept_std²) if that scalar is given.
 
-    ``X`` is (n, d), ``y`` is (..., n) and ``noise_std`` is (...).
+    ``noise_std`` and ``offset`` are (...).
     """
-    noise_variance = noise_std.square()[..., None]
-    extra = y[..., None, :] if intercept_std is None else torch.stack([intercept_std.expand(y.shape), y], -2)
-    sums = _sum_then_whiten(span, X, extra, noise_variance, objective)
-    if sums is None:
-        sums = _whiten_then_sum(span, X, extra, noise_variance, objective)
-    products, cost = sums
-
-    identity = torch.eye(products.shape[-1], dtype=X.dtype, device=X.device)
+    given = span, rows, noise_std.square()[..., None], objective, offset, intercept_std
+    products, cost = _sum_then_whiten(*given) or _whiten_then_sum(*given)
+    identity = torch.eye(products.shape[-1], dtype=products.dtype, device=products.device)
     factor = torch.linalg.cholesky(products + identity)
     diagonal = factor.diagonal(dim1=-2, dim2=-1)
-    constant = 0.5 * (1 - len(X) * math.log(2 * math.pi))
+    constant = 0.5 * (1 - rows.count * math.log(2 * math.pi))
     log_objective = constant - diagonal[..., :-1].log().sum(-1) - 0.5 * (diagonal[..., -1].square() + cost)
     return Collapsed(log_objective, span, factor, intercept_std)
 
 
-def penalty(objective: str, residual_variance: Tensor, noise_variance: Tensor) -> Tensor:
+def penalty(objective: str, residual_variance: Tensor, noise_variance: Tensor | float) -> Tensor:
     """Twice what ``vfe`` or ``tight`` subtracts from the evidence, for each row."""
     ratio = residual_variance / noise_variance
     return ratio.log1p() if objective == "tight" else ratio
 
 
 def _whiten_then_sum(
-    span: Span, X: Tensor, extra: Tensor, noise_variance: Tensor, objective: str
+    span: Span, rows: Rows, noise_variance: Tensor, objective: str, offset: Tensor, intercept_std: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """AΛ⁻¹Aᵀ, and log|Λ| plus the penalty: the accurate way, for any objective, basis and batch shape."""
 
-    def chunk_sums(rows: slice) -> tuple[Tensor, Tensor]:
-        features = span.features(X[rows])
-        block = _stack(features, extra[..., rows])
+    def chunk_sums(chunk: Rows) -> tuple[Tensor, Tensor]:
+        features, y = span.features(chunk.X), chunk.y - offset[..., None]
+        extra = y[..., None, :] if intercept_std is None else torch.stack([intercept_std.expand(y.shape), y], -2)
+        block = _stack(features, extra)
+        variance = noise_variance if chunk.known_std is None else noise_variance + chunk.known_std.square()
         if objective == "fitc":
-            variance = noise_variance + span.residual_variance(X[rows], features)
-            return (block / variance[..., None, :]) @ block.mT, variance.log().sum(-1)
-        cost = block.shape[-1] * noise_variance[..., 0].log()
-        if objective != "evidence":
-            cost = cost + penalty(objective, span.residual_variance(X[rows], features), noise_variance).sum(-1)
-        return block @ block.mT / noise_variance[..., None], cost
+            variance = variance + span.residual_variance(chunk.X, features)
+        if variance.shape[-1] == 1:
+            products, cost = block @ block.mT / variance[..., None], len(chunk) * variance[..., 0].log()
+        else:
+            products, cost = (block / variance[..., None, :]) @ block.mT, variance.log().sum(-1)
+        if objective in ("vfe", "tight"):
+            cost = cost + penalty(objective, span.residual_variance(chunk.X, features), variance).sum(-1)
+        return products, cost
 
-    # Fill the span's caches now: a chunk must do the same work when it is computed again.
+    def group_sums(start: int) -> tuple[Tensor, Tensor]:
+        return _add_up(map(chunk_sums, rows[start : start + size].chunks(m, offset.device)))
+
+    # Fill the span's caches now: a group must do the same work when it is computed again.
     m, _ = span.precision_tril.shape[-1], span.expansion
-    recompute = len(X) * m > _MANY_VALUES and torch.is_grad_enabled()
-    run = partial(checkpoint, chunk_sums, use_reentrant=False) if recompute else chunk_sums
-    first, *others = row_chunks(X, m)
-    products, cost = run(first)
-    for rows in others:
-        more_products, more_cost = run(rows)
-        products, cost = products + more_products, cost + more_cost
-    return products, cost
+    size = max(256, _MANY_VALUES // m)
+    recompute = len(rows) > 2 * size and torch.is_grad_enabled()
+    run = (
+        partial(checkpoint, group_sums, use_reentrant=False, preserve_rng_state=False) if recompute else group_sums
+    )
+    products, cost = _add_up(map(run, range(0, len(rows), size)))
+    return rows.team.total(products), rows.team.total(cost)
 
 
 def _sum_then_whiten(
-    span: Span, X: Tensor, extra: Tensor, noise_variance: Tensor, objective: str
+    span: Span, rows: Rows, noise_variance: Tensor, objective: str, offset: Tensor, intercept_std: Tensor | None
 ) -> tuple[Tensor, Tensor] | None:
     """The same sums from ΦΦᵀ and Φy alone, or None where that is impossible or would lose digits."""
-    tril, n = span.precision_tril, len(X)
+    tril, n = span.precision_tril, rows.count
     m = tril.shape[-1]
-    batched = tril.ndim > 2 or extra.ndim > 2 or noise_variance.ndim > 1
-    if objective not in ("evidence", "vfe") or n * m <= _FEW_VALUES or batched or X.requires_grad:
+    if objective not in ("evidence", "vfe") or rows.known_std is not None or n * m <= _FEW_VALUES:
         return None
-    if span.expansion is None:
+    if not span.kernel._is_stationary:
+        return None
+    batched = tril.ndim > 2 or offset.ndim > 0 or noise_variance.ndim > 1
+    if batched or rows.X.requires_grad or rows.y.requires_grad or span.expansion is None:
         return None
 
-    raw = moments(span.expansion, X, extra)
-    identity = torch.eye(len(raw), dtype=X.dtype, device=X.device)
-    whitener = torch.linalg.solve_triangular(torch.block_diag(tril, identity[m:, m:]), identity, upper=False)
+    raw = rows.team.total(moments(span.expansion, rows, offset.detach()))
+    identity = torch.eye(m, dtype=tril.dtype, device=tril.device)
+    one, zero = identity[0, 0], offset - offset.detach()
+    # These take [1, y − offset] to the intercept's feature, and to the same difference with its gradient.
+    last = torch.stack([-zero, one] if intercept_std is None else [intercept_std, zero, -zero, one]).view(-1, 2)
+    whitener = torch.block_diag(torch.linalg.solve_triangular(tril, identity, upper=False), last)
     # Whitening multiplies the rounding error of ΦΦᵀ by the condition number of G.
     with torch.no_grad():
-        rounding = torch.finfo(X.dtype).eps * (whitener.square() @ raw.diagonal()).sum() / noise_variance
-    if rounding > _ROUNDING_LIMIT:
+        rounding = torch.finfo(raw.dtype).eps * (whitener.square() @ raw.diagonal()).sum() / noise_variance
+    if rounding > _ROUNDING_LIMIT * max(1, n / 10_000):
         return None
 
     products = whitener @ raw @ whitener.mT
     cost = n * noise_variance[0].log()
     if objective == "vfe":
-        total_residual = span.kernel._diagonal(X).expand(n).sum() - products.diagonal()[:m].sum()
+        total_residual = n * span.kernel.variance - products.diagonal()[:m].sum()
         cost = cost + penalty(objective, total_residual, noise_variance[0])
     return products / noise_variance, cost
+
+
+def _add_up(parts: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    return reduce(lambda total, part: (total[0] + part[0], total[1] + part[1]), parts)
 
 
 def _stack(top: Tensor, bottom: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 from .basis import Basis
 from .kernels import Kernel
+
+GUIDE = "docs/extending.md"
 
 
 class InnerProducts(NamedTuple):
@@ -25,63 +29,128 @@ class InnerProducts(NamedTuple):
 class Pair(ABC):
     """The RKHS inner products and the permitted widths of one kind of basis under one kind of kernel.
 
-    The concrete methods serve bases with a width in each dimension, permitted above ``min_ratio``.
+    The concrete methods serve bases whose widths are ``sigma`` (m, d), permitted above ``min_ratio``.
     """
 
+    basis_type: type[Basis]
     min_ratio: float = 0.0
     """Widths must exceed ``min_ratio`` · lengthscale²."""
+    has_widths = True
+    """If not, ``sigma`` is always lengthscale²."""
+    is_numerical = False
+    """Whether ``check`` can fail for widths that ``widths`` gave, as when a sum has not converged."""
+    width_key = "sigma"
+    """The entry of ``report`` that holds the widths in full."""
 
     @abstractmethod
     def inner_products(self, kernel: Any, basis: Any) -> InnerProducts: ...
 
-    @abstractmethod
     def check(self, kernel: Any, basis: Any) -> None:
         """Raise a ``ValueError`` that says why, if a basis function lies outside the RKHS."""
+        require_finite(basis.centers, basis.sigma)
+        sigma, bound = torch.broadcast_tensors(
+            basis.sigma, self.min_ratio * self.kernel_sigma(kernel, basis.sigma)
+        )
+        narrow = (sigma <= bound).nonzero()
+        if len(narrow):
+            index = tuple(narrow[0].tolist())
+            limit = "half the kernel's width, lengthscale²/2" if self.min_ratio == 0.5 else "the least permitted"
+            raise ValueError(
+                f"Basis function {index[-2]} has sigma = {sigma[index].item():.6g} in dimension {index[-1]}, "
+                f"which is not above {limit} = {bound[index].item():.6g}. "
+                "So narrow a function has infinite norm under this kernel, and so prior density zero. "
+                "Widen it (sigma is a variance), shorten the lengthscale, or use "
+                "GaussianBasis.from_unconstrained."
+            )
 
-    @abstractmethod
-    def basis(self, centers: Tensor, sigma: Tensor) -> Basis:
+    def check_features(self, n_features: int) -> None:  # noqa: B027
+        """Raise a ``ValueError`` if there are too many."""
+
+    def basis(self, kernel: Any, centers: Tensor, widths: Tensor) -> Basis:
         """The basis functions with these parameters and a peak of 1."""
+        return self.basis_type(centers, widths)
 
-    def width_shape(self, n_basis: int, n_features: int) -> tuple[int, ...]:
+    @property
+    def aligned(self) -> "Pair":
+        """The pair for the same functions when their widths are ``sigma`` alone."""
+        return self
+
+    def for_inputs(self, lengthscales: Tensor) -> "Pair":
+        """The pair to use for inputs with these lengthscales (d,), in their own standard deviations."""
+        return self
+
+    def gram_terms(self, n_basis: int, n_features: int) -> int:
+        """The size of the largest array behind the inner products."""
+        return n_basis**2 * n_features
+
+    def width_shape(self, n_basis: int, n_features: int) -> tuple[int, int]:
         """The shape of ``log_width``."""
         return (n_basis, n_features)
 
-    def sigma(self, kernel: Kernel, log_width: Tensor) -> Tensor:
+    def widths(self, kernel: Kernel, log_width: Tensor) -> Tensor:
         """Permitted widths from any real numbers. Zero gives the kernel's own width."""
         # Beyond this range the width would round onto its bound, or overflow.
         limit = -math.log(16 * torch.finfo(log_width.dtype).eps)
         excess = log_width.clamp(-limit, 2 * limit).exp()
         return self.kernel_sigma(kernel, log_width) * (self.min_ratio + (1 - self.min_ratio) * excess)
 
-    def log_width(self, kernel: Kernel, sigma: Tensor) -> Tensor:
-        """The inverse of ``sigma``."""
-        return ((sigma / self.kernel_sigma(kernel, sigma) - self.min_ratio) / (1 - self.min_ratio)).log()
+    def log_width(self, kernel: Kernel, widths: Tensor) -> Tensor:
+        """The inverse of ``widths``. It is NaN for those that are not permitted."""
+        return ((widths / self.kernel_sigma(kernel, widths) - self.min_ratio) / (1 - self.min_ratio)).log()
+
+    def from_sigma(self, sigma: Tensor) -> Tensor:
+        """This pair's widths, from its own or from those of ``aligned``, without batch dimensions."""
+        return sigma if sigma.ndim == 2 else sigma.diagonal(dim1=-2, dim2=-1)
 
     def kernel_sigma(self, kernel: Kernel, like: Tensor) -> Tensor:
         """lengthscale², shaped (..., 1, d) to broadcast against widths."""
         return kernel.lengthscale.to(like).square()[..., None, :]
 
-    def report(self, kernel: Kernel, sigma: Tensor) -> dict[str, Tensor]:
-        """The quantities (..., m, d) that describe the widths to the user."""
-        return {"sigma": sigma, "sigma_ratio": sigma / self.kernel_sigma(kernel, sigma)}
+    def report(self, kernel: Kernel, widths: Tensor) -> dict[str, Tensor]:
+        """The quantities, (..., m, d) or longer, that describe the widths to the user."""
+        return {"sigma": widths, "sigma_ratio": widths / self.kernel_sigma(kernel, widths)}
 
 
 _PAIRS: dict[tuple[type, type], Pair] = {}
 
 
-def add_pair(kernel_type: type[Kernel], basis_type: type[Basis], pair: Pair) -> None:
-    _PAIRS[kernel_type, basis_type] = pair
+def add_pair(kernel_type: type[Kernel], pair: Pair) -> None:
+    _PAIRS[kernel_type, pair.basis_type] = pair
+
+
+def known_pairs() -> dict[tuple[type, type], Pair]:
+    # The catalog imports this module, and adds the built-in pairs.
+    import_module(".catalog", __package__)
+    return _PAIRS
 
 
 def find_pair(kernel_type: type, basis_type: type) -> Pair:
+    pairs = known_pairs()
     # Exact types only: a subclass may change the formula, and would then inherit wrong inner products.
-    if (kernel_type, basis_type) not in _PAIRS:
-        known = ", ".join(f"({kernel.__name__}, {basis.__name__})" for kernel, basis in _PAIRS)
+    keys = (kernel_type, basis_type), (Kernel, basis_type), (kernel_type, Basis)
+    pair = next((pairs[key] for key in keys if key in pairs), None)
+    if pair is not None and pair.basis_type is Basis:
+        pair = replace(pair, basis_type=basis_type)  # type: ignore[type-var]
+    if pair is None and (refusal := getattr(kernel_type, "_refusal", None)):
+        raise ValueError(refusal)
+    if pair is None:
+        names = {f"({kernel.__name__}, {basis.__name__})": None for kernel, basis in pairs if kernel is not Kernel}
         raise TypeError(
-            f"No inner product is known for ({kernel_type.__name__}, {basis_type.__name__}). "
-            f"The supported (kernel, basis) pairs are: {known}."
+            f"No inner product is known for ({kernel_type.__name__}, {basis_type.__name__}). The supported "
+            f"(kernel, basis) pairs are: {', '.join(names)}. To add one, see register_pair and {GUIDE}."
         )
-    return _PAIRS[kernel_type, basis_type]
+    return pair
+
+
+def registered_type(name: str) -> type:
+    """The kernel or basis class of this name that was registered last."""
+    kinds = {kind.__name__: kind for both in known_pairs() for kind in both}
+    if name not in kinds:
+        raise ValueError(
+            f"This model uses {name}, which is not registered. First run the code that defines it and calls "
+            f"register_pair; see {GUIDE}."
+        )
+    return kinds[name]
 
 
 def inner_products(kernel: Kernel, basis: Basis, *, validate: bool) -> InnerProducts:
@@ -93,14 +162,31 @@ def inner_products(kernel: Kernel, basis: Basis, *, validate: bool) -> InnerProd
     return pair.inner_products(kernel, basis)
 
 
-def gram(kernel: Kernel, basis: Basis) -> Tensor:
-    """The inner products G[i,j] = ⟨uᵢ, uⱼ⟩ in the kernel's RKHS, of shape (..., m, m).
+def from_gram(gram: Tensor) -> InnerProducts:
+    """A Gram matrix that is not finite, or has a diagonal entry that is not positive, is not permitted."""
+    permitted = gram.isfinite().all(-1).all(-1) & (gram.diagonal(dim1=-2, dim2=-1) > 0).all(-1)
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    gram = torch.where(permitted[..., None, None], gram, identity)
+    norm = gram.diagonal(dim1=-2, dim2=-1).sqrt()
+    return InnerProducts(gram / (norm[..., :, None] * norm[..., None, :]), norm.log(), permitted)
 
-    For Gaussians of unit area, G = U_Ψ / c with U_Ψ[i,j] = g(vᵢ, vⱼ, σᵢ + σⱼ − σ). It is the precision
-    matrix of the weights. A width that the kernel does not permit raises a ``ValueError``.
-    """
-    correlation, log_norm, _ = inner_products(kernel, basis, validate=True)
-    return correlation * (log_norm[..., :, None] + log_norm[..., None, :]).exp()
+
+def product_over_dimensions(
+    grams: Tensor, kernel: Kernel, permitted: Tensor, log_height: Tensor | float = 0.0
+) -> InnerProducts:
+    """From each dimension's Gram matrix (..., d, m, m), for unit heights and a kernel of unit variance."""
+    correlation, log_norm, finite = from_gram(grams)
+    log_norm = log_norm.sum(-2) - 0.5 * kernel.variance.to(grams).log()[..., None] + log_height
+    return InnerProducts(math.prod(correlation.unbind(-3)), log_norm, permitted & finite.all(-1))  # type: ignore
+
+
+def as_gram(products: InnerProducts) -> Tensor:
+    return products.correlation * (products.log_norm[..., :, None] + products.log_norm[..., None, :]).exp()
+
+
+def require_finite(*parameters: Tensor) -> None:
+    if not all(values.isfinite().all() for values in parameters):
+        raise ValueError("The basis has a center or a width that is NaN or infinite.")
 
 
 def correlation_factor(correlation: Tensor, jitter: float) -> Tensor:

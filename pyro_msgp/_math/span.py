@@ -6,17 +6,15 @@ import torch
 from torch import Tensor
 
 from .basis import Basis, Expansion
-from .kernels import Kernel
+from .kernels import LOG_FLOOR, Kernel
 from .pairs import correlation_factor, inner_products
+from .rows import row_chunks
 
 JITTER = 1e-8
 """Added to the unit diagonal of the Gram matrix, so that coinciding basis functions do no harm.
 
 It is constant because an adaptive one would make the density jump.
 """
-
-LOG_FLOOR = -200.0
-"""Log basis values are raised to this. Products of smaller ones would be denormal, which is slow."""
 
 
 class Span:
@@ -32,8 +30,11 @@ class Span:
     @cached_property
     def precision_tril(self) -> Tensor:
         """R, of shape (..., m, m)."""
-        correlation, log_norm, _ = inner_products(self.kernel, self.basis, validate=False)
-        return log_norm.exp()[..., None] * correlation_factor(correlation, JITTER)
+        correlation, log_norm, permitted = inner_products(self.kernel, self.basis, validate=False)
+        # A basis outside the RKHS fails the factorization, as inference expects of an impossible point.
+        return log_norm.exp()[..., None] * correlation_factor(
+            correlation * (2 * permitted[..., None, None] - 1), JITTER
+        )
 
     @cached_property
     def expansion(self) -> Expansion | None:
@@ -47,7 +48,12 @@ class Span:
 
     def evaluate(self, weights: Tensor, X: Tensor) -> Tensor:
         """f at the rows of ``X``, (..., n)."""
-        return (weights[..., None, :] @ self.values(X))[..., 0, :]
+        return self.evaluate_outputs(weights[..., None, :], X)[..., 0, :]
+
+    def evaluate_outputs(self, weights: Tensor, X: Tensor) -> Tensor:
+        """Several functions with weights (..., k, m) at the rows of ``X``, (..., k, n)."""
+        parts = [weights @ self.values(X[rows]) for rows in row_chunks(len(X), weights.shape[-1], X.device)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def features(self, X: Tensor) -> Tensor:
         """Ψ = R⁻¹u(X), of shape (..., m, n). The covariance of f is Q = ΨᵀΨ."""
@@ -57,7 +63,13 @@ class Span:
         return torch.linalg.solve_triangular(self.precision_tril, values, upper=False)
 
     def unwhiten(self, white: Tensor) -> Tensor:
-        return solve_transposed(self.precision_tril, white)
+        """The weights (..., k, m) of several functions."""
+        return torch.linalg.solve_triangular(self.precision_tril, white, upper=False, left=False)
+
+    def residuals(self, X: Tensor) -> Tensor:
+        """``residual_variance``, a chunk at a time."""
+        chunks = (X[rows] for rows in row_chunks(len(X), self.precision_tril.shape[-1], X.device))
+        return torch.cat([self.residual_variance(chunk, self.features(chunk)) for chunk in chunks], -1)
 
     def residual_variance(self, X: Tensor, features: Tensor) -> Tensor:
         """r = diag(K − Q), the part of the GP's variance that the basis cannot express, (..., n)."""

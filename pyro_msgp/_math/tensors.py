@@ -29,7 +29,7 @@ def as_rows(
     if rows.ndim != 2 or rows.shape[1] == 0 or n_features not in (None, rows.shape[1]):
         raise ValueError(f"{what} must have shape (rows, {n_features or 'features'}); got {given}.")
     if check:
-        _check_finite(rows, what, names)
+        check_finite(rows, what, names)
     return rows
 
 
@@ -41,19 +41,34 @@ def as_targets(y: Any, rows: Tensor) -> Tensor:
             f"y must hold one number for each row of X; X has shape {tuple(rows.shape)} "
             f"and y has shape {tuple(targets.shape)}."
         )
-    _check_finite(targets.reshape(-1), "y", None)
+    check_finite(targets.reshape(-1), "y", None)
     return targets.reshape(-1).to(rows)
+
+
+def as_known_std(known_std: Any, rows: Tensor, *, check: bool = True) -> Tensor:
+    """Each row's known noise, (n,), from that or from one number."""
+    values = as_float(known_std, "known_std")
+    if values.shape not in [(), (len(rows),), (len(rows), 1)]:
+        raise ValueError(
+            f"known_std must be one number, or one for each of the {len(rows)} rows; got {tuple(values.shape)}."
+        )
+    values = values.reshape(-1).expand(len(rows))
+    if check:
+        check_finite(values, "known_std", None)
+        if len(values) and values.min() < 0:
+            raise ValueError("known_std cannot be negative.")
+    return values
 
 
 def spread(values: Tensor) -> Tensor:
     """The standard deviation of each column. One that is constant up to rounding gets its size, or 1."""
-    size = values.abs().amax(0)
+    size = values.amax(0).maximum(-values.amin(0))
     deviation = values.std(0, correction=0)
     constant = deviation <= 8 * torch.finfo(values.dtype).eps * size
     return torch.where(constant, torch.where(size > 0, size, 1.0), deviation)
 
 
-def _check_finite(values: Tensor, what: str, names: Names) -> None:
+def check_finite(values: Tensor, what: str, names: Names) -> None:
     # Values with a gradient may depend on latent sites, where a NaN is the sampler's to reject.
-    if not values.requires_grad and not values.sum().isfinite():
+    if values.is_floating_point() and not values.requires_grad and not values.sum().isfinite():
         require_finite(values.cpu().double().numpy(), what, names)

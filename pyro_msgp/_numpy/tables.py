@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
 Names = tuple[str, ...] | None
 
@@ -19,7 +18,7 @@ def column_names(table: Any) -> Names:
 
 def read_numbers(table: Any, what: str, names: Names = None) -> np.ndarray:
     """``table`` as float64, with missing values as NaN, and its columns in the order of ``names``."""
-    if issparse(table):
+    if hasattr(table, "toarray"):
         raise TypeError(f"{what} is a sparse matrix; pass a dense one, {what}.toarray().")
     if not hasattr(table, "iloc"):
         return _read_array(table, what)
@@ -29,6 +28,19 @@ def read_numbers(table: Any, what: str, names: Names = None) -> np.ndarray:
     order = _align(found, names, what) if found and names else range(table.shape[1])
     columns = [_read_series(table.iloc[:, j], f"Column {table.columns[j]!r} of {what}") for j in order]
     return np.stack(columns, -1) if columns else np.empty(table.shape)
+
+
+def check_columns(shape: Sequence[int], n_features: int | None, who: str) -> None:
+    """The wording is scikit-learn's, which its users and its checks know."""
+    if len(shape) != 2:
+        raise ValueError(
+            f"X must have shape (rows, features); got {tuple(shape)}. Reshape your data: "
+            "X.reshape(-1, 1) for one feature, X.reshape(1, -1) for one row."
+        )
+    if n_features is None and not shape[1]:
+        raise ValueError(f"X has 0 feature(s) (shape={tuple(shape)}) while a minimum of 1 is required.")
+    if n_features not in (None, shape[1]):
+        raise ValueError(f"X has {shape[1]} features, but {who} is expecting {n_features} features as input.")
 
 
 def require_finite(values: np.ndarray, what: str, names: Names = None) -> None:
@@ -46,6 +58,8 @@ def require_finite(values: np.ndarray, what: str, names: Names = None) -> None:
 
 def _read_array(table: Any, what: str) -> np.ndarray:
     array = np.asanyarray(table)
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {what} must be real.")
     if array.dtype.kind not in "biufO":
         raise ValueError(_not_numeric(what, array.dtype))
     try:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._math.kernels import Kernel
 from .._math.span import Span
 from .._math.tensors import as_rows
 from .._numpy.tables import column_names
@@ -28,11 +27,14 @@ class MultiscaleFunction:
         X: Rows (n, d) that set the scaling and the default priors. Sites and values take its device, and are
             float32 if it is a float32 tensor. The algebra is always float64.
         n_basis: m. By default the number of ``centers`` given, or 50.
-        kernel: "gaussian", or a kernel whose values become the medians of the default priors. A kernel with
-            one lengthscale shares it among the dimensions. Without one, f is expected to be of order 1.
-        basis: "axis" for a width in every dimension, or "tied" for σᵢ = lengthscale².
+        kernel: "gaussian", "matern12", "matern32", "matern52" or "rational_quadratic"; a kernel, whose values
+            become the medians of the default priors; or a ``pyro.contrib.gp`` kernel or covariance function.
+            One lengthscale is shared among the dimensions. With a name, f is expected to be of order 1.
+        basis: "axis" for Gaussians with a width in every dimension; "rotated" for full covariances; "tied" for
+            σᵢ = lengthscale²; "kernel" for copies of the kernel; "spline", "wrapped" or "polynomial"; a class of
+            basis; or a basis, from whose centers and widths inference starts.
         priors: Distributions, or values to hold fixed, for any of "weights", "centers", "lengthscale",
-            "variance", and "sigma" or "log_width". By default each center has a prior around its own part of
+            "variance", the kernel's others, and "sigma" or "log_width". By default each center has a prior around its own part of
             ``X``; ``{"centers": "exchangeable"}`` gives them all one broad prior.
         centers: (m, d). Where the centers start, and their default priors lie; by default k-means of X.
         zero_mean: Whether to subtract the function's mean over the rows of ``X``, so that it does not compete
@@ -46,8 +48,8 @@ class MultiscaleFunction:
         X: Any,
         n_basis: int | None = None,
         *,
-        kernel: str | Kernel = "gaussian",
-        basis: str = "axis",
+        kernel: Any = "gaussian",
+        basis: Any = "axis",
         priors: Mapping[str, Any] | None = None,
         centers: Any = None,
         zero_mean: bool = False,
@@ -80,22 +82,25 @@ class MultiscaleFunction:
     def _draw(self) -> "Draw":
         drawn = memo()
         if self not in drawn:
-            drawn[self] = self._sample_weights(self._layout.sample_span())
+            drawn[self] = sample_function(self._layout)
         return drawn[self]
 
-    def _sample_weights(self, span: Span) -> "Draw":
-        layout = self._layout
-        if "weights" in layout.sites:
-            weights = layout.sites["weights"].sample()
-        else:
-            # Whitened weights have the prior N(0, I) whatever the basis, which also accounts for ½ log|G|.
-            weights = span.unwhiten(layout.sites["white_weights"].sample())
-            layout.report("weights", weights, 1)
-        if layout.zero_mean_over is None:
-            return Draw(layout, span, weights)
-        intercept = -(weights * layout.zero_mean_values(span)[1]).sum(-1)
-        layout.report("intercept", intercept, 0)
-        return Draw(layout, span, weights, intercept)
+
+def sample_function(layout: Layout) -> "Draw":
+    span = layout.sample_span()
+    if "weights" in layout.sites:
+        weights = layout.sites["weights"].sample()
+    else:
+        # Whitened weights have the prior N(0, I) whatever the basis, which also accounts for ½ log|G|.
+        white = layout.sites["white_weights"].sample()
+        weights = span.unwhiten(white if layout.n_outputs else white[..., None, :])
+        weights = weights if layout.n_outputs else weights[..., 0, :]
+        layout.report("weights", weights, layout.weight_axes)
+    if layout.zero_mean_over is None:
+        return Draw(layout, span, weights)
+    intercept = -(weights * layout.zero_mean_values(span)[1]).sum(-1)
+    layout.report("intercept", intercept, ())
+    return Draw(layout, span, weights, intercept)
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,10 @@ class Draw:
         return self.at(self.layout.read(X))
 
     def at(self, rows: Tensor) -> Tensor:
+        if self.layout.n_outputs:
+            assert self.intercept is not None
+            values = self.span.evaluate_outputs(self.weights, rows) + self.intercept[..., None]
+            return values.squeeze(-3) if values.ndim > 3 else values
         values = announce_values(self.layout, self.span, rows, self.span.evaluate(self.weights, rows))
         if self.intercept is not None:
             values = values + self.intercept[..., None]

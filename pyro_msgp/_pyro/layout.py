@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .._math.basis import Basis
+from .._math.catalog import find_basis, find_kernel
 from .._math.cells import cell_centers, count_distinct, some_rows
 from .._math.family import Family
-from .._math.gaussian_basis import GaussianBasis
-from .._math.kernels import KERNELS, Kernel
+from .._math.kernels import Kernel
 from .._math.pairs import find_pair
 from .._math.span import Span
 from .._math.tensors import as_rows, spread
 from .._numpy.arguments import one_of, whole_number
+from .._numpy.inference_data import Axis
 from .._numpy.tables import Names
 from .cell_prior import CellPrior
 from .execution import density_only, memo
@@ -26,12 +28,12 @@ from .sites import Label, Site, check_keys, fixed_value, make_site, report
 from .truncated import Truncated
 from .widths import FixedWidths, RelativeWidths, WidthsWithPrior
 
-BASES = {"tied": GaussianBasis, "axis": GaussianBasis}
 PRIOR_KEYS = ("weights", "centers", "sigma", "log_width", "lengthscale", "variance")
 DEFAULT_N_BASIS = 50
 
 MAX_GRAM_TERMS = 10**8
-"""The limit on m²·d. The Gram matrix and its gradient hold about ten arrays of that size."""
+"""The limit on m²·d, or m²·d² for rotated bases. The inner products may hold several arrays of that size."""
+MAX_BASIS = 5000
 
 _PROBES = 100
 """The number of training rows at which diagnostics look at the function."""
@@ -44,7 +46,7 @@ def site_prefix(name: str) -> str:
 def own_draws(draws: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """One function's draws in float64, without the prefix. Their "intercept" is 0 if the function has none."""
     own = {name.removeprefix(prefix): value.double() for name, value in draws.items() if name.startswith(prefix)}
-    return {"intercept": torch.zeros_like(own["weights"][:, 0])} | own
+    return {"intercept": torch.zeros_like(own["weights"][..., 0])} | own
 
 
 class Layout:
@@ -56,19 +58,18 @@ class Layout:
         X: Tensor,
         feature_names: Names,
         n_basis: int | None,
-        kernel: str | Kernel,
-        basis: str,
+        kernel: Any,
+        basis: Any,
         priors: Any,
         centers: Any,
         zero_mean: bool,
+        n_outputs: int | None = None,
     ) -> None:
         if not len(X):
             raise ValueError("X has no rows.")
         self.name, self.prefix = name, site_prefix(name)
         self.feature_names, self.n_features = feature_names, X.shape[1]
-        self.priors = check_keys(priors, PRIOR_KEYS)
-        self.tied = one_of("basis", basis, BASES) == "tied"
-        self.kernel_given = isinstance(kernel, Kernel)
+        self.kernel_given, self.n_outputs = not isinstance(kernel, str), n_outputs
         self.dtype, self.device = X.dtype, X.device
         self.sites: dict[str, Site] = {}
 
@@ -77,7 +78,14 @@ class Layout:
         self.zero_mean_over = X.clone() if zero_mean else None
         self.probe_rows = some_rows(X, _PROBES).tolist()
         self.probes, self.predictions_name = X[self.probe_rows], f"{self.prefix}values" if name else "mean"
-        centers = self._given_centers(centers)
+        kernel = find_kernel(kernel, self.spread, X)
+        self.priors = check_keys(priors, (*PRIOR_KEYS, *kernel._further))
+        self.pair = find_pair(type(kernel), find_basis(basis))
+        self.tied = not self.pair.has_widths or (isinstance(basis, str) and basis.lower() == "tied")
+        self.pair.check_features(self.n_features)
+        if self.kernel_given:
+            self.pair = self.pair.for_inputs(kernel.lengthscale / self.spread)
+        centers = self._given_centers(basis.centers if isinstance(basis, Basis) and centers is None else centers)
         self.centers_given = centers is not None
         self.n_basis = m = self._count(X, n_basis, centers)
         d = self.n_features
@@ -85,24 +93,28 @@ class Layout:
         # The standard deviation of the rows in one of m equal cells.
         self.cell = self.spread * m ** (-1 / d)
 
-        self.kernel = self._kernel(kernel)
-        self.pair = find_pair(type(self.kernel), BASES[basis.lower()])
+        # The width of a cell; longer in many dimensions, where distances grow as √d.
+        typical = self.cell * math.sqrt(max(12, d))
+        self.kernel = kernel if self.kernel_given else kernel._replace(lengthscale=typical)
         self.family = Family(self.kernel, self.pair)
         self._add_centers(cell_centers(X, m, self.spread) if centers is None else centers, X.mean(0))
-        self._add_lengthscale()
+        self._add_kernel_parameters()
         self.set_variance(self.kernel.variance)
-        self.widths = self._add_widths()
+        self.widths = self._add_widths(basis if isinstance(basis, Basis) else None)
         self._add_weights()
+        self._check_start()
 
     def sample_kernel(self) -> Kernel:
         return self.kernel._replace(**{key: self.sites[key].sample() for key in self.kernel._parameters()})
 
     def sample_span(self) -> Span:
         kernel = self.sample_kernel()
-        centers, sigma = self.sites["centers"].sample(), self.widths(kernel)
-        for key, value in self.pair.report(kernel, sigma).items():
-            self.report(key, value, 2)
-        span = memo()[self] = Span(kernel, self.pair.basis(centers, sigma))
+        centers, widths = self.sites["centers"].sample(), self.widths(kernel)
+        if not density_only():
+            second = ("other_feature", self.axes[1][1])
+            for key, value in self.pair.report(kernel, widths).items():
+                self.report(key, value, (*self.axes, second) if key == "covariance" else self.axes)
+        span = memo()[self] = Span(kernel, self.pair.basis(kernel, centers, widths))
         return span
 
     def current_span(self) -> Span:
@@ -128,8 +140,23 @@ class Layout:
     def may_place_centers(self) -> bool:
         return self.sites["centers"].prior is not None and not self.centers_given
 
-    def report(self, key: str, value: Tensor, event_dim: int) -> None:
-        report(self.prefix + key, value.to(self.dtype), Label(self.axes[:event_dim], layout=self), event_dim)
+    def may_set_widths(self) -> bool:
+        return isinstance(self.widths, RelativeWidths) and self.widths.site.prior is not None
+
+    @property
+    def output_axes(self) -> tuple[Axis, ...]:
+        return () if self.n_outputs is None else (("class", range(self.n_outputs)),)
+
+    @property
+    def weight_axes(self) -> tuple[Axis, ...]:
+        return (*self.output_axes, self.axes[0])
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return tuple(len(labels) for _, labels in self.weight_axes)
+
+    def report(self, key: str, value: Tensor, axes: tuple[Axis, ...]) -> None:
+        report(self.prefix + key, value.to(self.dtype), Label(axes, layout=self), len(axes))
 
     def own(self, draws: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return own_draws(draws, self.prefix)
@@ -147,6 +174,18 @@ class Layout:
 
     def set_variance(self, typical: Tensor) -> None:
         self._add("variance", dist.LogNormal(typical.log(), 2.0), typical, Label(), positive=True)
+
+    @property
+    def has_default_width_prior(self) -> bool:
+        return self.may_set_widths() and "log_width" not in self.priors
+
+    def set_width_prior(self, prior: Distribution) -> None:
+        self._add("log_width", prior, self.sites["log_width"].start, Label(shown=False))
+        self.widths = RelativeWidths(self.pair, self.sites["log_width"])
+
+    @property
+    def max_basis(self) -> int:
+        return min(MAX_BASIS, math.isqrt(MAX_GRAM_TERMS // self.pair.gram_terms(1, self.n_features)))
 
     def _add(self, key: str, default: Distribution, start: Tensor, label: Label, **options: Any) -> None:
         start = start.to(self.device, self.dtype)
@@ -174,23 +213,13 @@ class Layout:
                 stacklevel=4,
             )
             m = distinct
-        if m * m * self.n_features > MAX_GRAM_TERMS:
+        if m > self.max_basis:
             raise ValueError(
-                f"n_basis² × features may be at most {MAX_GRAM_TERMS:,}. With {self.n_features} feature(s) that "
-                f"allows {math.isqrt(MAX_GRAM_TERMS // self.n_features)} basis functions, not {m}."
+                f"With {self.n_features} feature(s), memory allows {self.max_basis} basis functions of this kind, not {m}. "
+                f"The limits are {MAX_BASIS:,}, and {MAX_GRAM_TERMS:,} for n_basis² × features, or × features² "
+                "if they rotate."
             )
         return m
-
-    def _kernel(self, kernel: str | Kernel) -> Kernel:
-        if not isinstance(kernel, Kernel):
-            # The width of a cell; longer in many dimensions, where distances grow as √d.
-            lengthscale = self.cell * math.sqrt(max(12, self.n_features))
-            return KERNELS[one_of("kernel", kernel, KERNELS)](lengthscale)
-        kernel._check_features(self.n_features)
-        kernel._check_values()
-        if kernel._batch_shape:
-            raise ValueError(f"The kernel must have no batch shape; got {tuple(kernel._batch_shape)}.")
-        return kernel._replace(**{k: v.detach().to(self.spread) for k, v in kernel._parameters().items()})
 
     def _add_centers(self, anchors: Tensor, middle: Tensor) -> None:
         default: Distribution = CellPrior(anchors, 0.5 * self.cell, 2 * self.spread)
@@ -200,24 +229,35 @@ class Layout:
         step = self.cell.to(self.dtype)
         self._add("centers", default, anchors, Label(self.axes), step=step, names=self.feature_names)
 
-    def _add_lengthscale(self) -> None:
-        typical = self.kernel.lengthscale
-        self._add("lengthscale", dist.LogNormal(typical.log(), 1.5), typical, Label(self.axes[1:]), positive=True)
+    def _add_kernel_parameters(self) -> None:
+        kernel = self.kernel
+        for key in ("lengthscale", *kernel._further):
+            value, label = getattr(kernel, key), Label(self.axes[1:] if key in kernel._vectors else ())
+            if key in kernel.priors:
+                self.priors.setdefault(key, kernel.priors[key])
+            default = dist.LogNormal(value.abs().log(), kernel._log_prior_std(key), validate_args=False)
+            self._add(key, default, value, label, positive=key not in kernel.priors)
 
-    def _add_widths(self) -> FixedWidths | RelativeWidths | WidthsWithPrior:
+    def _add_widths(self, given: Basis | None) -> FixedWidths | RelativeWidths | WidthsWithPrior:
         chosen = [key for key in ("sigma", "log_width") if key in self.priors]
         if len(chosen) + self.tied > 1:
             sources = [f"priors[{key!r}]" for key in chosen] + ["basis='tied'"] * self.tied
             raise ValueError(f"{' and '.join(sources)} each set the widths; give only one.")
         zeros = self.spread.new_zeros(self.pair.width_shape(self.n_basis, self.n_features), dtype=self.dtype)
         sigma = self.priors.get("sigma")
+        if sigma is not None and self.pair.width_key != "sigma":
+            raise ValueError("Rotated basis functions have more than sigma; give a prior for 'log_width' instead.")
         if sigma is not None and not isinstance(sigma, Distribution):
             sigma = fixed_value("sigma", sigma, zeros, positive=True, names=self.feature_names)
             self._cap_lengthscale(sigma)
             return FixedWidths(sigma)
         if self.tied:
             self.priors["log_width"] = 0.0
-        self._add("log_width", dist.Normal(zeros, 1.0), zeros, Label(shown=False))
+        start = zeros
+        if given is not None:
+            self.pair.check(self.kernel, given)
+            start = self.pair.log_width(self.kernel, getattr(given, self.pair.width_key).detach().to(self.spread))
+        self._add("log_width", dist.Normal(zeros, 1.0), start, Label(shown=False))
         site = self.sites["log_width"]
         return RelativeWidths(self.pair, site) if sigma is None else WidthsWithPrior(self.pair, site, sigma)
 
@@ -225,8 +265,9 @@ class Layout:
         """Fixed widths bound the lengthscale from above."""
         site = self.sites["lengthscale"]
         if site.prior is None:
-            basis = self.pair.basis(self.sites["centers"].start, sigma)
-            self.pair.check(self.kernel._replace(lengthscale=site.start), basis)
+            kernel = self.kernel._replace(lengthscale=site.start)
+            self.pair.check(kernel, self.pair.basis(kernel, self.sites["centers"].start, sigma))
+        if site.prior is None or not self.pair.min_ratio:
             return
         narrowest = sigma.amin(0) if len(site.start) > 1 else sigma.min()[None]
         high = (narrowest / self.pair.min_ratio).sqrt()
@@ -239,10 +280,18 @@ class Layout:
         prior = Placed(Truncated(site.prior.base, low, high), start)
         self.sites["lengthscale"] = Site(site.name, start, prior, site.label)
 
+    def _check_start(self) -> None:
+        """Inference would only see a failed factorization, where the pair can give the reason."""
+        if self.pair.is_numerical:
+            kernel = self.kernel._replace(**{k: self.sites[k].start.double() for k in self.kernel._parameters()})
+            centers = self.sites["centers"].start.double()
+            zeros = centers.new_zeros(self.pair.width_shape(*centers.shape))
+            self.pair.check(kernel, self.pair.basis(kernel, centers, self.pair.widths(kernel, zeros)))
+
     def _add_weights(self) -> None:
-        zeros = self.spread.new_zeros(self.n_basis)
+        zeros = self.spread.new_zeros(self.weight_shape)
         if "weights" in self.priors:
             step = self.kernel.variance.sqrt().to(self.dtype)
-            self._add("weights", dist.Normal(zeros, 1.0), zeros, Label(self.axes[:1]), step=step)
+            self._add("weights", dist.Normal(zeros, 1.0), zeros, Label(self.weight_axes), step=step)
         else:
             self._add("white_weights", dist.Normal(zeros, 1.0), zeros, Label(shown=False))

@@ -145,14 +145,17 @@ def is_positive(prior: Distribution) -> bool:
     return bool((torch.as_tensor(lower, device="cpu") >= 0).all())
 
 
-def check_keys(priors: Any, known: tuple[str, ...]) -> dict[str, Any]:
-    """The entries of the user's ``priors``. A misspelled key must not pass for a prior that is in force."""
+def check_keys(priors: Any, known: tuple[str, ...], more: bool = False) -> dict[str, Any]:
+    """The entries of the user's ``priors``. A misspelled key must not pass for a prior that is in force.
+
+    With ``more``, other keys are left for a later check.
+    """
     if priors is None:
         return {}
     if not isinstance(priors, Mapping):
         raise TypeError(f"priors must be a dict from names to distributions or values; got {priors!r}.")
     unknown = [key for key in priors if key not in known]
-    if unknown:
+    if unknown and not more:
         raise ValueError(f"priors has no entry {unknown[0]!r}. The entries are: {', '.join(known)}.")
     return {key: value for key, value in priors.items() if value is not None}
 

@@ -38,7 +38,7 @@ class RelativeWidths:
     site: Site
 
     def __call__(self, kernel: Kernel) -> Tensor:
-        return self.pair.sigma(kernel, self.site.sample())
+        return self.pair.widths(kernel, self.site.sample())
 
     def is_exchangeable(self) -> bool:
         return self.site.is_exchangeable()
@@ -62,7 +62,7 @@ class WidthsWithPrior:
 
     def __call__(self, kernel: Kernel) -> Tensor:
         prior = _LogWidthPrior(self.pair, kernel, self.prior, self.site.start)
-        return self.pair.sigma(kernel, sample(self.site.name, prior, Label(shown=False)).double())
+        return self.pair.widths(kernel, sample(self.site.name, prior, Label(shown=False)).double())
 
     def is_exchangeable(self) -> bool:
         return is_exchangeable(self.prior)
@@ -84,5 +84,5 @@ class _LogWidthPrior(TorchDistribution):
         return self.pair.log_width(self.kernel, self.sigma.sample(sample_shape)).detach().to(self.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        sigma = self.pair.sigma(self.kernel, value.double())
+        sigma = self.pair.widths(self.kernel, value.double())
         return (self.sigma.log_prob(sigma) + (sigma - self.floor).log().sum((-2, -1))).to(self.dtype)

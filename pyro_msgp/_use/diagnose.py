@@ -18,19 +18,21 @@ def diagnose(fit: Any) -> Diagnosis:
     its ``predictions``, ``widths`` and ``other`` parameters. They are judged apart because predictions often
     converge where the widths do not.
     """
+    if hasattr(fit, "_fitted"):
+        return fit._fitted().diagnosis
     result = find_result(fit)
     return judge(fit) if result is None else judge_result(result)
 
 
 def find_result(fit: Any) -> Result | None:
-    """The result that ``fit`` is or holds, or None for ArviZ data."""
+    """The result that ``fit`` is or holds, or None for ArviZ data and for an estimator without its rows."""
     if isinstance(fit, Result):
         return fit
     if isinstance(fit, MCMC):
         return from_mcmc(fit, (), {}, random_state=0)
     if hasattr(fit, "_fitted_result"):
         return fit._fitted_result()
-    if hasattr(fit, "posterior"):
+    if hasattr(fit, "posterior") or hasattr(fit, "_fitted"):
         return None
     raise TypeError(
         "Expected ArviZ data, a fitted estimator, an MCMC, or the result of run_map, run_svi or run_nuts; "

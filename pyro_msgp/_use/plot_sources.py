@@ -1,5 +1,6 @@
 """Finding one function's draws in whatever the plots are given."""
 
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -7,17 +8,16 @@ import numpy as np
 import torch
 
 from .._inference.isolation import isolated
+from .._inference.posterior import Posterior
 from .._math.family import Family
-from .._math.gaussian_basis import GaussianBasis
-from .._math.kernels import GaussianKernel
-from .._math.pairs import find_pair
 from .._pyro.layout import own_draws, site_prefix
 from .diagnose import find_result
-from .posterior import Posterior
 from .to_arviz import prior_draws
 
 
 def posterior_of(fit: Any, name: str | None) -> Posterior:
+    if hasattr(fit, "_fitted"):
+        return fit._fitted().posterior
     result = find_result(fit)
     if result is not None:
         return Posterior.of(result, _choose(name, result._layouts))
@@ -25,13 +25,15 @@ def posterior_of(fit: Any, name: str | None) -> Posterior:
     draws = {key: torch.tensor(value.values).flatten(0, 1) for key, value in variables.items()}
     centers = variables[f"{prefix}centers"]
     features = centers[centers.dims[-1]].values.tolist()
-    family = Family(GaussianKernel(1.0), find_pair(GaussianKernel, GaussianBasis))
+    family = Family.described(json.loads(fit["posterior"].attrs["functions"])[prefix.removesuffix(".")])
     return Posterior(family, own_draws(draws, prefix), tuple(features) if isinstance(features[0], str) else None)
 
 
 def prior_ratios(fit: Any, name: str | None) -> np.ndarray | None:
     """Prior draws of σᵢ/σ, (draws, m, d), if there are any."""
     result = find_result(fit)
+    if result is None and hasattr(fit, "_fitted"):
+        return None
     if result is None:
         ratios = fit["prior"][f"{_prefix_in(fit, name)}sigma_ratio"].values if "prior" in fit else None
         return None if ratios is None else ratios.reshape(-1, *ratios.shape[2:])

@@ -1,75 +1,79 @@
-"""The scikit-learn estimator."""
+"""The scikit-learn regressor."""
 
-import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import RegressorMixin
+from torch import Tensor
 
-from .._inference.convergence import judge_result
-from .._inference.map import run_map
-from .._inference.nuts import run_nuts
-from .._inference.result import Result
-from .._inference.summary import summary_html
-from .._inference.svi import run_svi
-from .._math.kernels import Kernel
-from .._math.objectives import OBJECTIVES
-from .._numpy.arguments import one_of
-from .._numpy.diagnosis import Diagnosis
-from .._pyro.model import MODEL_PRIOR_KEYS, NOISE_FLOOR, MultiscaleModel
-from .._pyro.sites import check_keys
-from .inputs import find_device, read_inputs, read_training_data
-from .posterior import Posterior
-from .to_arviz import to_arviz
-
-_ROWS_PER_PARAMETER = 3
-"""With fewer rows than this for each parameter of the basis, "evidence" overfits."""
+from .._inference import joint
+from .._inference.posterior import Posterior
+from .._inference.progress import Callback
+from .._inference.updating import updated
+from .._math.team import DistributedTeam
+from .._numpy.arguments import whole_number
+from .._pyro.randomness import seeded, spawn_seeds
+from .bayesian import BayesianEstimator
+from .inputs import find_device, read_training_data
 
 
-class MultiscaleRegressor(RegressorMixin, BaseEstimator):
+class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
     """Sparse GP regression in which each basis function has its own center and widths.
 
     It scales the data itself. All that you give it and read from it is in your own units.
 
     Args:
-        n_basis: m. By default the number of ``centers`` given, or 50.
-        basis: "axis" for a width in every dimension, or "tied" for σᵢ = lengthscale², the usual sparse GP.
-        kernel: "gaussian", or a kernel whose values become the medians of the default priors.
-        objective: "evidence", "fitc", "vfe", "tight" or "auto". "auto" is "evidence", except that a MAP fit
-            with fewer than three rows for each parameter of the basis takes "tight".
+        n_basis: m. By default the number of ``centers`` given, or 50. "auto" adds basis functions until the fit
+            to held-out rows stops improving, up to 200.
+        basis: "axis" for a width in every dimension; "rotated" for full covariances; "tied" for
+            σᵢ = lengthscale², the usual sparse GP; "exact" for the exact GP; or see ``MultiscaleFunction``.
+        kernel: "gaussian", "matern12", "matern32", "matern52", or see ``MultiscaleFunction``.
+        objective: "evidence", "fitc", "vfe", "tight" or "auto". For MAP, "auto" takes "evidence" where the rows
+            are plentiful or held-out ones show it to be better, and else "tight". Otherwise it is "evidence".
         inference: "map" (L-BFGS), "svi" or "nuts".
+        likelihood: "gaussian", "student_t", "poisson", or a function from f to a Pyro distribution.
         priors: Distributions, or values to hold fixed; see ``MultiscaleModel``. For MAP the centers are
             exchangeable by default.
-        centers: Starting centers, (m, d).
+        centers: Starting centers, (m, d); or "subset", to hold them on random training rows.
         guide: For SVI: "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
-        max_iter: The limit on iterations of MAP (by default 3,000) or SVI (10,000).
+        max_iter: The limit on iterations of SVI (by default 10,000), or of each fit that MAP tries (3,000).
         num_chains, num_warmup: For NUTS.
         num_samples: Draws from each chain, or from the guide. By default 1,000.
-        device: Where to compute, such as "cpu" or "cuda". The arithmetic is float64.
+        warm_start: Whether ``fit`` goes on from the earlier fit. Raise ``n_basis`` to grow it, or change
+            ``basis`` to free its widths.
+        callback: Called after each iteration of MAP or SVI; see ``run_map``.
+        distributed: Whether each process of ``torch.distributed`` passes its own shard of the rows to ``fit``.
+        device: Where to compute, such as "cpu" or "cuda".
+        dtype: Of the results: "float64" or "float32". The algebra is float64, since G is ill-conditioned.
         n_jobs: Worker processes for NUTS. By default one for each core.
         random_state: An integer, a NumPy generator, or None for a fresh seed.
         verbose: Whether to show progress. By default it is shown once the work has taken two seconds.
 
     Attributes:
         centers_, sigma_: (m, d). Posterior medians; ``sigma_`` holds variances, in the squared units of X.
+        covariance_: (m, d, d), for rotated bases. ``sigma_`` is its diagonal.
         lengthscale_, noise_std_: Posterior medians, of shape (d,) and a number.
-        objective_: The objective that was used.
+        n_basis_, objective_, width_prior_std_: What was used. The last is the sd of the prior on ``log_width``.
+        candidates_: For MAP: each choice of those three that was tried, with its mean held-out log density.
+        log_objective_: For MAP: the objective on all rows, without the priors.
         loss_curve_: The loss at each iteration of MAP or SVI.
         n_iter_: The iterations of MAP or SVI, or the draws of each chain.
     """
 
     def __init__(
         self,
-        n_basis: int | None = None,
+        n_basis: int | str | None = None,
         *,
-        basis: str = "axis",
-        kernel: str | Kernel = "gaussian",
+        basis: Any = "axis",
+        kernel: Any = "gaussian",
         objective: str = "auto",
         inference: str = "map",
+        likelihood: Any = "gaussian",
         priors: Mapping[str, Any] | None = None,
         centers: Any = None,
         guide: str | type = "mean_field",
@@ -78,118 +82,107 @@ class MultiscaleRegressor(RegressorMixin, BaseEstimator):
         num_chains: int = 4,
         num_samples: int | None = None,
         num_warmup: int | None = None,
+        warm_start: bool = False,
+        callback: Callback | None = None,
+        distributed: bool = False,
         device: str | torch.device = "cpu",
+        dtype: Any = "float64",
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: bool | None = None,
     ) -> None:
-        self.n_basis = n_basis
-        self.basis = basis
-        self.kernel = kernel
-        self.objective = objective
-        self.inference = inference
-        self.priors = priors
-        self.centers = centers
-        self.guide = guide
-        self.batch_size = batch_size
-        self.max_iter = max_iter
-        self.num_chains = num_chains
-        self.num_samples = num_samples
-        self.num_warmup = num_warmup
-        self.device = device
-        self.n_jobs = n_jobs
-        self.random_state = random_state
-        self.verbose = verbose
+        vars(self).update({name: value for name, value in locals().items() if name != "self"})
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to rows ``X`` (n, d) and targets ``y`` (n,). A fit that fails leaves the earlier one in place."""
-        inference = one_of("inference", self.inference, ("map", "svi", "nuts"))
-        objective = one_of("objective", self.objective, ("auto", *OBJECTIVES))
-        rows, targets, names = read_training_data(X, y, find_device(self.device))
-        priors = check_keys(self.priors, MODEL_PRIOR_KEYS)
-        if inference == "map":
-            # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
-            priors.setdefault("centers", "exchangeable")
-        model = MultiscaleModel(
-            rows,
-            self.n_basis,
-            y=targets,
-            kernel=self.kernel,
-            basis=self.basis,
-            priors=priors,
-            centers=self.centers,
-            collapsed=False if inference == "svi" and self.batch_size is not None else None,
-            objective="evidence" if objective == "auto" else objective,
-            feature_names=names,
-        )
-        # The other objectives change what the widths mean, so a posterior over them always gets "evidence".
-        if objective == "auto" and inference == "map" and _is_short_of_rows(model, len(rows)):
-            model.objective = "tight"
-        result = self._infer(inference, model, rows, targets)
-        posterior = Posterior.of(result)
-        median = {name: np.median(value.cpu().numpy(), axis=0) for name, value in result.samples.items()}
-        if "noise_std" not in priors and median["noise_std"] < 2 * NOISE_FLOOR * float(model._y_unit):
-            warnings.warn(
-                f"The data look free of noise: noise_std = {median['noise_std']:.3g} is at its floor, "
-                f"{NOISE_FLOOR:g} of the spread of y.",
-                stacklevel=2,
-            )
+    def fit(self, X: Any, y: Any, known_std: Any = None) -> Self:
+        """Fit to rows ``X`` (n, d) and targets ``y`` (n,). A fit that fails leaves the earlier one in place.
 
-        self._result, self._posterior = result, posterior
-        self.centers_, self.sigma_ = median["centers"], median["sigma"]
-        self.lengthscale_, self.noise_std_ = median["lengthscale"], float(median["noise_std"])
-        self.objective_, self.loss_curve_ = model.objective, result.losses
-        self.n_iter_ = result._shape[1] if inference == "nuts" else len(result.losses)
-        self.n_features_in_ = rows.shape[1]
-        self.__dict__.pop("feature_names_in_", None)
-        if names:
-            self.feature_names_in_ = np.array(names, dtype=object)
+        ``known_std`` (n,) is each row's known noise. Its variance adds to that of the fitted ``noise_std``.
+        """
+        options = self.get_params(deep=False)
+        if isinstance(options["likelihood"], str) and options["likelihood"].lower() in (
+            "bernoulli",
+            "categorical",
+        ):
+            raise ValueError("For classes, use MultiscaleClassifier.")
+        read = partial(read_training_data, X, y, known_std, find_device(options["device"]))
+        if options["distributed"]:
+            team = DistributedTeam()
+            rows, names = team.everywhere(read)
+            if len(set(team.gather((rows.X.shape[1], names, known_std is None)))) > 1:
+                raise ValueError("Every process must pass the same columns, in the same order.")
+            rows = replace(rows, team=team)
+        else:
+            rows, names = read()
+        self._fit_rows(rows, names, options["likelihood"])
         return self
 
-    def predict(self, X: Any, return_std: bool = False, include_noise: bool = True) -> Any:
-        """The posterior mean (n,) or, with ``return_std``, the mean and the standard deviation.
+    def update(self, X: Any, y: Any, known_std: Any = None) -> Self:
+        """Take in more rows, at a cost that does not depend on those already seen.
 
-        That is the deviation of a new observation, or of the function alone with ``include_noise=False``.
+        Only the weights and the intercept change. It needs a MAP fit with Gaussian noise.
         """
-        rows = read_inputs(X, self._fitted_result()._layouts[""])
-        mean = self._posterior.mean(rows)
-        if not return_std:
-            return mean.cpu().numpy()
-        return mean.cpu().numpy(), self._posterior.std(rows, mean, include_noise).cpu().numpy()
+        fit = self._fitted()
+        if fit.posterior.precision_tril is None or fit.posterior.likelihood.name != "gaussian":
+            raise ValueError("update needs a MAP fit with Gaussian noise, whose weights were integrated out.")
+        posterior = updated(fit.posterior, self._read_rows(X, y, known_std))
+        self._publish(replace(fit, posterior=posterior), _rows=None)
+        return self
 
-    def to_arviz(self) -> Any:
-        """The posterior as ArviZ data; see ``pyro_msgp.to_arviz``."""
-        return to_arviz(self._fitted_result())
+    def predict(
+        self, X: Any, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True
+    ) -> Any:
+        """The posterior mean (n,), and on request the standard deviation (n,) or the covariance (n, n).
 
-    def diagnose(self) -> Diagnosis:
-        """Whether the fit can be trusted; see ``pyro_msgp.diagnose``."""
-        return judge_result(self._fitted_result())
+        Those are of new observations, or of the function alone with ``include_noise=False``.
+        """
+        posterior = self._fitted().posterior
+        if return_std and return_cov:
+            raise ValueError("Ask for return_std or return_cov, not both.")
+        if return_std:
+            return tuple(self._compute(partial(posterior.mean_and_std, include_noise=include_noise), X))
+        mean = self._compute(posterior.mean, X)
+        if not return_cov:
+            return mean
+        if posterior.likelihood.link != "identity":
+            raise ValueError("return_cov needs Gaussian or Student-t noise. Use sample_y instead.")
+        matrix = joint.covariance(posterior, self._read(X).to(self._fit.spread))
+        matrix.diagonal().add_(include_noise * posterior.noise_scale * posterior.noise_variances().mean())
+        return mean, self._array(matrix)
 
-    def _fitted_result(self) -> Result:
-        check_is_fitted(self)
-        return self._result
+    def predict_gradient(self, X: Any, return_std: bool = False, *, include_noise: bool = True) -> Any:
+        """The gradient (n, d) of the mean in the inputs and, on request, that of the standard deviation."""
+        posterior = self._fitted().posterior
 
-    def _repr_html_inner(self) -> str:
-        """What scikit-learn shows in a notebook."""
-        if not hasattr(self, "_result"):
-            return super()._repr_html_inner()
-        return summary_html(self._result, f"{self!r}, objective {self.objective_!r}")
+        @torch.enable_grad()
+        def gradients(rows: Tensor) -> Tensor:
+            rows = rows.clone().requires_grad_()
+            outputs = posterior.mean_and_std(rows, include_noise) if return_std else posterior.mean(rows)[None]
+            return torch.stack(
+                [torch.autograd.grad(each.sum(), rows, retain_graph=True)[0].mT for each in outputs]
+            )
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, str]:
-        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
+        found = self._compute(gradients, X).swapaxes(1, 2)
+        return tuple(found) if return_std else found[0]
 
-    def _infer(self, inference: str, model: MultiscaleModel, X: torch.Tensor, y: torch.Tensor) -> Result:
-        methods: dict[str, tuple[Callable[..., Result], tuple[str, ...]]] = {
-            "map": (run_map, ("max_iter",)),
-            "svi": (run_svi, ("guide", "batch_size", "max_iter", "num_samples")),
-            "nuts": (run_nuts, ("num_chains", "num_samples", "num_warmup", "n_jobs")),
-        }
-        run, names = methods[inference]
-        options = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return run(model, X, y, random_state=self.random_state, verbose=self.verbose, **options)
+    def log_predictive_density(self, X: Any, y: Any, known_std: Any = None) -> np.ndarray:
+        """log p(y | x) for each row, (n,), in the units of y."""
+        with torch.no_grad():
+            return self._array(self._fitted().posterior.log_density(self._read_rows(X, y, known_std)))
 
+    def sample_y(
+        self, X: Any, n_samples: int = 1, random_state: Any = 0, *, include_noise: bool = True
+    ) -> np.ndarray:
+        """Joint draws (n, n_samples) of new observations, or of their means with ``include_noise=False``."""
+        posterior, rows = self._fitted().posterior, self._read(X).to(self._fit.spread)
+        with seeded(spawn_seeds(random_state, 1)[0]), torch.no_grad():
+            f, chosen = joint.sample_values(posterior, rows, whole_number("n_samples", n_samples))
+            values = chosen.scalars(chosen.draws)
+            values["noise_std"] = values["noise_std"] * posterior.noise_scale**0.5
+            given = posterior.likelihood.distribution(f, values)
+            return self._array((given.sample() if include_noise else given.mean).mT)
 
-def _is_short_of_rows(model: MultiscaleModel, n_rows: int) -> bool:
-    sites = model._all_sites()
-    tuned = [sites[name] for name in ("centers", "log_width") if name in sites and sites[name].prior is not None]
-    return n_rows < _ROWS_PER_PARAMETER * (model._layout.n_basis + sum(site.start.numel() for site in tuned))
+    def sample_functions(self, n_samples: int = 1, random_state: Any = 0) -> list[Callable[[Any], Any]]:
+        """Draws of intercept + f as functions of rows (n, d). Given a tensor, they can be differentiated."""
+        posterior: Posterior = self._fitted().posterior
+        with seeded(spawn_seeds(random_state, 1)[0]), torch.no_grad():
+            return [*joint.sample_functions(posterior, whole_number("n_samples", n_samples))]

@@ -11,12 +11,12 @@ from pyro.infer import MCMC
 from .._inference.convergence import as_data, basic_groups, by_chain, shown
 from .._inference.draws import over_draws, replay
 from .._inference.isolation import isolated
+from .._inference.joint import choose_draws
+from .._inference.posterior import Posterior
 from .._inference.result import Result
 from .._inference.stock import from_guide, from_mcmc
 from .._inference.target import Call, Values
 from .._numpy.arguments import whole_number
-from .._pyro.precision_normal import PrecisionNormal
-from .posterior import Posterior
 
 MAX_POINTWISE = 10**8
 """The limit on draws × observations, for the groups that hold a number for each."""
@@ -43,13 +43,13 @@ def to_arviz(
     Args:
         fit: The result of ``run_map``, ``run_svi`` or ``run_nuts``; a fitted estimator; a Pyro ``MCMC`` that
             has run; or a guide that has been fitted.
-        args, kwargs: The model's arguments. Only a guide needs them.
+        args, kwargs: The model's arguments. Only a guide needs them, and a loaded estimator.
         model: The model, for a guide that is not an autoguide.
         num_samples: The number of draws to take from a guide.
         random_state: Seeds the draws that are made for an ``MCMC`` or a guide. A result has its own seed.
     """
-    if hasattr(fit, "_fitted_result"):
-        fit = fit._fitted_result()
+    if hasattr(fit, "to_arviz"):
+        return fit.to_arviz(*args, **kwargs)
     if isinstance(fit, MCMC):
         result = from_mcmc(fit, args, kwargs, random_state)
     elif callable(fit):
@@ -92,7 +92,7 @@ def prior_draws(result: Result, predictive: bool) -> Values:
 
     def draw(values: Values) -> Values:
         sites = replay(target, values, observe=False)
-        return {name: sites[name]["value"] for name in names}
+        return {name: sites[name]["value"] for name in names if name in sites}
 
     # Our own priors are fixed, so they can be drawn in bulk.
     bulk = {name: prior.sample(torch.Size([_PRIOR_DRAWS])) for name, prior in target.fixed_priors.items()}
@@ -114,13 +114,7 @@ def _score(result: Result, draw: Values) -> Values:
 
 
 def _with_weight_draws(result: Result) -> Values:
-    tril = Posterior.of(result).precision_tril if "" in result._layouts else None
-    if tril is None:
+    posterior = Posterior.of(result) if "" in result._layouts else None
+    if posterior is None or posterior.precision_tril is None:
         return result._draws
-    draws = {name: value.expand(_MAP_DRAWS, *value.shape[1:]) for name, value in result._draws.items()}
-    offsets = PrecisionNormal(tril.new_zeros(len(tril)), tril).sample(torch.Size([_MAP_DRAWS]))
-    m = draws["weights"].shape[-1]
-    return draws | {
-        "weights": draws["weights"] + offsets[:, :m],
-        "intercept": draws["intercept"] + offsets[:, m:].sum(1),
-    }
+    return choose_draws(posterior, _MAP_DRAWS).draws

@@ -1,0 +1,59 @@
+"""The two factors that widen a MAP fit's error bars, to allow for its basis having been tuned.
+
+One multiplies the noise variance, and the other the function's.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+
+from .._math.rows import Rows
+from .._pyro.model import MultiscaleModel
+from .fitter import Stage
+from .posterior import Posterior
+
+_LOG_STD = {"evidence": np.array([0.7, 2.0]), "bound": np.array([0.15, 0.7])}
+"""How far the factors' logarithms are expected from 0. The objectives that bound the exact GP's need little."""
+
+
+def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
+    """The number of weights, and that of the weights with the centers and widths that are fitted."""
+    layout = model._layout
+    tuned = [layout.sites[key] for key in ("centers", "log_width") if key in layout.sites]
+    weights = layout.n_basis * (layout.n_outputs or 1)
+    return weights, weights + sum(site.start.numel() for site in tuned if site.prior is not None)
+
+
+def scales_by_counting(model: MultiscaleModel, n_rows: int) -> dict[str, float]:
+    """As in linear regression, where each parameter takes one row's worth of noise, and adds as much variance."""
+    weights, total = count_parameters(model)
+    if model.objective != "evidence" or total == weights:
+        return {}
+    total = max(weights, min(total, n_rows // 2))
+    noise = max(1, n_rows - weights) / max(1, n_rows - total) if _fits_noise(model) else 1.0
+    return {"noise_scale": noise, "function_scale": noise * total / weights}
+
+
+@torch.no_grad()
+def calibrated(stage: Stage, held_out: Rows) -> Posterior:
+    """The stage's posterior, with the factors that are likeliest given rows that it has not seen."""
+    log_std = _LOG_STD["evidence" if stage.model.objective == "evidence" else "bound"]
+    log_std = log_std * [_fits_noise(stage.model), 1]
+
+    def scaled(white: np.ndarray) -> Posterior:
+        noise, function = np.exp(white * log_std).tolist()
+        posterior = replace(stage.posterior, noise_scale=noise, function_scale=function)
+        vars(posterior)["groups"] = stage.posterior.groups
+        return posterior
+
+    def loss(white: np.ndarray) -> float:
+        return 0.5 * white @ white - float(scaled(white).log_density(held_out).sum())
+
+    options = {"initial_simplex": [[0, 0], [1, 0], [0, 1]], "xatol": 0.02, "fatol": 0.02}
+    return scaled(minimize(loss, np.zeros(2), method="Nelder-Mead", options=options).x)
+
+
+def _fits_noise(model: MultiscaleModel) -> bool:
+    return model._gaussian and model._sites["noise_std"].prior is not None

@@ -1,0 +1,74 @@
+"""How far a point is from the training data, as the least variance that a prediction there should have.
+
+A sparse model's own variance falls to nothing where no basis function reaches. So a small ordinary GP is
+conditioned on where the rows are, and its ratio ρ of posterior to prior variance measures distance:
+
+    floor(x) = var(y) · [max(0, ρ(x) − ρ₀) / (1 − ρ₀)]²
+
+ρ₀ is the 95th percentile of ρ on the training rows, so that near the data the floor is 0.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .cells import cell_centers, count_distinct
+from .kernels import GaussianKernel
+from .team import Team
+
+_ANCHORS = 128
+_NOISE = 0.1
+"""The small GP's noise variance, over its prior variance."""
+_MAX_RANGES = 2
+"""Its lengthscale is at most this many ranges of the data, so that ρ grows along every input."""
+
+
+@dataclass(frozen=True)
+class Remoteness:
+    """ρ(x) = 1 − ‖root · k(anchors, x)‖², for a Gaussian kernel k of unit variance."""
+
+    anchors: Tensor
+    lengthscale: Tensor
+    root: Tensor
+    threshold: Tensor
+    variance: Tensor
+
+    def floor(self, X: Tensor) -> Tensor:
+        excess = (_ratio(self.root, self.correlation(self.anchors, X)) - self.threshold) / (1 - self.threshold)
+        return self.variance * excess.clamp(min=0).square()
+
+    def correlation(self, X: Tensor, other: Tensor) -> Tensor:
+        return GaussianKernel(self.lengthscale)(X, other)
+
+
+def measure_remoteness(X: Tensor, widths: Tensor, spread: Tensor, variance: Tensor, team: Team) -> Remoteness:
+    """From a sample of the rows, and the basis functions' ``widths`` (m, d), which suggest a lengthscale."""
+    ends = torch.cat([part.to(X) for part in team.gather(torch.stack([X.amin(0), X.amax(0)]).cpu())])
+    longest = _MAX_RANGES * (ends.amax(0) - ends.amin(0)).maximum(spread)
+    lengthscale = widths.quantile(0.25, 0).sqrt().minimum(longest)
+    anchors = cell_centers(X, count_distinct(X, max(1, _ANCHORS // team.size)), lengthscale)
+    # Rounding keeps a lone training row out of saved models.
+    anchors = ends[0] + ((anchors - ends[0]) / lengthscale * 64 + 0.25).round().sub(0.25) * lengthscale / 64
+    anchors = torch.cat([part.to(X) for part in team.gather(anchors.cpu())])
+
+    def percentile(values: Tensor) -> Tensor:
+        return X.new_tensor(max(team.gather(float(values.quantile(0.95)))))
+
+    # The anchors must reach nearly all rows.
+    distances = torch.cdist((X - ends[0]) / lengthscale, (anchors - ends[0]) / lengthscale).amin(1)
+    kernel = GaussianKernel((lengthscale * percentile(distances).clamp(min=1)).minimum(longest))
+    identity = torch.diag(X.new_ones(len(anchors)))
+    whitener = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(kernel(anchors) + 1e-6 * identity), identity, upper=False
+    )
+    covariances = kernel(anchors, X)
+    features = whitener @ covariances
+    information, directions = torch.linalg.eigh(team.total(features @ features.mT))
+    root = (information.clamp(min=0) / (information + _NOISE)).sqrt()[:, None] * (directions.mT @ whitener)
+    threshold = percentile(_ratio(root, covariances)).clamp(max=0.9)
+    return Remoteness(anchors, kernel.lengthscale, root, threshold, variance)
+
+
+def _ratio(root: Tensor, covariances: Tensor) -> Tensor:
+    return 1 - (root @ covariances).square().sum(0)

@@ -1,0 +1,43 @@
+"""Copies of the kernel itself as a basis: the usual sparse GP, for any kernel."""
+
+import torch
+from torch import Tensor
+
+from .basis import Basis, Expansion
+from .gaussian_basis import GaussianBasis
+from .kernels import GaussianKernel, Kernel
+from .pairs import InnerProducts, Pair, from_gram
+
+
+class SectionBasis(Basis):
+    """uᵢ = k(·, centers[i]) / variance."""
+
+    def __init__(self, kernel: Kernel, centers: Tensor, sigma: Tensor) -> None:
+        super().__init__(centers, sigma)
+        self.kernel = kernel._replace(variance=torch.ones_like(kernel.variance))
+        self._gaussians = GaussianBasis(centers, sigma, "height") if type(kernel) is GaussianKernel else None
+
+    def _values(self, x: Tensor) -> Tensor:
+        return self.kernel(self.centers, x).mT
+
+    def _expansion(self) -> Expansion | None:
+        return self._gaussians and self._gaussians._expansion()
+
+    def _gaussian_precision(self) -> Tensor | None:
+        return None if self._gaussians is None else self._gaussians._gaussian_precision()
+
+
+class SectionPair(Pair):
+    """By the reproducing property, ⟨k(·, v), k(·, v′)⟩ = k(v, v′)."""
+
+    basis_type = SectionBasis
+    has_widths = False
+
+    def gram_terms(self, n_basis: int, n_features: int) -> int:
+        return n_basis**2
+
+    def inner_products(self, kernel: Kernel, basis: SectionBasis) -> InnerProducts:
+        return from_gram(basis.kernel(basis.centers) / kernel.variance[..., None, None])
+
+    def basis(self, kernel: Kernel, centers: Tensor, widths: Tensor) -> SectionBasis:
+        return SectionBasis(kernel, centers, widths)

@@ -1,0 +1,145 @@
+"""A fitted model's predictions in NumPy: the one second copy of the package's formulas.
+
+They use only what ``onnx_export.Symbol`` can record, and also take complex inputs, which is how they are
+differentiated. There are D draws, m basis functions, k functions and n rows.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+Array = Any
+
+
+@dataclass(frozen=True)
+class Gaussians:
+    """Values exp(−½ (x − center)ᵀ precision (x − center)), by one matrix product."""
+
+    centers: np.ndarray
+    """(m, d)"""
+    precision: np.ndarray
+    """(m, d) or (m, d, d)"""
+
+    def __call__(self, x: Array) -> Array:
+        origin, pairs, quadratic, linear, constant = self._expansion
+        z = x - origin
+        products = z * z if pairs is None else z.take(pairs[0], 1) * z.take(pairs[1], 1)
+        exponent = products @ quadratic
+        exponent += z @ linear
+        exponent += constant
+        return np.exp(exponent)
+
+    @cached_property
+    def _expansion(self) -> tuple[Any, ...]:
+        origin = self.centers.mean(0)
+        offset, pairs, curvature = self.centers - origin, None, self.precision
+        if self.precision.ndim == 2:
+            slope = self.precision * offset
+        else:
+            slope, pairs = (
+                np.einsum("mij,mj->mi", self.precision, offset),
+                np.triu(self.precision.any(0)).nonzero(),
+            )
+            curvature = self.precision[:, pairs[0], pairs[1]] * np.where(pairs[0] == pairs[1], 1, 2)
+        return origin, pairs, (-0.5 * curvature.T).copy(), slope.T.copy(), -0.5 * (slope * offset).sum(1)
+
+
+@dataclass(frozen=True)
+class Formulas:
+    """The fields are the arrays of a saved predictor; docs/deployment.md lists them."""
+
+    link: str
+    centers: np.ndarray
+    precision: np.ndarray
+    weights: np.ndarray
+    intercept: np.ndarray
+    noise_variance: np.ndarray
+    weight_root: np.ndarray | None = None
+    residual_root: np.ndarray | None = None
+    prior_variance: np.ndarray | None = None
+    floor: dict[str, np.ndarray] | None = None
+
+    @property
+    def has_std(self) -> bool:
+        return self.link == "exp" or bool(self.noise_variance.any())
+
+    def latent(self, x: Array) -> Array:
+        """The mean of intercept + f, (n, k)."""
+        weights, intercept = self._averaged
+        return self._basis(x) @ weights + intercept
+
+    def mean(self, x: Array) -> Array:
+        """The mean of y, the probabilities of the classes, or their scores, (n, k)."""
+        if self.link == "votes":
+            return scores_from_votes(self.latent(x), self.weights.shape[-1])
+        return self.latent(x) if self.link in ("identity", "sign") else self._moments(x)[0]
+
+    def mean_and_std(self, x: Array, include_noise: bool) -> tuple[Array, Array]:
+        mean, variance, noise = self._moments(x)
+        if self.floor is not None:
+            ratio = 1 - _squares(self._anchors(x) @ self.floor["root"].T)
+            excess = np.maximum((ratio - self.floor["threshold"]) / (1 - self.floor["threshold"]), 0)
+            variance = np.maximum(variance, self.floor["variance"] * excess * excess)
+        return mean, np.sqrt(variance + noise if include_noise else variance)
+
+    def _moments(self, x: Array) -> tuple[Array, Array, Array]:
+        count, m, k = self.weights.shape
+        values = self._basis(x)
+        by_draw = values.reshape((-1, count, m)).transpose((1, 0, 2))
+        level, within = by_draw @ self.weights + self.intercept[:, None], np.zeros((1, 1, 1))
+        if self.weight_root is not None:
+            white = (values @ self.weight_root[:m] + self.weight_root[m]).reshape(
+                (-1, k, self.weight_root.shape[1] // k)
+            )
+            within = within + _squares(white).reshape((1, -1, k))
+        if self.residual_root is not None and self.prior_variance is not None:
+            within = within + np.maximum(
+                self.prior_variance[:, None, None] - _squares(by_draw @ self.residual_root), 0
+            )
+        noise = self.noise_variance.mean()
+        if self.link == "exp":
+            level = np.exp(level + 0.5 * within)
+            within, noise = level * level * (np.exp(within) - 1), level.sum(0) / count
+        elif self.link != "identity":
+            level = level / np.sqrt(1 + math.pi / 8 * within)
+            level = level @ np.array([[0.0, 1.0]]) if k == 1 else level
+            level = np.exp(level - level.max(-1, keepdims=True))
+            level = level / level.sum(-1, keepdims=True)
+        mean = level.sum(0) / count
+        return mean, ((level - mean) * (level - mean) + within).sum(0) / count, noise
+
+    @cached_property
+    def _basis(self) -> Gaussians:
+        return Gaussians(np.concatenate(self.centers), np.concatenate(self.precision))
+
+    @cached_property
+    def _anchors(self) -> Gaussians:
+        assert self.floor is not None
+        anchors = self.floor["anchors"]
+        return Gaussians(anchors, np.broadcast_to(self.floor["lengthscale"] ** -2, anchors.shape))
+
+    @cached_property
+    def _averaged(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.concatenate(self.weights) / len(self.weights), self.intercept.mean(0)
+
+
+def class_pairs(n_classes: int) -> np.ndarray:
+    """(pairs, classes): +1 for the first class of each pair and −1 for the second, in scikit-learn's order."""
+    identity = np.eye(n_classes)
+    return np.array([identity[i] - identity[j] for i, j in itertools.combinations(range(n_classes), 2)])
+
+
+def scores_from_votes(decisions: Array, n_pairs: int) -> Array:
+    """Each class's wins among the pairs, with ties broken by the margins, as in scikit-learn's ``SVC``."""
+    signs = class_pairs(math.isqrt(2 * n_pairs) + 1)
+    margins = decisions @ signs
+    votes = (decisions >= 0) @ signs + (signs < 0).sum(0)
+    return votes + margins / (3 * (np.maximum(margins, 0 - margins) + 1))
+
+
+def _squares(values: Array) -> Array:
+    return (values * values).sum(-1, keepdims=True)

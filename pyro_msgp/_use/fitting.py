@@ -1,0 +1,219 @@
+"""Running an estimator's inference, from checked rows to a ``Fit``."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._inference.convergence import judge_result, warn_not_converged
+from .._inference.exact_fit import fit_exact
+from .._inference.isolation import isolated
+from .._inference.map import STOPPED_EARLY
+from .._inference.mode import MAX_ITER
+from .._inference.nuts import run_nuts
+from .._inference.pilot import fit_pilot
+from .._inference.posterior import Posterior
+from .._inference.progress import Monitor, progress_bar
+from .._inference.result import Result
+from .._inference.search import SAMPLE, SIZES, Outcome, Search, Setting
+from .._inference.starts import matched_start
+from .._inference.svi import run_svi
+from .._inference.target import Values
+from .._math.catalog import as_kernel
+from .._math.cells import count_distinct, some_rows
+from .._math.kernels import GaussianKernel
+from .._math.objectives import OBJECTIVES
+from .._math.remoteness import measure_remoteness
+from .._math.rotated_pair import MAX_TURNING, RotatedPair
+from .._math.rows import Rows
+from .._numpy.arguments import one_of, whole_number
+from .._numpy.diagnosis import judge_optimizer
+from .._numpy.tables import Names
+from .._pyro.layout import DEFAULT_N_BASIS
+from .._pyro.likelihoods import NOISE_FLOOR, find_likelihood
+from .._pyro.model import MultiscaleModel
+from .._pyro.randomness import spawn_seeds
+from .._pyro.sites import check_keys
+from .fit import Fit
+from .inputs import find_device, find_dtype
+from .recipe import Recipe, is_exact, stand_in
+
+_OPTIONS = {
+    "svi": ("guide", "batch_size", "max_iter", "num_samples", "callback", "verbose"),
+    "nuts": ("num_chains", "num_samples", "num_warmup", "n_jobs", "verbose"),
+}
+
+
+class Fitting:
+    """One call of ``fit``. ``options`` are the estimator's parameters."""
+
+    def __init__(self, options: dict[str, Any], rows: Rows, names: Names, likelihood: Any, earlier: Fit | None):
+        self.options, self.rows, self.dtype = options, rows, find_dtype(options["dtype"])
+        self.method = one_of("inference", options["inference"], ("map", *_OPTIONS))
+        self.objective = one_of("objective", options["objective"], ("auto", *OBJECTIVES))
+        self.seed, self.later_seed = rows.team.gather(spawn_seeds(options["random_state"], 2))[0]
+        self.exact, self.grow = is_exact(options["basis"]), isinstance(options["n_basis"], str)
+        self.earlier = None if earlier is None else _point(earlier.posterior, rows, names)
+        self._check(find_likelihood(likelihood))
+
+        priors = check_keys(options["priors"], (), more=True)
+        collapsed = None
+        if self.method == "map":
+            # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
+            priors.setdefault("centers", "exchangeable")
+            collapsed = "weights" not in priors
+        elif self.method == "svi" and options["batch_size"] is not None:
+            collapsed = False
+        n_basis = count_distinct(rows.X, SIZES[0]) if self.grow else options["n_basis"]
+        kernel = options["kernel"]
+        if not isinstance(kernel, str):
+            kernel = as_kernel(kernel, rows.X[some_rows(rows.X, SAMPLE)].to(find_device(options["device"])))
+        recipe = Recipe(kernel, options["basis"], likelihood, priors, options["centers"], collapsed, names)
+        self.recipe = recipe.with_centers_on_rows(rows.X, n_basis, self.seed)
+        self.n_basis = n_basis if self.recipe is recipe else None
+        wanted = whole_number("n_basis", n_basis or DEFAULT_N_BASIS)
+        self.sample = stand_in(rows, wanted, find_device(options["device"]))
+        self._pilot: Values | None = None
+
+    def run(self) -> tuple[Fit, Result | None]:
+        setting = Setting("vfe" if self.exact else "evidence" if self.objective == "auto" else self.objective)
+        with isolated(self.seed):
+            model = self._with_turning_inputs(self.recipe.build(self.sample, self.n_basis, setting), setting)
+            fit, result = self._optimize(model) if self.method == "map" else self._sample(model)
+        _warn_unless_converged(fit.posterior)
+        if self.rows.known_std is None:
+            _warn_of_no_noise(model, fit.posterior)
+        return replace(fit, posterior=self._with_floor(fit)), result
+
+    def _check(self, likelihood: Any) -> None:
+        if self.grow:
+            one_of("n_basis", self.options["n_basis"], ["auto"])
+        on_rows = self.exact or self.options["centers"] is not None
+        if self.grow and (self.method != "map" or on_rows):
+            raise ValueError(
+                "n_basis='auto' needs inference='map', and centers that are left to the fit. To sample, pass that "
+                "fit's n_basis_, or compare sizes by LOO."
+            )
+        plain = self.method == "map" and likelihood.name == "gaussian"
+        if self.rows.team.size > 1 and (
+            not plain or self.grow or self.exact or isinstance(self.options["centers"], str)
+        ):
+            raise ValueError(
+                "distributed=True needs MAP, Gaussian noise, a number for n_basis, and a sparse basis."
+            )
+        if self.rows.known_std is not None and likelihood.name != "gaussian":
+            raise ValueError("known_std needs the Gaussian likelihood.")
+        if self.exact and likelihood.name != "gaussian":
+            raise ValueError("basis='exact' needs the Gaussian likelihood.")
+        likelihood.check(self.rows.y)
+
+    def _fit_pilot(self, model: MultiscaleModel, rows: Rows) -> Values:
+        if self._pilot is None:
+            self._pilot = fit_pilot(model, rows.alone(), self.seed)
+        return self._pilot
+
+    def _with_turning_inputs(self, model: MultiscaleModel, setting: Setting) -> MultiscaleModel:
+        """Among many inputs, basis functions rotate only in those that the pilot finds to matter."""
+        layout = model._layout
+        if not isinstance(layout.pair, RotatedPair) or layout.kernel_given or layout.n_features <= MAX_TURNING:
+            return model
+        found = {key: layout.sites[key].start for key in ("lengthscale", "variance")} | self._fit_pilot(
+            model, self.rows
+        )
+        lengthscale, variance = self.rows.team.gather([found["lengthscale"].cpu(), found["variance"].cpu()])[0]
+        self.recipe = replace(self.recipe, kernel=GaussianKernel(lengthscale, variance))
+        return self.recipe.build(self.sample, layout.n_basis, setting)
+
+    def _optimize(self, model: MultiscaleModel) -> tuple[Fit, None]:
+        max_iter = whole_number(
+            "max_iter", MAX_ITER if self.options["max_iter"] is None else self.options["max_iter"]
+        )
+        tried: list[Outcome] = []
+        with progress_bar("MAP", None, self.options["verbose"]) as bar:
+            monitor = Monitor(bar, self.options["callback"])
+            if self.exact:
+                stage = fit_exact(model, self.rows, self._fit_pilot(model, self.rows), max_iter, monitor)
+                outcome = Outcome(Setting("vfe"), stage, stage.posterior)
+            else:
+                build = partial(self.recipe.build, self.sample)
+                given = (
+                    self.rows,
+                    self.objective,
+                    self._fit_pilot,
+                    max_iter,
+                    monitor,
+                    self.seed,
+                    self.earlier,
+                    tried,
+                )
+                outcome = Search(build, *given).run(model, self.grow)
+        optimum = outcome.stage.optimum
+        if not (optimum.converged or monitor.stopped):
+            warn_not_converged(STOPPED_EARLY.format(max_iter))
+        losses = np.array(optimum.losses[1:])
+        attributes = _chosen(outcome, "_") | {"loss_curve_": losses, "n_iter_": len(losses)}
+        attributes["log_objective_"] = outcome.stage.log_objective
+        attributes["candidates_"] = [_chosen(each) | {"held_out_log_density": each.score} for each in tried]
+        diagnosis = judge_optimizer("map", optimum.converged)
+        given = outcome.posterior, model._layout.spread, diagnosis, attributes, self.dtype
+        return Fit(*given, seed=self.later_seed, recipe=self.recipe), None
+
+    def _sample(self, model: MultiscaleModel) -> tuple[Fit, Result]:
+        run = run_nuts if self.method == "nuts" else run_svi
+        options = {name: self.options[name] for name in _OPTIONS[self.method] if self.options[name] is not None}
+        if self.earlier is not None and len(self.earlier["centers"]) == model._layout.n_basis:
+            options["init"] = matched_start(model, self.rows, self.earlier, self.seed)
+        rows = self.rows.to(model._layout.device)
+        result = run(model, rows.X, rows.y, rows.known_std, random_state=self.seed, **options)  # type: ignore
+        attributes = {"objective_": model.objective, "loss_curve_": result.losses}
+        attributes["width_prior_std_"] = 1.0 if model._layout.has_default_width_prior else None
+        attributes["n_iter_"] = result._shape[1] if self.method == "nuts" else len(result.losses)
+        given = Posterior.of(result), model._layout.spread, judge_result(result), attributes, self.dtype
+        return Fit(*given, self.method, result.num_chains, result._stats, result._seed, self.recipe), result
+
+    def _with_floor(self, fit: Fit) -> Posterior:
+        posterior = fit.posterior
+        # Periodic and polynomial kernels are chosen for how they extrapolate.
+        if not posterior.family.kernel._decays or posterior.likelihood.link in ("logistic", "softmax"):
+            return posterior
+        X = self.rows.X[some_rows(self.rows.X, SAMPLE // 5, self.seed)].to(fit.spread)
+        widths, variance = posterior.draws["sigma"].median(0).values, self.sample.y.var(correction=0)
+        return replace(posterior, remoteness=measure_remoteness(X, widths, fit.spread, variance, self.rows.team))
+
+
+def _chosen(outcome: Outcome, suffix: str = "") -> dict[str, Any]:
+    layout = outcome.stage.model._layout
+    width_std = outcome.setting.width_std if layout.has_default_width_prior else None
+    values = {"n_basis": layout.n_basis, "objective": outcome.setting.objective, "width_prior_std": width_std}
+    return {name + suffix: value for name, value in values.items()}
+
+
+def _point(posterior: Posterior, rows: Rows, names: Names) -> Values:
+    """An earlier fit's one draw, or its last."""
+    if posterior.n_features != rows.X.shape[1] or (names and posterior.feature_names not in (None, names)):
+        raise ValueError("warm_start needs the columns of the earlier fit, in the same order.")
+    return {name: value[-1] for name, value in posterior.draws.items()}
+
+
+def _warn_unless_converged(posterior: Posterior) -> None:
+    """Inner products by quadrature were checked at the start, but the basis has moved since."""
+    family = posterior.family
+    if family.pair.is_numerical:
+        span = family.span({name: value[-1] for name, value in posterior.draws.items()})
+        try:
+            family.pair.check(span.kernel, span.basis)
+        except ValueError as error:
+            warnings.warn(f"The fitted basis has an inexact prior. {error}", stacklevel=5)
+
+
+def _warn_of_no_noise(model: MultiscaleModel, posterior: Posterior) -> None:
+    if "noise_std" in model._sites and "noise_std" not in model._priors:
+        noise = float(posterior.draws["noise_std"].median())
+        if noise < 2 * NOISE_FLOOR * float(model._y_unit):
+            warnings.warn(
+                f"The data look free of noise: noise_std = {noise:.3g} is at its floor, {NOISE_FLOOR:g} of the "
+                "spread of y.",
+                stacklevel=5,
+            )

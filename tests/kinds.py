@@ -1,0 +1,69 @@
+"""A small fitted model of each kind."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pyro.distributions as dist
+from support import MaternBySpectrum, fit_briefly, short_run
+
+import pyro_msgp as ms
+
+NAMES = ["cost $ (net) $", "<b>温度 a/b"]
+_rng = np.random.default_rng(0)
+X = pd.DataFrame(_rng.uniform(-2, 2, (45, 2)) * [1, 1e3] + [1e6, 0], columns=NAMES)
+NEW = pd.DataFrame(np.linspace([-1, 1.5], [5, -1], 7) * [1, 1e3] + [1e6, 0], columns=NAMES)
+_signal = np.sin(X[NAMES[0]].to_numpy() - 1e6) + 1e-3 * X[NAMES[1]].to_numpy()
+y = 50 + _signal + 0.2 * _rng.normal(size=45)
+TWO, THREE = _signal > 0, np.array(["low", "middle", "top"])[np.digitize(_signal, [-0.6, 0.6])]
+_SCALES = [1, 1e3]
+
+_BAYESIAN = {
+    "map": (ms.MultiscaleRegressor, y, {"objective": "evidence", "priors": {"variance": dist.Gamma(2.0, 1.0)}}),
+    "rotated": (ms.MultiscaleRegressor, y, {"basis": "rotated"}),
+    "svi": (ms.MultiscaleRegressor, y, {"inference": "svi", "basis": "rotated", "objective": "vfe"}),
+    "nuts": (ms.MultiscaleRegressor, y, {"inference": "nuts", "num_chains": 2, "n_jobs": 1}),
+    "exact": (ms.MultiscaleRegressor, y, {"basis": "exact", "priors": {"intercept": 50.0}}),
+    "matern": (ms.MultiscaleRegressor, y, {"kernel": "matern32"}),
+    "student_t": (ms.MultiscaleRegressor, y, {"likelihood": "student_t"}),
+    "poisson": (ms.MultiscaleRegressor, np.exp(_signal).round(), {"likelihood": "poisson"}),
+    "two_classes": (ms.MultiscaleClassifier, TWO, {}),
+    "three_classes": (ms.MultiscaleClassifier, THREE, {}),
+    "three_classes_svi": (ms.MultiscaleClassifier, THREE, {"inference": "svi"}),
+    "spline": (ms.MultiscaleRegressor, y, {"kernel": "matern52", "basis": "spline"}),
+    "periodic": (
+        ms.MultiscaleRegressor,
+        y,
+        {"kernel": ms.PeriodicKernel(_SCALES, 1, [6, 9e3]), "basis": "wrapped"},
+    ),
+    "own_kernel": (ms.MultiscaleRegressor, y, {"kernel": MaternBySpectrum(_SCALES, nu=1.5)}),
+}
+_MACHINES = {
+    "svc": (ms.MultiscaleSVC, TWO, {}),
+    "svc_three_classes": (ms.MultiscaleSVC, THREE, {"class_weight": {"low": 2.0}, "basis": "rotated"}),
+    "kernel_ridge": (ms.MultiscaleKernelRidge, y, {"fit_intercept": True}),
+}
+KINDS = [*_BAYESIAN, *_MACHINES]
+NOT_EXPORTED = ["spline", "periodic"]
+
+
+def targets(kind):
+    return (_BAYESIAN | _MACHINES)[kind][1]
+
+
+@cache
+def fitted(kind):
+    estimator, y, options = (_BAYESIAN | _MACHINES)[kind]
+    if kind in _BAYESIAN:
+        return fit_briefly(estimator, X, y, 3, **options)
+    with short_run():
+        return estimator(3, gamma=[0.5, 5e-7], max_iter=15, random_state=0, **options).fit(X, y)
+
+
+def outputs(model, like=None):
+    """All the numbers that an estimator predicts, or that a predictor does which was made from ``like``."""
+    like = model if like is None else like
+    if isinstance(like, ms.MultiscaleRegressor):
+        return np.array([*model.predict(NEW, True), model.predict(NEW, True, include_noise=False)[1]])
+    method = next(name for name in ("predict_proba", "decision_function", "predict") if hasattr(like, name))
+    return getattr(model, method)(NEW)
