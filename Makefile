@@ -38,8 +38,9 @@ lint: $(VENV)/installed-dev
 
 benchmarks: $(VENV)/installed
 	$(INSTALL) --editable ".[benchmarks]"
-	$(BIN)/python benchmarks/accuracy.py --data $(DATA)
-	$(BIN)/python benchmarks/posterior.py --data $(DATA)
+	for part in accuracy paper speed posterior pairs machines; do \
+		$(BIN)/python benchmarks/$$part.py --data $(DATA) $(if $(GPFLOW),--gpflow $(GPFLOW)) || exit; \
+	done
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

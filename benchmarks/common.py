@@ -18,12 +18,14 @@ def options(description, parts):
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--gpflow", help="a Python that has GPflow; without one, its rows are left out")
     chosen = parser.parse_args()
     if not chosen.data.is_dir():
         parser.error(f"{chosen.data} is not a folder")
     card = f", {torch.cuda.get_device_name(chosen.device)}" if chosen.device.startswith("cuda") else ""
     print(
-        f"{os.cpu_count()} cores ({platform.machine()}){card}, torch {torch.__version__}, Pyro {pyro.__version__}"
+        f"{os.cpu_count()} cores, {torch.get_num_threads()} thread(s) ({platform.machine()}){card}, "
+        f"torch {torch.__version__}, Pyro {pyro.__version__}"
     )
     return chosen
 

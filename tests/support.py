@@ -3,13 +3,15 @@
 import math
 import warnings
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
 from pyro import poutine
 from sklearn.exceptions import ConvergenceWarning
 
-from pyro_msgp import SpectralKernel
+from pyro_msgp import SpectralKernel, run_nuts
 
 CENTERS = np.array([-2.5, 0.3, 2.6])
 SIGMA = np.array([0.36, 0.04, 0.16])
@@ -48,7 +50,8 @@ BRIEF = {
 def fit_briefly(kind, X, y, n_basis, inference="map", **options):
     """For tests of what a fit gives, and not of how good it is."""
     options = {"inference": inference, "random_state": 0, "verbose": False} | BRIEF[inference] | options
-    with short_run():
+    shallow = partial(run_nuts, max_tree_depth=3)
+    with short_run(), mock.patch("pyro_msgp._use.fitting.run_nuts", shallow):
         return kind(n_basis, **options).fit(X, y)
 
 

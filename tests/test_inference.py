@@ -268,8 +268,9 @@ def test_stopping_early_is_announced(run, steps):
 
 
 class TestCompiling:
-    def test_the_replay_is_the_model(self):
-        target = Target(Call(MultiscaleModel(X, 3, objective="tight"), (X, y)))
+    @pytest.mark.parametrize("options", [{"objective": "tight"}, {"basis": "rotated"}])
+    def test_the_replay_is_the_model(self, options):
+        target = Target(Call(MultiscaleModel(X, 3, **options), (X, y)))
         with pyro.validation_enabled(False):
             fast = compiled(target.log_density, target.start, target.start + 0.1)
             for z in randn(3, len(target.start)):

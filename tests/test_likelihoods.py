@@ -101,7 +101,7 @@ def test_a_posterior_against_quadrature(run, options):
     model = MultiscaleModel(X, likelihood="bernoulli", priors=one)
     draws = run(model, X, TARGETS["bernoulli"], random_state=0, **options).samples["weights"]
     assert abs(draws.mean() - mean) < 0.25 * std
-    assert draws.std() == pytest.approx(std, rel=0.15)
+    assert abs(draws.std() / std - 1) < 0.15
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -64,7 +64,9 @@ class TestRotated:
         ]
         np.testing.assert_allclose(gram(self.kernel, basis), expected, rtol=1e-9)
 
-    def test_batches_and_both_derivatives(self):
+    @pytest.mark.parametrize("few", [0, 10**6])
+    def test_batches_and_both_derivatives(self, few, monkeypatch):
+        monkeypatch.setattr("pyro_msgp._math.energies._FEW", few)
         centers, log_width = randn(2, 3, 3).requires_grad_(), (0.5 * randn(3, 6)).requires_grad_()
 
         def of(centers, log_width):

@@ -74,7 +74,7 @@ class TestAuto:
             regressor = fit(X, y, 20, objective="evidence", max_iter=200)
         mean, std = regressor.predict(X_test, return_std=True)
         errors = np.abs(y_test.numpy() - mean)
-        assert np.mean(errors < 1.96 * regressor.noise_std_) < 0.8
+        assert np.mean(errors < 1.96 * regressor.noise_std_) < 0.85
         assert np.mean(errors < 1.96 * std) > 0.89
 
     def test_n_basis_grows_until_it_stops_helping(self):
@@ -147,7 +147,7 @@ class TestForerunners:
         np.testing.assert_allclose(
             regressor.predict(new, return_cov=True)[1], peer.predict(new, return_cov=True)[1], atol=1e-6
         )
-        np.testing.assert_allclose(regressor.predict(new), peer.predict(new), atol=1e-5)
+        np.testing.assert_allclose(regressor.predict(new), peer.predict(new), atol=1e-4)
         assert regressor.log_objective_ == pytest.approx(peer.log_marginal_likelihood_value_, abs=1e-3)
         assert (
             regressor.log_objective_

@@ -24,7 +24,7 @@ class BasisCoordinates:
         return sites["centers"].start.numel() + self.layout.may_set_widths() * sites["log_width"].start.numel()
 
     def starts(self, X: Tensor, y: Tensor, precision: Tensor, seed: int) -> list[Tensor]:
-        """The layout's own basis and, unless the user gave that, a greedy one for ``y`` (n, k) and another spread."""
+        """The layout's basis and, unless the user gave that, a greedy one for ``y`` (n, k) and a second spread."""
         layout, found = self.layout, [dict[str, Tensor]()]
         if layout.may_place_centers():
             found += [greedy_basis(layout, X, y, precision, layout.kernel, seed)]

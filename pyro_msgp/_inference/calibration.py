@@ -4,6 +4,7 @@ One multiplies the noise variance, and the other the function's.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +15,8 @@ from .._pyro.model import MultiscaleModel
 from .fitter import Stage
 from .posterior import Posterior
 
-_LOG_STD = {"evidence": np.array([0.7, 2.0]), "bound": np.array([0.15, 0.7])}
-"""How far the factors' logarithms are expected from 0. The objectives that bound the exact GP's need little."""
+_LEAST_DOUBT, _MOST_DOUBT = np.array([0.1, 0.7]), np.array([0.7, 2.0])
+"""How far the factors' logarithms may be from what counting gives: little, unless "evidence" is short of rows."""
 
 
 def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
@@ -26,7 +27,7 @@ def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
     return weights, weights + sum(site.start.numel() for site in tuned if site.prior is not None)
 
 
-def scales_by_counting(model: MultiscaleModel, n_rows: int) -> dict[str, float]:
+def scales_by_counting(model: MultiscaleModel, n_rows: int) -> dict[str, Any]:
     """As in linear regression, where each parameter takes one row's worth of noise, and adds as much variance."""
     weights, total = count_parameters(model)
     if model.objective != "evidence" or total == weights:
@@ -37,13 +38,15 @@ def scales_by_counting(model: MultiscaleModel, n_rows: int) -> dict[str, float]:
 
 
 @torch.no_grad()
-def calibrated(stage: Stage, held_out: Rows) -> Posterior:
-    """The stage's posterior, with the factors that are likeliest given rows that it has not seen."""
-    log_std = _LOG_STD["evidence" if stage.model.objective == "evidence" else "bound"]
-    log_std = log_std * [_fits_noise(stage.model), 1]
+def calibrated(stage: Stage, n_rows: int, held_out: Rows) -> Posterior:
+    """A fit to ``n_rows``, with the factors that are likeliest given rows that it has not seen."""
+    model = stage.model
+    counted = [scales_by_counting(model, n_rows).get(name, 1.0) for name in ("noise_scale", "function_scale")]
+    shortage = min(1, 5 * count_parameters(model)[1] / n_rows) ** 2 * (model.objective == "evidence")
+    log_std = (_LEAST_DOUBT + shortage * (_MOST_DOUBT - _LEAST_DOUBT)) * [_fits_noise(model), 1]
 
     def scaled(white: np.ndarray) -> Posterior:
-        noise, function = np.exp(white * log_std).tolist()
+        noise, function = (counted * np.exp(white * log_std)).tolist()
         posterior = replace(stage.posterior, noise_scale=noise, function_scale=function)
         vars(posterior)["groups"] = stage.posterior.groups
         return posterior

@@ -93,7 +93,7 @@ class Chain(NUTS):
         potential, weight, accept = point["z"].new_tensor(numbers).unbind()
         total = {BLOCK: torch.from_numpy(tree.total_white)}
         ending = tree.turning, tree.diverging, accept, len(grower.energies)
-        return _TreeInfo(*far, *far, point, potential, slope, total, weight, *ending)
+        return _TreeInfo._make([*far, *far, point, potential, slope, total, weight, *ending])
 
     def _acceptance(self, energy: float) -> float:
         return math.exp(min(self._first_energy - energy, 0))

@@ -36,7 +36,13 @@ class Evaluate(DensityRun):
         return values + self.calls[-1][2]
 
     def _pyro_sample(self, msg: Any) -> None:
-        name = msg["name"]
+        name, shortcut = msg["name"], getattr(msg["fn"], "shortcut", None)
+        plain = self.score and msg["mask"] is None and isinstance(msg["scale"], float) and msg["scale"] == 1
+        if plain and shortcut and name in self.free and name not in self.overrides:
+            self.values[name], log_density = shortcut(self.free[name], self.jacobian)
+            msg["value"], msg["is_observed"] = self.values[name], True
+            self.terms.append(log_density)
+            return
         if name in self.free:
             msg["value"] = self.values[name] = self._constrain(name, msg["fn"])
             msg["is_observed"] = True

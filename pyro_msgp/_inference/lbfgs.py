@@ -42,7 +42,9 @@ def value_and_gradient(function: Callable[[Tensor], Tensor], z: Tensor) -> tuple
             value = function(z)
     except torch.linalg.LinAlgError:
         return None
-    gradient = torch.autograd.grad(value, z, materialize_grads=True)[0] if value.requires_grad else torch.zeros_like(z)
+    gradient = (
+        torch.autograd.grad(value, z, materialize_grads=True)[0] if value.requires_grad else torch.zeros_like(z)
+    )
     number = value.item()
     return (number, gradient) if math.isfinite(number + gradient.sum().item()) else None
 
@@ -62,6 +64,7 @@ def minimize(
             "values that the likelihood rules out, and the priors for values far from the data's scale."
         )
     losses, best = [first[0]], (first[0], start)
+    converged, stopped = not len(start), False
 
     def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal best
@@ -84,7 +87,6 @@ def minimize(
         if stopped or stalled():
             raise StopIteration
 
-    converged, stopped = not len(start), False
     # SciPy's idle BLAS threads spin, and would take the cores from torch.
     with _POOLS.limit(limits=1, user_api="blas"):
         while not (converged or stopped) and len(losses) <= max_iter:

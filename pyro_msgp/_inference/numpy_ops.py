@@ -42,6 +42,7 @@ ELEMENTWISE: dict[str, Spelling] = {
     "rsub": lambda a, b: f"{b} - {a}",
     "neg": "-{}".format,
     "reciprocal": "1 / {}".format,
+    "addcmul": lambda a, b, c, value=1: f"{a} + {value} * {b} * {c}",
     "pow": _power,
     "clamp": _clamp,
     "where": "np.where({}, {}, {})".format,
@@ -57,6 +58,9 @@ STRUCTURAL: dict[str, Spelling] = {
     "split_with_sizes": lambda a, sizes, dim=0: "[{}]".format(
         ", ".join(_at(a, dim, f"{sum(sizes[:k])}:{sum(sizes[: k + 1])}") for k in range(len(sizes)))
     ),
+    "split": lambda a, size, dim=0: f"[{_at(a, dim, f':{size}')}]",
+    "all": lambda a, dim: f"np.logical_and.reduce({a}, {dim})",
+    "permute": "{}.transpose({})".format,
     "t": "{}.T".format,
     "transpose": "{}.swapaxes({}, {})".format,
     "diagonal": lambda a, offset=0, dim1=0, dim2=1: f"{a}.diagonal({offset}, {dim1}, {dim2})",

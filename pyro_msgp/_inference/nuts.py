@@ -74,7 +74,9 @@ def run_nuts(
             return Result("nuts", target, {}, later_seed, shape=(num_chains, num_samples))
 
         if num_chains * (num_warmup + num_samples) * len(mode.point) > MAX_DRAWN:
-            raise ValueError(f"chains × iterations × {len(mode.point)} latent numbers may be at most {MAX_DRAWN:,}.")
+            raise ValueError(
+                f"chains × iterations × {len(mode.point)} latent numbers may be at most {MAX_DRAWN:,}."
+            )
         covariance = laplace_covariance(target, mode.point).cpu()
         log_density = _log_density(target, mode.point, covariance, num_chains * (num_warmup + num_samples))
         lengths, store = (num_warmup, num_samples), stored_params(target.param_names)

@@ -1,7 +1,7 @@
 """An estimator's MAP fit: settling the objective, the width prior and m from the training rows alone.
 
-No objective wins everywhere: "evidence" is far the most accurate where the rows can pay for the basis, and overfits
-where they cannot. So unless rows are plentiful, it must beat the safe "tight" on rows that are held out.
+No objective wins everywhere: "evidence" is far the most accurate where the rows can pay for the basis, and
+overfits where they cannot. So unless rows are plentiful, it must beat the safe "tight" on held-out rows.
 """
 
 import math
@@ -113,7 +113,8 @@ class Search:
         """A narrow win on few rows is often luck, so further folds are tried until the answer is clear."""
         gains, m, listed = bold.scores - safe.scores, bold.stage.model._layout.n_basis, len(self.tried)
         for fold in range(1, _FOLDS):
-            if not 0 < _standard_errors(gains) < 3 or len(gains) >= _MOST_HELD_OUT or self.monitor.stopped:
+            clear = 3 if len(gains) >= 150 else 6
+            if not 0 < _standard_errors(gains) < clear or len(gains) >= _MOST_HELD_OUT or self.monitor.stopped:
                 break
             kept, held_out = self._split(self.rows, fold)
             starts = self._fresh(bold.stage.model, kept)
@@ -138,7 +139,7 @@ class Search:
         """Under each objective, add basis functions until two sizes in a row gain under 0.01 nats a row."""
         kept, held_out = self._split(self._sample(SAMPLE))
         most = min(count_distinct(kept.X, SIZES[-1]), first._layout.max_basis)
-        found = []
+        found: list[Outcome] = []
         for objective in ("evidence", "tight") if self.objective == "auto" else (self.objective,):
             setting = Setting(objective)
             best = last = self._try(first._layout.n_basis, setting, kept, held_out, self._fresh(first, kept))
@@ -160,7 +161,11 @@ class Search:
         model, before = chosen.stage.model, chosen.stage.optimum
         continued = self._continued(model)
         starts = [latent_only(model, chosen.stage.values), *continued]
-        stage = self._on_all_rows(model, self._sample(SAMPLE), starts, self.max_iter - len(before.losses[1:]))
+        left = self.max_iter - len(before.losses[1:])
+        if chosen.setting.objective == "evidence":
+            # A long run would overfit beyond what the held-out rows have vouched for.
+            left = min(left, 5 + len(before.losses) // 4)
+        stage = self._on_all_rows(model, self._sample(SAMPLE), starts, left)
         after = stage.optimum
         optimum = replace(after, losses=before.losses + after.losses[1:], converged=before.converged)
         stage = self._no_worse(replace(stage, optimum=optimum), continued)
@@ -169,7 +174,7 @@ class Search:
     def _try(self, m: int, setting: Setting, kept: Rows, held_out: Rows, starts: list[Values]) -> Outcome:
         model = self.build(m, setting)
         stage = fit_stage(model, kept, [latent_only(model, start) for start in starts], self._share, self.monitor)
-        posterior = calibrated(stage, held_out)
+        posterior = calibrated(stage, len(kept), held_out)
         self.tried.append(Outcome(setting, stage, posterior, posterior.log_density(held_out)))
         return self.tried[-1]
 

@@ -88,15 +88,15 @@ class _Writer(fx.Interpreter):
 
     def _expression(self, node: fx.Node, operation: str, expected: Any) -> str:
         if node.target is operator.getitem:
-            return "{}[{}]".format(*fx.map_arg(node.args, self.names.get))  # type: ignore[str-unpack, misc]
+            return "{}[{}]".format(*fx.map_arg(node.args, self.names.get))
         try:
             expression = self._in_numpy(node, operation, expected)
             found = eval(expression, self.scope)
-            if all(map(_agrees, tree_leaves(found), tree_leaves(expected))):
+            if all(_agrees(*both) for both in zip(tree_leaves(found), tree_leaves(expected), strict=True)):
                 return expression
-        except (KeyError, TypeError, ValueError):
-            pass  # There is no spelling, or none for these arguments.
-        args = ", ".join(map(repr, fx.map_arg(node.args, self._expanded)))  # type: ignore[arg-type]
+        except Exception:
+            pass  # There is no spelling, or none for these arguments, as for a batch of matrices.
+        args = ", ".join(map(repr, fx.map_arg(node.args, self._expanded)))
         options = self._constant({key: value for key, value in node.kwargs.items() if key != "pin_memory"})
         return f"in_torch({node.target}, {args}, **{options})"
 

@@ -66,7 +66,7 @@ class Basis:
         return None
 
     def _gaussian_precision(self) -> Tensor | None:
-        """If these are Gaussians: their inverse widths, (..., m, d) or (..., m, d, d). Only those can be exported."""
+        """For Gaussians, which alone can be exported: their inverse widths, (..., m, d) or (..., m, d, d)."""
         return None
 
 

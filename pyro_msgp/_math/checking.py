@@ -56,7 +56,7 @@ def check_pair(kernel: Any, basis: Any, tolerance: float = 0.02) -> dict[str, fl
         "grid": (
             ((gram - on_grid) / norms).abs().max(),
             tolerance,
-            f"G differs from the grid limit; its diagonal is {(gram / on_grid).diagonal().median():.4g} times that",
+            f"G differs from the grid limit: its diagonal is {(gram / on_grid).diag().median():.4g} times that",
         ),
     }
     faults = [

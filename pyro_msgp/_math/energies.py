@@ -12,6 +12,7 @@ from torch import Tensor
 
 _GROUP = 2**17
 """Dimensions are taken in groups of about this many terms, which stay in the cache."""
+_FEW = 2**11
 
 
 def diagonal_energy(v: Tensor, t: Tensor) -> Tensor:
@@ -26,7 +27,8 @@ def dense_energy(v: Tensor, t: Tensor) -> Tensor:
     v = v.expand(torch.broadcast_shapes(v.shape, t.shape[:-1]))
     v, t = v.mT.contiguous(), t.expand(*v.shape, -1).movedim(-3, -1).contiguous()
     delta, total = v[..., None, :] - _shifts(v), t[..., None, :] + _shifts(t)
-    energy = _Dense.apply(delta.flatten(-2), total.flatten(-2))
+    # For a few pairs, autograd's own backward pass has the fewer operations.
+    energy = (_Dense.apply if total.numel() > _FEW else _Dense.forward)(delta.flatten(-2), total.flatten(-2))
     i = torch.arange(m, device=v.device)
     s = (i - i[:, None]) % m
     place = torch.where(s <= m // 2, s * m + i[:, None], (m - s) * m + i)

@@ -7,8 +7,8 @@ from torch import Tensor
 def forward_selection(candidates: Tensor, y: Tensor, precision: Tensor, count: int, present: Tensor) -> list[int]:
     """Orthogonal least squares: the rows of ``candidates`` (k, n) that best explain ``y`` (n,) or (n, j).
 
-    They join a constant and the rows of ``present``. Each of the n values counts with its ``precision``. Fewer than ``count`` are returned if the others add
-    nothing new.
+    They join a constant and the rows of ``present``. Each of the n values counts with its ``precision``.
+    Fewer than ``count`` are returned if the others add nothing new.
     """
     root = precision.sqrt()
     candidates, y = candidates * root, y.reshape(len(y), -1) * root[:, None]

@@ -121,8 +121,8 @@ class PeriodicPair(Pair):
             raise ValueError("A basis function with another period than the kernel's lies outside its RKHS.")
         if not self.inner_products(kernel, basis).permitted.all():
             raise ValueError(
-                "The Fourier sum has not converged: the lengthscale must be at least a hundredth of the period, and the "
-                "widths clear of lengthscale²/2."
+                "The Fourier sum has not converged: the lengthscale must be at least a hundredth of the period, "
+                "and the widths clear of lengthscale²/2."
             )
 
 

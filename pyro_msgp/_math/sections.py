@@ -21,7 +21,7 @@ class SectionBasis(Basis):
         return self.kernel(self.centers, x).mT
 
     def _expansion(self) -> Expansion | None:
-        return self._gaussians and self._gaussians._expansion()
+        return None if self._gaussians is None else self._gaussians._expansion()
 
     def _gaussian_precision(self) -> Tensor | None:
         return None if self._gaussians is None else self._gaussians._gaussian_precision()

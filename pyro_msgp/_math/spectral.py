@@ -112,10 +112,10 @@ def _gram(kernel: SpectralKernel, centers: Tensor, sigma: Tensor) -> Tensor:
     edges = np.concatenate(
         [[0], width * 0.5 ** np.arange(doublings, 0, -1), np.arange(width, highest, width), [highest]]
     )
-    nodes, weights = np.polynomial.legendre.leggauss(16)
+    nodes, shares = np.polynomial.legendre.leggauss(16)
     half = np.diff(edges)[:, None] / 2
     omega, weights = (
-        centers.new_tensor(a.ravel()) for a in (edges[:-1, None] + half * (1 + nodes), half * weights)
+        centers.new_tensor(a.ravel()) for a in (edges[:-1, None] + half * (1 + nodes), half * shares)
     )
     log_size = (2 * weights).log() - kernel._log_density(omega) + sigma.log()[:, None] - sigma[:, None] * omega**2
     size, phase = (0.5 * log_size).exp(), centers[:, None] * omega

@@ -34,8 +34,8 @@ class MultiscaleFunction:
             σᵢ = lengthscale²; "kernel" for copies of the kernel; "spline", "wrapped" or "polynomial"; a class of
             basis; or a basis, from whose centers and widths inference starts.
         priors: Distributions, or values to hold fixed, for any of "weights", "centers", "lengthscale",
-            "variance", the kernel's others, and "sigma" or "log_width". By default each center has a prior around its own part of
-            ``X``; ``{"centers": "exchangeable"}`` gives them all one broad prior.
+            "variance", the kernel's others, and "sigma" or "log_width". By default each center has a prior
+            around its own part of ``X``; ``{"centers": "exchangeable"}`` gives them all one broad prior.
         centers: (m, d). Where the centers start, and their default priors lie; by default k-means of X.
         zero_mean: Whether to subtract the function's mean over the rows of ``X``, so that it does not compete
             with an intercept of the model's. The constant that does so is the site "<name>.intercept".

@@ -215,9 +215,9 @@ class Layout:
             m = distinct
         if m > self.max_basis:
             raise ValueError(
-                f"With {self.n_features} feature(s), memory allows {self.max_basis} basis functions of this kind, not {m}. "
-                f"The limits are {MAX_BASIS:,}, and {MAX_GRAM_TERMS:,} for n_basis² × features, or × features² "
-                "if they rotate."
+                f"With {self.n_features} feature(s), memory allows {self.max_basis} basis functions of this "
+                f"kind, not {m}. The limits are {MAX_BASIS:,}, and {MAX_GRAM_TERMS:,} for n_basis² × features, or "
+                "× features² if they rotate."
             )
         return m
 

@@ -73,7 +73,7 @@ class MultiscaleModel:
             raise ValueError("Weights with a prior or value of your own need collapsed=False.")
         if not self._gaussian and self.objective not in ("evidence", *("vfe", "tight") * self.collapsed):
             raise ValueError(
-                f"objective={self.objective!r} needs Gaussian noise; 'vfe' and 'tight' also work with collapsed=True."
+                f"objective={self.objective!r} needs Gaussian noise, or for 'vfe' and 'tight' collapsed=True."
             )
 
         names = column_names(X) if feature_names is None else tuple(feature_names)

@@ -4,10 +4,11 @@ Pyro reaches a site's unconstrained space through its ``support``. A support tha
 therefore standardizes the site under every stock guide and sampler, and makes zero a sound starting value.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
-from pyro.distributions import TorchDistribution
+from pyro.distributions import LogNormal, Normal, TorchDistribution
 from torch import Tensor
 from torch.distributions import Distribution, biject_to, constraints, transform_to
 from torch.distributions.transforms import AffineTransform, ComposeTransform, Transform
@@ -36,6 +37,39 @@ def _transform(support: PlacedSupport) -> Transform:
     return support.transform
 
 
+class NormalShortcut(NamedTuple):
+    """A normal or log-normal site's value and density, straight from unconstrained space.
+
+    Going through the transform and ``log_prob`` would be a third of the work of a small model.
+    """
+
+    origin: Tensor
+    step: Tensor
+    shift: Tensor
+    slope: Tensor
+    """shift + slope · free is standard normal."""
+    constant: float
+    log_step: float
+    logarithmic: bool
+
+    @classmethod
+    def of(cls, prior: Any, start: Tensor, step: Tensor | float) -> "NormalShortcut | None":
+        logarithmic = type(prior) is LogNormal
+        if not (logarithmic or type(prior) is Normal) or prior.loc.requires_grad or prior.scale.requires_grad:
+            return None
+        origin, steps = start.log() if logarithmic else start, step * torch.ones_like(start)
+        constant = -float(prior.scale.log().sum()) - 0.5 * start.numel() * math.log(2 * math.pi)
+        standard = (origin - prior.loc) / prior.scale, steps / prior.scale
+        return cls(origin, steps, *standard, constant, float(steps.log().sum()), logarithmic)
+
+    def __call__(self, free: Tensor, jacobian: bool) -> tuple[Tensor, Tensor]:
+        value, white = self.origin + self.step * free, self.shift + self.slope * free
+        log_density = (white * white).sum() * -0.5 + (self.constant + jacobian * self.log_step)
+        if not self.logarithmic:
+            return value, log_density
+        return value.exp(), log_density if jacobian else log_density - value.sum()
+
+
 class Placed(TorchDistribution):
     """``base``, with a ``PlacedSupport``. All dimensions of ``start`` are event dimensions."""
 
@@ -47,6 +81,7 @@ class Placed(TorchDistribution):
         whole = constraints.independent(base.support, len(self._summed))
         self._support = PlacedSupport(whole, start, step)
         super().__init__(event_shape=start.shape, validate_args=False)
+        self.shortcut = NormalShortcut.of(base, start, step)
 
     @property
     def support(self) -> PlacedSupport:

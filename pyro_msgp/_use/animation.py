@@ -48,7 +48,8 @@ class Animation:
         write_atomically(path, self._gif())
 
     def _repr_html_(self) -> str:
-        return f'<img alt="The fit being optimized" src="data:image/gif;base64,{base64.b64encode(self._gif()).decode()}">'
+        data = base64.b64encode(self._gif()).decode()
+        return f'<img alt="The fit being optimized" src="data:image/gif;base64,{data}">'
 
     def _gif(self) -> bytes:
         if not self._steps:
@@ -71,7 +72,7 @@ class Animation:
         figure.subplots_adjust(0.14, 0.13, 0.97, 0.92)
         ax = figure.subplots()
         ax.contourf(*sides, decisions, [-np.inf, 0, np.inf], colors=["#dbe9f6", "#fde6cf"])
-        ax.scatter(*self._X.T, c=np.where(self._y > 0, "C1", "C0"), s=4, linewidths=0)
+        ax.scatter(self._X[:, 0], self._X[:, 1], c=np.where(self._y > 0, "C1", "C0"), s=4, linewidths=0)
         if decisions.min() < 0 < decisions.max():
             ax.contour(*sides, decisions, [0], colors="black", linewidths=1.8)
         draw_ellipses(ax, values)

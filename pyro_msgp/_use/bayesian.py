@@ -46,7 +46,7 @@ class BayesianEstimator(Estimator):
         random_state: Any = None,
         verbose: bool | None = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self._keep_settings(locals())
 
     def to_arviz(self, X: Any = None, y: Any = None, known_std: Any = None) -> Any:
         """The posterior as ArviZ data; see ``pyro_msgp.to_arviz``.

@@ -34,6 +34,10 @@ class Estimator(BaseEstimator):
             formulas_of(posterior, self._link()), posterior.feature_names, getattr(self, "classes_", None)
         )
 
+    def _keep_settings(self, arguments: dict[str, Any]) -> None:
+        """scikit-learn expects each argument of ``__init__`` as an attribute, untouched."""
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
+
     def _link(self) -> str:
         return self._fit.posterior.likelihood.link
 

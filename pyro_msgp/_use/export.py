@@ -36,7 +36,8 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         identity = torch.diag(weights.new_ones(m))
         arrays["residual_root"] = scale**0.5 * torch.cat([span.whiten(identity).mT for span in spans])
         arrays["prior_variance"] = scale * draws["variance"]
-    floor = posterior.remoteness and {name: _array(value) for name, value in vars(posterior.remoteness).items()}
+    remoteness = posterior.remoteness
+    floor = None if remoteness is None else {name: _array(value) for name, value in vars(remoteness).items()}
     return Formulas(link, floor=floor, **{name: _array(value) for name, value in arrays.items()})
 
 

@@ -166,8 +166,8 @@ class Fitting:
         if self.earlier is not None and len(self.earlier["centers"]) == model._layout.n_basis:
             options["init"] = matched_start(model, self.rows, self.earlier, self.seed)
         rows = self.rows.to(model._layout.device)
-        result = run(model, rows.X, rows.y, rows.known_std, random_state=self.seed, **options)  # type: ignore
-        attributes = {"objective_": model.objective, "loss_curve_": result.losses}
+        result = run(model, rows.X, rows.y, rows.known_std, random_state=self.seed, **options)
+        attributes: dict[str, Any] = {"objective_": model.objective, "loss_curve_": result.losses}
         attributes["width_prior_std_"] = 1.0 if model._layout.has_default_width_prior else None
         attributes["n_iter_"] = result._shape[1] if self.method == "nuts" else len(result.losses)
         given = Posterior.of(result), model._layout.spread, judge_result(result), attributes, self.dtype

@@ -43,7 +43,7 @@ def _classes_in(labels: np.ndarray) -> np.ndarray:
     for label in (label for label in classes.tolist() if isinstance(label, str) and len(label.strip()) > 1):
         if (other := spellings.setdefault(label.strip().casefold(), label)) != label:
             raise ValueError(
-                f"The labels {other!r} and {label!r} differ only in letter case or spaces. Spell them alike if they "
-                "are one class, and more differently if they are two."
+                f"The labels {other!r} and {label!r} differ only in letter case or spaces. Spell them alike if "
+                "they are one class, and more differently if they are two."
             )
     return classes

@@ -111,7 +111,7 @@ class MultiscaleSVC(ClassifierMixin, KernelMachine):
         random_state: Any = None,
         verbose: bool | None = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self._keep_settings(locals())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to rows ``X`` (n, d) and labels ``y`` (n,). ``sample_weight`` multiplies each row's C."""
@@ -173,7 +173,7 @@ class MultiscaleKernelRidge(RegressorMixin, KernelMachine):
         random_state: Any = None,
         verbose: bool | None = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self._keep_settings(locals())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to rows ``X`` (n, d) and targets ``y`` (n,). ``sample_weight`` multiplies each row's loss."""

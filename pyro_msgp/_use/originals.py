@@ -18,8 +18,8 @@ def read_original(fitted: Any, device: torch.device) -> tuple[KernelExpansion, d
     """Its functions, and the settings that give the same problem in our estimator."""
     if not isinstance(fitted, SVC | SVR | KernelRidge | GaussianProcessRegressor):
         raise TypeError(
-            f"sparsify takes a fitted SVC, SVR, KernelRidge or GaussianProcessRegressor; got {type(fitted).__name__}. "
-            "From a pipeline or a search, pass the final estimator, and X as it reaches that."
+            "sparsify takes a fitted SVC, SVR, KernelRidge or GaussianProcessRegressor; got "
+            f"{type(fitted).__name__}. From a pipeline or a search, pass the final estimator, and X as it gets it."
         )
     check_is_fitted(fitted, ["dual_coef_", "alpha_"], all_or_any=any)
     if isinstance(fitted, GaussianProcessRegressor):
@@ -77,7 +77,7 @@ def _gaussian_process(fitted: Any) -> tuple[Any, Any, Any, dict[str, Any]]:
     return fitted.X_train_, sizes[rbf] * alpha, np.ravel(fitted._y_train_mean) + constant * alpha.sum(), settings
 
 
-def _parts(kernel: Any, operator: type) -> list[Any]:
+def _parts(kernel: Any, operator: Any) -> list[Any]:
     return _parts(kernel.k1, operator) + _parts(kernel.k2, operator) if type(kernel) is operator else [kernel]
 
 

@@ -91,7 +91,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         random_state: Any = None,
         verbose: bool | None = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self._keep_settings(locals())
 
     def fit(self, X: Any, y: Any, known_std: Any = None) -> Self:
         """Fit to rows ``X`` (n, d) and targets ``y`` (n,). A fit that fails leaves the earlier one in place.

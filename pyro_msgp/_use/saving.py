@@ -75,8 +75,8 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu", **set
     needs = {"likelihood": stored.get("likelihood"), "kernel": posterior["family"].kernel}
     if needed := [name for name, value in needs.items() if find_missing(value) and name not in settings]:
         raise ValueError(
-            f"This model's {needed[0]} is code of your own, {find_missing(needs[needed[0]])[0].description}, which "
-            f"a file does not hold. Pass it again: load(path, {needed[0]}=...)."
+            f"This model's {needed[0]} is code of your own, {find_missing(needs[needed[0]])[0].description}, "
+            f"which a file does not hold. Pass it again: load(path, {needed[0]}=...)."
         )
     if "kernel" in settings:
         family = posterior["family"]

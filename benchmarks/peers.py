@@ -1,0 +1,166 @@
+"""Other libraries' models, each given a good start and trained by L-BFGS in float64."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import gpytorch
+import numpy as np
+import pyro
+import pyro.contrib.gp as gp
+import torch
+from sklearn.cluster import KMeans
+
+from pyro_msgp import GaussianKernel, MultiscaleModel
+from pyro_msgp._inference.lbfgs import minimize
+from pyro_msgp._inference.pilot import fit_pilot
+from pyro_msgp._math.rows import Rows
+
+
+class Start(NamedTuple):
+    lengthscale: np.ndarray
+    variance: float
+    noise: float
+    """A variance."""
+
+    def centers(self, X, m):
+        return KMeans(m, n_init=1, random_state=0).fit(X / self.lengthscale).cluster_centers_ * self.lengthscale
+
+
+def good_start(X, y):
+    """An exact GP's fit to some of the rows: the start that our own fits get."""
+    found = fit_pilot(MultiscaleModel(X, 50, y=y), Rows(torch.tensor(X), torch.tensor(y)), 0)
+    return Start(found["lengthscale"].numpy(), found["variance"].item(), found["noise_std"].item() ** 2)
+
+
+class TorchPeer:
+    def train(self, max_iter):
+        parameters = list(self.module.parameters())
+
+        def loss(vector):
+            torch.nn.utils.vector_to_parameters(vector.detach(), parameters)
+            value, gradient = self.step()
+            return value + (vector - vector.detach()) @ gradient
+
+        start = torch.nn.utils.parameters_to_vector(parameters).detach()
+        torch.nn.utils.vector_to_parameters(minimize(loss, start, max_iter, 1e-3).point, parameters)
+        return self
+
+    def step(self):
+        """The loss and its gradient."""
+        loss = self.loss()
+        return loss.detach(), torch.cat(
+            [part.reshape(-1) for part in torch.autograd.grad(loss, list(self.module.parameters()))]
+        )
+
+
+class GPyTorchSGPR(TorchPeer):
+    class Model(gpytorch.models.ExactGP):
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+    def __init__(self, X, y, centers, start):
+        self.X, self.y = torch.tensor(X), torch.tensor(y)
+        likelihood = gpytorch.likelihoods.GaussianLikelihood().double()
+        base = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(ard_num_dims=X.shape[1])).double()
+        base.base_kernel.lengthscale, base.outputscale = torch.tensor(start.lengthscale), start.variance
+        likelihood.noise = start.noise
+        self.module = self.Model(self.X, self.y, likelihood)
+        self.module.mean = gpytorch.means.ConstantMean().double()
+        self.module.kernel = gpytorch.kernels.InducingPointKernel(base, torch.tensor(centers), likelihood)
+        self.bound = gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, self.module)
+
+    def loss(self):
+        with gpytorch.settings.debug(False):
+            return -self.bound(self.module(self.X), self.y) * len(self.y)
+
+    @torch.no_grad()
+    def mean(self, X):
+        if self.module.training:
+            self.module.eval()
+        with gpytorch.settings.skip_posterior_variances(), gpytorch.settings.debug(False):
+            return self.module(torch.from_numpy(X)).mean.numpy()
+
+    @torch.no_grad()
+    def predict(self, X):
+        self.module.eval()
+        with gpytorch.settings.fast_pred_var():
+            parts = [self.module.likelihood(self.module(part)) for part in torch.tensor(X).split(2000)]
+            return torch.cat([p.mean for p in parts]).numpy(), torch.cat([p.stddev for p in parts]).numpy()
+
+
+class PyroSGPR(TorchPeer):
+    def __init__(self, X, y, centers, start):
+        X, y, centers = map(torch.tensor, (X, y, centers))
+        kernel = gp.kernels.RBF(X.shape[1], X.new_tensor(start.variance), X.new_tensor(start.lengthscale))
+        self.module = gp.models.SparseGPRegression(X, y, kernel, centers, X.new_tensor(start.noise))
+
+    def loss(self):
+        with pyro.get_param_store().scope(), pyro.validation_enabled(False):
+            return pyro.infer.TraceMeanField_ELBO().differentiable_loss(self.module.model, self.module.guide)
+
+    @torch.no_grad()
+    def predict(self, X):
+        with pyro.get_param_store().scope():
+            mean, variance = self.module(torch.tensor(X), noiseless=False)
+        return mean.numpy(), variance.sqrt().numpy()
+
+
+class Network(TorchPeer):
+    """Two hidden tanh layers, with at most ``size`` parameters. Its error bar is the error on held-out rows."""
+
+    def __init__(self, X, y, size):
+        d = X.shape[1]
+        width = max(w for w in range(1, 500) if w * (d + 1) + w * (w + 1) + w + 1 <= size)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            layers = torch.nn.Linear(d, width), torch.nn.Linear(width, width), torch.nn.Linear(width, 1)
+        self.module = torch.nn.Sequential(
+            layers[0], torch.nn.Tanh(), layers[1], torch.nn.Tanh(), layers[2]
+        ).double()
+        self.X, self.y, self.held = torch.tensor(X[500:]), torch.tensor(y[500:]), (X[:500], y[:500])
+
+    def loss(self):
+        penalty = sum(weights.square().sum() for weights in self.module.parameters())
+        return 0.5 * len(self.y) * (self.module(self.X)[:, 0] - self.y).square().mean().log() + 0.5 * penalty
+
+    @torch.no_grad()
+    def predict(self, X):
+        mean, held = (self.module(torch.tensor(rows))[:, 0].numpy() for rows in (X, self.held[0]))
+        return mean, np.full(len(X), np.sqrt(np.mean((held - self.held[1]) ** 2)))
+
+
+class ExactGP:
+    """One Cholesky factorization of all rows, at the start's hyperparameters."""
+
+    def __init__(self, X, y, start):
+        self.X, self.kernel, self.noise = (
+            torch.tensor(X),
+            GaussianKernel(start.lengthscale, start.variance),
+            start.noise,
+        )
+        covariance = torch.cat([self.kernel(part, self.X) for part in self.X.split(100)])
+        covariance.diagonal().add_(start.noise)
+        self.factor = torch.linalg.cholesky(covariance)
+        half = torch.linalg.solve_triangular(self.factor, torch.tensor(y)[:, None], upper=False)
+        self.weights = torch.linalg.solve_triangular(self.factor.mT, half, upper=True)[:, 0]
+
+    def mean(self, X):
+        return torch.cat([self.kernel(part, self.X) @ self.weights for part in torch.tensor(X).split(50)]).numpy()
+
+    def predict(self, X):
+        white = torch.linalg.solve_triangular(self.factor, self.kernel(self.X, X), upper=False)
+        return self.mean(X), (self.kernel.variance + self.noise - white.square().sum(0)).sqrt().numpy()
+
+
+def in_gpflow(python, task, X, y, centers, start, X_test=None, **options):
+    """Runs gpflow_peer.py under ``python``, since TensorFlow needs an environment of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        arrays = {"X": X, "y": y, "centers": centers, "X_test": X[:1] if X_test is None else X_test}
+        np.savez(Path(folder, "given.npz"), **arrays, **start._asdict())
+        options |= {"task": task, "threads": torch.get_num_threads()}
+        command = [python, Path(__file__).with_name("gpflow_peer.py"), folder, json.dumps(options)]
+        subprocess.run(command, check=True, capture_output=True)
+        return dict(np.load(Path(folder, "found.npz")))

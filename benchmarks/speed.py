@@ -1,0 +1,186 @@
+"""The time to train and to predict beside the peers, and how time and memory grow with the rows."""
+
+import multiprocessing
+import resource
+import timeit
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pyro
+import torch
+from common import customary_split, header, nmse, options, row, timed
+from peers import ExactGP, GPyTorchSGPR, PyroSGPR, good_start, in_gpflow
+from sklearn.exceptions import ConvergenceWarning
+
+from pyro_msgp import MultiscaleModel, MultiscaleRegressor
+from pyro_msgp._inference.lbfgs import value_and_gradient
+from pyro_msgp._inference.target import Call, Target
+from pyro_msgp._math.rows import Rows
+
+
+def in_turns(functions, rounds, number=1):
+    """The median seconds of each. Taking turns shares out the changes in a busy machine's speed."""
+    times = [
+        [timeit.timeit(function, number=number) for function in functions.values()] for _ in range(rounds + 1)
+    ]
+    return dict(zip(functions, np.median(times[1:], 0) / number, strict=True))
+
+
+def our_step(X, y, m, objective="vfe"):
+    model = MultiscaleModel(X[:50_000], m, y=y[:50_000], objective=objective, priors={"centers": "exchangeable"})
+    target = Target(Call(model._score, (Rows(X[:256], y[:256]),))).with_call(Call(model._score, (Rows(X, y),)))
+
+    def step():
+        with pyro.validation_enabled(False):
+            return value_and_gradient(target.log_density, target.start)[0]
+
+    return step
+
+
+def step_cost(chosen):
+    X, y = customary_split(chosen.data, "kin40k")[:2]
+    start, on_device = good_start(X, y), [torch.tensor(a, device=chosen.device) for a in (X, y)]
+    header("m", "objective and gradient", "ms", "over ours")
+    for m in (100, 400):
+        values = torch.rand(m, len(X), dtype=torch.float64, device=chosen.device)
+        square, product, centers = values[:, :m].clone(), torch.empty_like(values), start.centers(X, m)
+        functions = {
+            "ours, free widths": our_step(*on_device, m),
+            "the two bare products": lambda v=values, s=square, p=product: (
+                v @ v.mT + torch.mm(s, v, out=p)[0, 0]
+            )[0, 0].item(),
+            "GPyTorch, tied": GPyTorchSGPR(X, y, centers, start).step,
+            "Pyro, tied": PyroSGPR(X, y, centers, start).step,
+        }
+        seconds = in_turns(functions, 11 if m == 100 else 5)
+        for name, multiscale in [("GPflow, tied", False), ("GPflow, `Multiscale`", True)] * bool(chosen.gpflow):
+            seconds[name] = in_gpflow(chosen.gpflow, "step", X, y, centers, start, multiscale=multiscale)[
+                "seconds"
+            ]
+        for name, each in seconds.items():
+            row(m, name, f"{1e3 * each:.1f}", f"{each / seconds['ours, free widths']:.2f}×")
+
+
+def race(chosen, goal=0.04):
+    """Each entry has the cheapest of its settings that reaches the goal, and is charged for that run alone."""
+    X, y, X_test, y_test = customary_split(chosen.data, "kin40k")
+    header("method", "NMSE", "seconds", "over ours")
+
+    def first_to_reach(attempts):
+        for attempt in attempts:
+            name, mean, seconds = attempt()
+            if (error := nmse(mean, y_test, y)) <= goal:
+                break
+        return name, error, seconds
+
+    def ours(max_iter):
+        settings = {"objective": "evidence", "max_iter": max_iter, "device": chosen.device, "verbose": False}
+        model, seconds = timed(MultiscaleRegressor(25, basis="rotated", random_state=0, **settings).fit, X, y)
+        return f"ours, 25 rotated, {max_iter} iterations", model.predict(X_test), seconds
+
+    start, set_up = timed(good_start, X, y)
+
+    def exact():
+        model, seconds = timed(ExactGP, X, y, start)
+        return "exact GP, all rows", model.mean(X_test), set_up + seconds
+
+    def untrained(m):
+        model = GPyTorchSGPR(X, y, X[:m], start)
+        seconds = timed(model.mean, X_test[:1])[1]
+        return f"GPyTorch, {m:,} rows as inducing points, untrained", model.mean(X_test), set_up + seconds
+
+    def trained(limit=200):
+        found = in_gpflow(chosen.gpflow, "fit", X, y, start.centers(X, 500), start, X_test, seconds=limit)
+        return f"GPflow, 500 inducing points, trained for {limit} s", found["mean"], set_up + found["seconds"]
+
+    entries = [[lambda k=k: ours(k) for k in (100, 150, 200, 300, 500)], [exact]]
+    entries += [[lambda m=m: untrained(m) for m in (2000, 2500, 3000, 4000)]] + [[trained]] * bool(chosen.gpflow)
+    first = None
+    for name, error, seconds in map(first_to_reach, entries):
+        first = first or seconds
+        row(name, f"{error:.4f}", f"{seconds:.1f}", f"{seconds / first:.1f}×")
+
+
+def prediction(chosen):
+    X, y, X_test, y_test = customary_split(chosen.data, "kin40k")
+    settings, start = {"objective": "evidence", "random_state": 0, "verbose": False}, good_start(X, y)
+    axis = MultiscaleRegressor(100, max_iter=20, **settings).fit(X, y)
+    rotated = MultiscaleRegressor(50, basis="rotated", max_iter=700, **settings).fit(X, y)
+    predictor, peer, exact = (
+        axis.to_predictor(),
+        GPyTorchSGPR(X, y, start.centers(X, 100), start),
+        ExactGP(X, y, start),
+    )
+    centers, curvature, weights, one = axis.centers_, -0.5 / axis.sigma_, np.ones(100), X_test[:1]
+    cases = {
+        "1 point, 100 basis functions": in_turns(
+            {
+                "predictor": lambda: predictor.predict(one),
+                "estimator": lambda: axis.predict(one),
+                "bare NumPy": lambda: np.exp(((one - centers) ** 2 * curvature).sum(1)) @ weights + 1.0,
+                "GPyTorch": lambda: peer.mean(one),
+            },
+            7,
+            100,
+        ),
+        "30,000 points, 100 basis functions": in_turns(
+            {
+                "estimator": lambda: axis.predict(X_test),
+                "predictor": lambda: predictor.predict(X_test),
+                "GPyTorch": lambda: peer.mean(X_test),
+            },
+            7,
+        ),
+    }
+    errors = [f"NMSE {nmse(mean(X_test), y_test, y):.4f}" for mean in (rotated.predict, exact.mean)]
+    functions = {
+        f"estimator, 50 rotated, {errors[0]}": lambda: rotated.predict(X_test),
+        f"exact GP, {errors[1]}": lambda: exact.mean(X_test),
+    }
+    header("mean of", "by", "ms", "over the first")
+    for case, seconds in (cases | {"30,000 points": in_turns(functions, 2)}).items():
+        for name, each in seconds.items():
+            row(case, name, f"{1e3 * each:.3g}", f"{each / next(iter(seconds.values())):.3g}×")
+
+
+def synthetic(n):
+    rng = np.random.default_rng(0)
+    X, y = rng.random((n, 4)), rng.normal(0, 0.1, n)
+    for start in range(0, n, 10**5):
+        x = X[start : start + 10**5].T
+        y[start : start + 10**5] += np.sin(6 * x[0] * x[1]) + np.cos(4 * x[2]) * x[3]
+    return X, y
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure_rows(n, objective):
+    """In a new process, so that the peak is this work's own."""
+    X, y = synthetic(n)
+    before = peak_megabytes()
+    if objective == "auto":
+        model, seconds = timed(MultiscaleRegressor(100, random_state=0, verbose=False).fit, X, y)
+        return f"a whole fit, to noise {model.noise_std_:.4f} (true 0.1)", seconds, peak_megabytes() - before
+    step = our_step(torch.from_numpy(X), torch.from_numpy(y), 100, objective)
+    seconds = np.median([timed(step)[1] for _ in range(max(1, min(9, 3 * 10**6 // n)))])
+    return f"`{objective}` and gradient", seconds, peak_megabytes() - before
+
+
+def many_rows(chosen):
+    header("rows", "work", "seconds", "µs a row", "peak MB beyond the data")
+    for n, objective in [(10**5, "vfe"), (10**6, "vfe"), (10**7, "vfe"), (2 * 10**6, "tight"), (10**6, "auto")]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            work, seconds, megabytes = pool.submit(measure_rows, n, objective).result()
+        row(f"{n:,}", work, f"{seconds:.3g}", f"{1e6 * seconds / n:.3g}", f"{megabytes:.0f}")
+
+
+if __name__ == "__main__":
+    parts = {"step": step_cost, "race": race, "prediction": prediction, "rows": many_rows}
+    chosen = options(__doc__, list(parts))
+    # Some fits here are cut short on purpose.
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    for part in chosen.only:
+        parts[part](chosen)
