@@ -180,6 +180,7 @@ class TestClassifier:
             ([0.5, 1.0, 2.0], "continuous"),
             (["Yes", "no", "yes "], "'Yes' and 'yes '"),
             (["a", None, "b"], "NaN in row 1"),
+            (["a", "b", np.nan], "NaN in row 2"),
             (np.array([1, "a", "b"], object), "one type"),
         ],
     )

@@ -12,6 +12,7 @@ import pyro_msgp
 from pyro_msgp._demo import main
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["models", "extending", "deployment", "classification"]
 LAYERS = ["_numpy", "_math", "_pyro", "_inference", "_use"]
 
 
@@ -45,13 +46,14 @@ def test_the_demo(tmp_path, capsys):
         assert imread(tmp_path / name).std() > 0.05
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
-def test_the_examples_run(page, monkeypatch):
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+def test_the_examples_run(page, monkeypatch, tmp_path):
     """A page's Python blocks run in order, with NUTS cut short."""
     full, short = pyro_msgp.run_nuts, {"num_chains": 1, "num_warmup": 10, "num_samples": 10, "max_tree_depth": 3}
     for module in ("pyro_msgp._inference.nuts", "pyro_msgp._use.fitting"):
         monkeypatch.setattr(f"{module}.run_nuts", lambda *args, **options: full(*args, **options | short))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
+    monkeypatch.chdir(tmp_path)
     with short_run():
-        exec("\n".join(blocks), {})
+        exec("\n".join(blocks), {"__name__": "example"})

@@ -47,7 +47,8 @@ def laplace(
     span: Span, rows: Rows, derivatives: Derivatives, objective: str, offset: Tensor, intercept_std: Tensor | None
 ) -> Laplace:
     """``offset`` is (k,). There are no batch dimensions and no second derivatives."""
-    own = features = span.features(rows.X)
+    X = rows.X.to(offset)
+    own = features = span.features(X)
     if intercept_std is not None:
         features = torch.cat([features, intercept_std.expand(1, len(rows))])
     offset = offset[:, None]
@@ -63,7 +64,7 @@ def laplace(
     value = log_likelihood - 0.5 * white.square().sum() - factor.diagonal().log().sum()
     if objective != "evidence":
         precision = _positive(curvature).diagonal().sum(-1)
-        value = value - 0.5 * penalty(objective, precision * span.residual_variance(rows.X, own), 1.0).sum()
+        value = value - 0.5 * penalty(objective, precision * span.residual_variance(X, own), 1.0).sum()
     return Laplace(value, span, white, factor, intercept_std)
 
 

@@ -180,7 +180,7 @@ class MultiscaleModel:
             return collapse(span, rows, values["noise_std"], self.objective, offset, std)
         if span.precision_tril.ndim > 2:
             raise NotImplementedError("Laplace's approximation takes one draw at a time; use collapsed=False.")
-        derivatives = partial(self._likelihood.derivatives, y=rows.y, values=values)
+        derivatives = partial(self._likelihood.derivatives, y=rows.y.to(offset), values=values)
         return laplace(span, rows, derivatives, self.objective, offset.reshape(-1), std)
 
     def _draw_collapsed(self, span: Span, values: Values, rows: Rows | None) -> Draw:

@@ -138,17 +138,10 @@ class Fitting:
                 outcome = Outcome(Setting("vfe"), stage, stage.posterior)
             else:
                 build = partial(self.recipe.build, self.sample)
-                given = (
-                    self.rows,
-                    self.objective,
-                    self._fit_pilot,
-                    max_iter,
-                    monitor,
-                    self.seed,
-                    self.earlier,
-                    tried,
+                search = Search(
+                    build, self.rows, self.objective, self._fit_pilot, max_iter, monitor, self.seed, self.earlier
                 )
-                outcome = Search(build, *given).run(model, self.grow)
+                outcome, tried = search.run(model, self.grow), search.tried
         optimum = outcome.stage.optimum
         if not (optimum.converged or monitor.stopped):
             warn_not_converged(STOPPED_EARLY.format(max_iter))

@@ -14,6 +14,8 @@ class Labels:
 
     def __call__(self, y: Any) -> np.ndarray:
         labels = y.detach().cpu().numpy() if isinstance(y, torch.Tensor) else np.asarray(y)
+        if labels.dtype.kind == "U" and not all(isinstance(each, str) for each in np.asarray(y, object).flat):
+            labels = np.asarray(y, object)  # NumPy has turned a NaN or a number among the words into text.
         if labels.ndim != 1 and labels.shape[1:] != (1,):
             raise ValueError(f"y must hold one label for each row of X; it has shape {labels.shape}.")
         labels = labels.reshape(-1)
