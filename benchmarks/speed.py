@@ -90,7 +90,7 @@ def race(chosen, goal=0.04):
         seconds = timed(model.mean, X_test[:1])[1]
         return f"GPyTorch, {m:,} rows as inducing points, untrained", model.mean(X_test), set_up + seconds
 
-    def trained(limit=200):
+    def trained(limit=120):
         found = in_gpflow(chosen.gpflow, "fit", X, y, start.centers(X, 500), start, X_test, seconds=limit)
         return f"GPflow, 500 inducing points, trained for {limit} s", found["mean"], set_up + found["seconds"]
 
@@ -171,7 +171,7 @@ def measure_rows(n, objective):
 
 def many_rows(chosen):
     header("rows", "work", "seconds", "µs a row", "peak MB beyond the data")
-    for n, objective in [(10**5, "vfe"), (10**6, "vfe"), (10**7, "vfe"), (2 * 10**6, "tight"), (10**6, "auto")]:
+    for n, objective in [(10**5, "vfe"), (10**6, "vfe"), (10**7, "vfe"), (10**6, "tight"), (10**6, "auto")]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             work, seconds, megabytes = pool.submit(measure_rows, n, objective).result()
         row(f"{n:,}", work, f"{seconds:.3g}", f"{1e6 * seconds / n:.3g}", f"{megabytes:.0f}")

@@ -31,7 +31,7 @@ def tied(values, centers):
 @pytest.fixture
 def fast_path(monkeypatch):
     """Sends small data down the fast path in several chunks, and records whether each attempt was kept."""
-    kept, original = [], objectives._sum_then_whiten
+    kept, original = [], objectives._from_moments
 
     def recording(*args):
         sums = original(*args)
@@ -39,7 +39,7 @@ def fast_path(monkeypatch):
         return sums
 
     monkeypatch.setattr(objectives, "_FEW_VALUES", 0)
-    monkeypatch.setattr(objectives, "_sum_then_whiten", recording)
+    monkeypatch.setattr(objectives, "_from_moments", recording)
     monkeypatch.setattr(rows, "row_chunks", lambda n, *_: [slice(k, k + 17) for k in range(0, n, 17)])
     return kept
 

@@ -108,6 +108,14 @@ class TestWarmStart:
         np.testing.assert_allclose(regressor.centers_[:2], before, atol=0.1)
         assert np.mean((regressor.predict(X) - bump_signal(X)) ** 2) < 0.003
 
+    def test_growing_a_basis_that_has_nothing_to_gain(self):
+        X, y = bumps(100)
+        regressor = fit(X, X[:, 0] + y - bump_signal(X), 8, objective="vfe", warm_start=True)
+        before = regressor.log_objective_
+        with short_run():
+            regressor.set_params(n_basis=30, max_iter=3).fit(X, X[:, 0] + y - bump_signal(X))
+        assert regressor.log_objective_ > before - 1e-3
+
 
 class TestErrorBars:
     @pytest.mark.parametrize("inference", BRIEF)

@@ -132,6 +132,9 @@ def greedy_basis(
     count = layout.n_basis - len(taken)
     candidates = Span(kernel, pair.aligned.basis(kernel, centers, sigma)).values(X)
     chosen = forward_selection(candidates, y, precision, count, taken)
+    if present is not None:
+        # Where nothing new is left to add, more of the same keeps the fit as good as it was.
+        chosen += [k for k in range(len(centers)) if k not in chosen][: count - len(chosen)]
     if len(chosen) < count:
         return {}
     centers, widths = centers[chosen], pair.from_sigma(sigma[chosen])

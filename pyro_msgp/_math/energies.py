@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_GROUP = 2**17
+_GROUP = 2**14
 """Dimensions are taken in groups of about this many terms, which stay in the cache."""
 _FEW = 2**11
 

@@ -53,8 +53,8 @@ def laplace(
         features = torch.cat([features, intercept_std.expand(1, len(rows))])
     offset = offset[:, None]
     with torch.no_grad():
-        white, factor = _mode(features, offset, derivatives, rows.guesses.get("values"))
-        rows.guesses["values"] = offset + white @ features
+        white, factor = _mode(features, offset, derivatives, rows.scratch.get("values"))
+        rows.scratch["values"] = offset + white @ features
     # A Newton step from the mode goes nowhere, but its gradient is that of the mode itself.
     slope = derivatives(offset + white @ features)[1]
     white = white + _solve(factor, slope @ features.mT - white)

@@ -13,7 +13,7 @@ of the whitened weights, and the last diagonal entry is √(1 + yᵀ(Q + Λ)⁻�
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -24,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 from .moments import moments
 from .rows import Rows
 from .span import Span, solve_transposed
+from .unwhitened import Prior, fit_term, unwhitened_terms
 
 OBJECTIVES = ("evidence", "fitc", "vfe", "tight")
 
@@ -40,13 +41,13 @@ class Collapsed:
     """The log objective (...), and what is needed for the posterior of the weights."""
 
     log_objective: Tensor
-    span: Span
     factor: Tensor
-    intercept_std: Tensor | None
+    scaling: Callable[[], Tensor]
+    """The lower triangular matrix that takes ``factor`` to the coordinates of the weights."""
 
     def posterior(self) -> tuple[Tensor, Tensor]:
         """The mean and the precision's Cholesky factor, of the weights and then the intercept, if any."""
-        tril = prior_tril(self.span, self.intercept_std) @ self.factor[..., :-1, :-1]
+        tril = self.scaling() @ self.factor[..., :-1, :-1]
         return solve_transposed(tril, self.factor[..., -1, :-1]), tril
 
 
@@ -66,13 +67,13 @@ def collapse(
     ``noise_std`` and ``offset`` are (...).
     """
     given = span, rows, noise_std.square()[..., None], objective, offset, intercept_std
-    products, cost = _sum_then_whiten(*given) or _whiten_then_sum(*given)
+    if (fast := _from_moments(*given)) is not None:
+        return fast
+    products, cost = _whiten_then_sum(*given)
     identity = torch.eye(products.shape[-1], dtype=products.dtype, device=products.device)
     factor = torch.linalg.cholesky(products + identity)
-    diagonal = factor.diagonal(dim1=-2, dim2=-1)
-    constant = 0.5 * (1 - rows.count * math.log(2 * math.pi))
-    log_objective = constant - diagonal[..., :-1].log().sum(-1) - 0.5 * (diagonal[..., -1].square() + cost)
-    return Collapsed(log_objective, span, factor, intercept_std)
+    log_objective = fit_term(factor) + _constant(rows.count) - 0.5 * cost
+    return Collapsed(log_objective, factor, partial(prior_tril, span, intercept_std))
 
 
 def penalty(objective: str, residual_variance: Tensor, noise_variance: Tensor | float) -> Tensor:
@@ -115,38 +116,42 @@ def _whiten_then_sum(
     return rows.team.total(products), rows.team.total(cost)
 
 
-def _sum_then_whiten(
+def _from_moments(
     span: Span, rows: Rows, noise_variance: Tensor, objective: str, offset: Tensor, intercept_std: Tensor | None
-) -> tuple[Tensor, Tensor] | None:
-    """The same sums from ΦΦᵀ and Φy alone, or None where that is impossible or would lose digits."""
-    tril, n = span.precision_tril, rows.count
-    m = tril.shape[-1]
+) -> Collapsed | None:
+    """From ΦΦᵀ and Φy alone, or None where that is impossible or would lose digits."""
+    (correlation, log_norm), n = span.unit_gram, rows.count
+    m = log_norm.shape[-1]
     if objective not in ("evidence", "vfe") or rows.known_std is not None or n * m <= _FEW_VALUES:
         return None
-    if not span.kernel._is_stationary:
-        return None
-    batched = tril.ndim > 2 or offset.ndim > 0 or noise_variance.ndim > 1
-    if batched or rows.X.requires_grad or rows.y.requires_grad or span.expansion is None:
+    batched = log_norm.ndim > 1 or offset.ndim > 0 or noise_variance.ndim > 1
+    special = rows.X.requires_grad or rows.y.requires_grad or not span.kernel._is_stationary
+    if batched or special or span.expansion is None:
         return None
 
-    raw = rows.team.total(moments(span.expansion, rows, offset.detach()))
-    identity = torch.eye(m, dtype=tril.dtype, device=tril.device)
-    one, zero = identity[0, 0], offset - offset.detach()
+    one, moved, norm = torch.ones_like(offset), offset.detach() - offset, log_norm.exp()
     # These take [1, y − offset] to the intercept's feature, and to the same difference with its gradient.
-    last = torch.stack([-zero, one] if intercept_std is None else [intercept_std, zero, -zero, one]).view(-1, 2)
-    whitener = torch.block_diag(torch.linalg.solve_triangular(tril, identity, upper=False), last)
-    # Whitening multiplies the rounding error of ΦΦᵀ by the condition number of G.
-    with torch.no_grad():
-        rounding = torch.finfo(raw.dtype).eps * (whitener.square() @ raw.diagonal()).sum() / noise_variance
+    last = torch.stack([moved, one] if intercept_std is None else [intercept_std, 0 * one, moved, one]).view(-1, 2)
+    products = rows.team.total(moments(span.expansion, rows, offset.detach())) / noise_variance
+    for _ in range(2):
+        top, bottom = products.split([m, 2])
+        products = torch.cat([top / norm[:, None], last @ bottom]).mT
+
+    prior = Prior.of(correlation)
+    # Solving with G multiplies the rounding error of ΦΦᵀ by its condition number.
+    rounding = torch.finfo(products.dtype).eps * (prior.inverse.diagonal() @ products.detach().diagonal()[:m])
     if rounding > _ROUNDING_LIMIT * max(1, n / 10_000):
         return None
-
-    products = whitener @ raw @ whitener.mT
+    value, explained, factor = unwhitened_terms(correlation, products, prior, objective == "vfe")
     cost = n * noise_variance[0].log()
     if objective == "vfe":
-        total_residual = n * span.kernel.variance - products.diagonal()[:m].sum()
-        cost = cost + penalty(objective, total_residual, noise_variance[0])
-    return products / noise_variance, cost
+        cost = cost + penalty(objective, n * span.kernel.variance, noise_variance[0]) - explained
+    scales = norm if intercept_std is None else torch.cat([norm, 1 / intercept_std[None]])
+    return Collapsed(value + _constant(n) - 0.5 * cost, factor, lambda: torch.diag(scales))
+
+
+def _constant(n_rows: int) -> float:
+    return 0.5 * (1 - n_rows * math.log(2 * math.pi))
 
 
 def _add_up(parts: Iterator[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

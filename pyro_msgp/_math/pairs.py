@@ -187,12 +187,3 @@ def as_gram(products: InnerProducts) -> Tensor:
 def require_finite(*parameters: Tensor) -> None:
     if not all(values.isfinite().all() for values in parameters):
         raise ValueError("The basis has a center or a width that is NaN or infinite.")
-
-
-def correlation_factor(correlation: Tensor, jitter: float) -> Tensor:
-    """The Cholesky factor of ``correlation`` + jitter · I.
-
-    A failure raises torch's ``LinAlgError``, which Pyro's NUTS counts as a divergence.
-    """
-    identity = torch.eye(correlation.shape[-1], dtype=correlation.dtype, device=correlation.device)
-    return torch.linalg.cholesky(correlation.add(identity, alpha=jitter))

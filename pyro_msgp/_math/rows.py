@@ -13,7 +13,7 @@ from .team import SOLO, Team
 
 def row_chunks(n_rows: int, width: int, device: torch.device) -> Iterator[slice]:
     """Slices of the rows, sized so that ``width`` numbers a row stay in a CPU's cache or keep a GPU busy."""
-    size = max(256, (2**18 if device.type == "cpu" else 2**25) // width)
+    size = max(2048 if width <= 1000 else 256, (2**18 if device.type == "cpu" else 2**25) // width)
     return (slice(start, start + size) for start in range(0, max(1, n_rows), size))
 
 
@@ -26,8 +26,8 @@ class Rows:
     known_std: Tensor | None = None
     """Each row's known noise, which adds to the fitted noise."""
     team: Team = SOLO
-    guesses: dict[str, Tensor] = field(default_factory=dict, init=False)
-    """Where an inner iteration over these rows last ended, and may start again."""
+    scratch: dict[str, Tensor] = field(default_factory=dict, init=False)
+    """What one evaluation on these rows leaves for the next: memory, or where an inner iteration ended."""
 
     def __len__(self) -> int:
         return len(self.X)
@@ -48,6 +48,9 @@ class Rows:
 
     def alone(self) -> "Rows":
         return replace(self, team=SOLO)
+
+    def chunk_length(self, width: int, device: torch.device) -> int:
+        return min(len(self), next(iter(row_chunks(len(self), width, device))).stop)
 
     def chunks(self, width: int, device: torch.device) -> Iterator["Rows"]:
         return (self[rows].to(device) for rows in row_chunks(len(self), width, device))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .basis import Basis, Expansion
 from .kernels import LOG_FLOOR, Kernel
-from .pairs import correlation_factor, inner_products
+from .pairs import inner_products
 from .rows import row_chunks
 
 JITTER = 1e-8
@@ -28,13 +28,18 @@ class Span:
         self.basis = basis
 
     @cached_property
-    def precision_tril(self) -> Tensor:
-        """R, of shape (..., m, m)."""
+    def unit_gram(self) -> tuple[Tensor, Tensor]:
+        """G for basis functions of unit norm, with the jitter, and the logarithms of their norms."""
         correlation, log_norm, permitted = inner_products(self.kernel, self.basis, validate=False)
         # A basis outside the RKHS fails the factorization, as inference expects of an impossible point.
-        return log_norm.exp()[..., None] * correlation_factor(
-            correlation * (2 * permitted[..., None, None] - 1), JITTER
-        )
+        jitter = torch.where(permitted, JITTER, log_norm.new_tensor(-2.0))
+        return correlation + jitter[..., None, None] * torch.diag(log_norm.new_ones(log_norm.shape[-1])), log_norm
+
+    @cached_property
+    def precision_tril(self) -> Tensor:
+        """R, of shape (..., m, m)."""
+        correlation, log_norm = self.unit_gram
+        return log_norm.exp()[..., None] * torch.linalg.cholesky(correlation)
 
     @cached_property
     def expansion(self) -> Expansion | None:

@@ -11,7 +11,7 @@ from torch.distributions import Independent, MultivariateNormal, Normal, registe
 
 from .._math.basis import Basis
 from .._math.catalog import as_kernel
-from .._math.pairs import correlation_factor, inner_products
+from .._math.pairs import inner_products
 from .precision_normal import PrecisionNormal
 
 
@@ -64,7 +64,7 @@ class MultiscalePrior(PrecisionNormal):
     def _correlation_tril(self) -> Tensor:
         # The jitter is the size of the factorization's own rounding. It lets basis functions coincide.
         jitter = 10 * self.event_shape[0] * torch.finfo(self.loc.dtype).eps
-        return correlation_factor(self._correlation, jitter)
+        return torch.linalg.cholesky(self._correlation + torch.diag(self.loc.new_full(self.event_shape, jitter)))
 
     def _squared_norm(self, weights: Tensor) -> Tensor:
         unit = weights.to(self.loc) * self._log_norm.exp()

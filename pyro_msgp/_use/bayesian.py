@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ class BayesianEstimator(Estimator):
         if result is not None:
             result._axes = with_labels(result._axes, fit)
         kept = result is None and rows.X.numel() <= COPIED_VALUES and rows.team.size == 1
-        self._publish(fit, _result=result, _rows=rows if kept else None)
+        self._publish(fit, _result=result, _rows=replace(rows) if kept else None)
 
     def _fitted_result(self) -> Result | None:
         fit = self._fitted()
