@@ -12,7 +12,7 @@ from peers import ExactGP, GPyTorchSGPR, Network, PyroSGPR, good_start, in_gpflo
 from pyro_msgp import GaussianKernel
 
 SIZES = {"kin40k": (10, 25, 50), "pumadyn32nm": (5, 10, 25)}
-ITERATIONS = 300
+ITERATIONS = 200
 TEST_ROWS = 3000
 OURS = {
     "subset, vfe": {"basis": "tied", "centers": "subset", "objective": "vfe"},

@@ -11,6 +11,7 @@ import numpy as np
 import pyro
 import pyro.contrib.gp as gp
 import torch
+from linear_operator.utils.errors import NanError, NotPSDError
 from sklearn.cluster import KMeans
 
 from pyro_msgp import GaussianKernel, MultiscaleModel
@@ -41,7 +42,10 @@ class TorchPeer:
 
         def loss(vector):
             torch.nn.utils.vector_to_parameters(vector.detach(), parameters)
-            value, gradient = self.step()
+            try:
+                value, gradient = self.step()
+            except (NanError, NotPSDError) as error:
+                raise torch.linalg.LinAlgError from error  # The line search then takes a shorter step.
             return value + (vector - vector.detach()) @ gradient
 
         start = torch.nn.utils.parameters_to_vector(parameters).detach()

@@ -146,7 +146,7 @@ def speed_header():
 
 def speed(chosen):
     speed_header()
-    compare_speed("snelson, m = 6", *table(chosen.data, "snelson"), 6, chosen.seeds[0], stock_iterations=100)
+    compare_speed("snelson, m = 6", *table(chosen.data, "snelson"), 6, chosen.seeds[0], stock_iterations=60)
 
 
 def speed_2d(chosen):
@@ -154,7 +154,7 @@ def speed_2d(chosen):
     X = rng.uniform(size=(2000, 2))
     y = np.sin(7 * X[:, 0]) * np.cos(6 * X[:, 1]) + 0.3 * rng.standard_normal(len(X))
     speed_header()
-    lengths = {"stock_iterations": 0, "num_warmup": 150, "num_samples": 150}
+    lengths = {"stock_iterations": 0, "num_warmup": 100, "num_samples": 100}
     compare_speed("2-D, m = 20, 2,000 rows", X, y, 20, chosen.seeds[0], **lengths)
 
 

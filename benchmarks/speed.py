@@ -1,10 +1,11 @@
 """The time to train and to predict beside the peers, and how time and memory grow with the rows."""
 
 import multiprocessing
-import resource
+import re
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pyro
@@ -122,7 +123,7 @@ def prediction(chosen):
                 "GPyTorch": lambda: peer.mean(one),
             },
             7,
-            100,
+            30,
         ),
         "30,000 points, 100 basis functions": in_turns(
             {
@@ -153,28 +154,29 @@ def synthetic(n):
     return X, y
 
 
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def megabytes(key):
+    """Linux only. ``getrusage`` would start from the parent's size."""
+    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def measure_rows(n, objective):
     """In a new process, so that the peak is this work's own."""
     X, y = synthetic(n)
-    before = peak_megabytes()
+    before = megabytes("VmRSS")
     if objective == "auto":
         model, seconds = timed(MultiscaleRegressor(100, random_state=0, verbose=False).fit, X, y)
-        return f"a whole fit, to noise {model.noise_std_:.4f} (true 0.1)", seconds, peak_megabytes() - before
+        return f"a whole fit, to noise {model.noise_std_:.4f} (true 0.1)", seconds, megabytes("VmHWM") - before
     step = our_step(torch.from_numpy(X), torch.from_numpy(y), 100, objective)
     seconds = np.median([timed(step)[1] for _ in range(max(1, min(9, 3 * 10**6 // n)))])
-    return f"`{objective}` and gradient", seconds, peak_megabytes() - before
+    return f"`{objective}` and gradient", seconds, megabytes("VmHWM") - before
 
 
 def many_rows(chosen):
     header("rows", "work", "seconds", "µs a row", "peak MB beyond the data")
     for n, objective in [(10**5, "vfe"), (10**6, "vfe"), (10**7, "vfe"), (10**6, "tight"), (10**6, "auto")]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            work, seconds, megabytes = pool.submit(measure_rows, n, objective).result()
-        row(f"{n:,}", work, f"{seconds:.3g}", f"{1e6 * seconds / n:.3g}", f"{megabytes:.0f}")
+            work, seconds, peak = pool.submit(measure_rows, n, objective).result()
+        row(f"{n:,}", work, f"{seconds:.3g}", f"{1e6 * seconds / n:.3g}", f"{peak:.0f}")
 
 
 if __name__ == "__main__":
