@@ -117,7 +117,8 @@ class TestToArviz:
 
     def test_the_prior_ignores_the_data(self, fitted):
         prior = fitted[1]["prior"]
-        assert stats.kstest(np.log(2 * prior["sigma_ratio"].values.ravel() - 1), "norm").pvalue > 1e-3
+        log_width = np.log(2 * prior["sigma_ratio"].values.ravel() - 1)
+        assert stats.kstest(log_width / fitted[0].width_prior_std_, "norm").pvalue > 1e-3
         assert stats.kstest(prior["intercept"].values[0], stats.norm(Y.mean(), 10 * Y.std()).cdf).pvalue > 1e-3
         residuals = fitted[1]["prior_predictive"]["obs"].values - function_values(prior, FRAME[NAME].values)
         assert stats.kstest((residuals / prior["noise_std"].values[..., None])[0, :, 0], "norm").pvalue > 1e-3
@@ -185,9 +186,9 @@ class TestPlots:
             grid, mean = ax.lines[-1].get_data()
             expected, std = regressor.predict(grid[:, None], return_std=True)
             np.testing.assert_allclose(mean, expected, atol=0.05)
-            assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(
-                max(expected + 2 * std), abs=0.05
-            )
+            # ArviZ data hold the model's own draws, without the estimator's widening.
+            top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
+            assert top == pytest.approx(max(expected + 2 * std), abs=1e-6 if source is regressor else 0.3)
             marks, own, half = ax.child_axes[0].lines
             np.testing.assert_allclose(
                 np.array(marks.get_xydata(), float), np.c_[regressor.centers_, regressor.sigma_]
@@ -218,8 +219,8 @@ class TestPlots:
     def test_surface(self, two_functions):
         ax = plots.plot_surface(two_functions, wave(d=2)[0], name="f", ax=new_axes())
         centers, sigma = (np.median(two_functions.samples[name], 0) for name in ("f.centers", "f.sigma"))
-        np.testing.assert_allclose([patch.center for patch in ax.patches], centers)
-        np.testing.assert_allclose([(patch.width, patch.height) for patch in ax.patches], 2 * np.sqrt(sigma))
+        outlines = np.array([line.get_xydata() for line in ax.lines])
+        np.testing.assert_allclose(((outlines - centers[:, None]) ** 2 / sigma[:, None]).sum(-1), 1)
         corner = tensor([[ax.get_xlim()[1], ax.get_ylim()[0]]])
         draws = two_functions.samples
         values = (

@@ -235,7 +235,7 @@ class TestPriors:
             ({"priors": {"sigma": 1.0}, "basis": "tied"}, "give only one"),
             ({"centers": X[:3]}, "n_basis is 4, but 3"),
             ({"centers": X[:4], "priors": {"centers": X[:4]}}, "not both"),
-            ({"basis": "round"}, "'tied', 'axis'"),
+            ({"basis": "round"}, "'axis', 'rotated', 'tied'"),
             ({"kernel": "rbf"}, "'gaussian'"),
         ],
     )

@@ -110,6 +110,6 @@ def test_bad_arguments_are_named(build, message):
         build()
 
 
-def test_an_unknown_pair_lists_the_known_ones():
-    with pytest.raises(TypeError, match=r"\(GaussianKernel, GaussianBasis\)"):
+def test_swapped_arguments_are_named():
+    with pytest.raises(TypeError, match="kernel and then a basis"):
         gram(GaussianBasis([[0.0]], 1.0), GaussianKernel(1.0))

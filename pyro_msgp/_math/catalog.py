@@ -59,7 +59,13 @@ def gram(kernel: Any, basis: Basis) -> Tensor:
     matrix of the weights. ``kernel`` may also be a ``pyro.contrib.gp`` kernel or a covariance function. A basis
     outside the RKHS, such as one that is too narrow, raises a ``ValueError``.
     """
-    return as_gram(inner_products(as_kernel(kernel, basis.centers), basis, validate=True))
+    return as_gram(inner_products(kernel_for(kernel, basis), basis, validate=True))
+
+
+def kernel_for(kernel: Any, basis: Any) -> Kernel:
+    if not isinstance(basis, Basis):
+        raise TypeError(f"Expected a kernel and then a basis; the second is a {type(basis).__name__}.")
+    return as_kernel(kernel, basis.centers)
 
 
 def as_kernel(kernel: Any, X: Tensor) -> Kernel:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .basis import Basis
-from .catalog import as_kernel
+from .catalog import kernel_for
 from .grid import POINTS, grid_around, grid_gram
 from .kernels import Kernel
 from .pairs import Pair, as_gram, find_pair, inner_products
@@ -26,7 +26,7 @@ def check_pair(kernel: Any, basis: Any, tolerance: float = 0.02) -> dict[str, fl
     """
     if isinstance(basis, type):
         basis = _example(kernel, basis)
-    kernel = as_kernel(kernel, basis.centers)
+    kernel = kernel_for(kernel, basis)
     if kernel._batch_shape or basis.centers.ndim > 2 or basis.centers.dtype != torch.float64:
         raise ValueError("check_pair needs a kernel and a basis in float64, without batch dimensions.")
     if basis.centers.shape[-1] not in POINTS:

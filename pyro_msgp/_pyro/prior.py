@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Independent, MultivariateNormal, Normal, register_kl
 
 from .._math.basis import Basis
-from .._math.catalog import as_kernel
+from .._math.catalog import kernel_for
 from .._math.pairs import inner_products
 from .precision_normal import PrecisionNormal
 
@@ -34,7 +34,7 @@ class MultiscalePrior(PrecisionNormal):
         self, kernel: Any, basis: Basis, normalized: bool = True, validate_args: bool | None = None
     ) -> None:
         validate = self._validate_args if validate_args is None else validate_args
-        kernel = as_kernel(kernel, basis.centers)
+        kernel = kernel_for(kernel, basis)
         self.kernel, self.basis, self.normalized = kernel, basis, normalized
         self._correlation, self._log_norm, self._permitted = inner_products(kernel, basis, validate=validate)
         self.loc = torch.zeros_like(self._log_norm)
