@@ -154,6 +154,8 @@ def _draw_width_strip(ax: Axes, posterior: Posterior) -> None:
     errors = {"xerr": np.diff(centers, axis=0), "yerr": np.diff(sigma, axis=0)}
     strip.errorbar(centers[1], sigma[1], **errors, fmt="o", color="C1", markersize=4, linewidth=1)  # type: ignore
     _draw_width_lines(strip, float(_median(posterior, "lengthscale")[0] ** 2), posterior.family.pair.min_ratio)
+    # Within less than a decade, the ticks would crowd the strip.
+    strip.update_datalim([(centers[1, 0], sigma[1].min() * factor) for factor in (0.45, 3)])
     _use_log_scale(strip)
     strip.margins(y=0.2)
     strip.tick_params(axis="x", labelbottom=False)

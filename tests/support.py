@@ -7,6 +7,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from pyro import poutine
 from sklearn.exceptions import ConvergenceWarning
@@ -28,6 +29,11 @@ def rand(*shape):
 
 def randn(*shape):
     return torch.randn(shape, dtype=torch.float64)
+
+
+def slow(*values):
+    """A case of a parametrized test that is left to ``make test-slow``."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def short_run():

@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from scipy import integrate, stats
-from support import BRIEF, Dense, assert_moments, fit_briefly, held_values, tensor, wave
+from support import BRIEF, Dense, assert_moments, fit_briefly, held_values, slow, tensor, wave
 
 from pyro_msgp import MultiscaleRegressor
 
@@ -74,7 +74,7 @@ def test_a_sampled_function_is_one_differentiable_function():
 
 
 @pytest.mark.parametrize("inference", BRIEF)
-@pytest.mark.parametrize("likelihood", ["gaussian", "student_t"])
+@pytest.mark.parametrize("likelihood", ["gaussian", slow("student_t")])
 def test_the_predictive_density_has_the_predicted_moments(inference, likelihood):
     priors = {"df": 8.0} if likelihood == "student_t" else None
     regressor = fit_briefly(MultiscaleRegressor, X, y, 4, inference, likelihood=likelihood, priors=priors)

@@ -7,7 +7,7 @@ import pyro.contrib.gp as gp
 import pyro.distributions as dist
 import pytest
 import torch
-from support import BRIEF, MaternBySpectrum, fit_briefly, log_joint, randn, short_run, tensor, wave
+from support import MaternBySpectrum, fit_briefly, log_joint, randn, short_run, slow, tensor, wave
 
 from pyro_msgp import (
     GaussianBasis,
@@ -51,7 +51,7 @@ def test_a_registered_pair_has_the_density_that_it_should():
     torch.testing.assert_close(log_joint(own, {"stretch": tensor(2.5)}, X, y), expected)
 
 
-@pytest.mark.parametrize("inference", BRIEF)
+@pytest.mark.parametrize("inference", [slow("map"), slow("svi"), "nuts"])
 def test_a_registered_pair_under_every_method(inference):
     options = {"num_chains": 2, "n_jobs": 2} if inference == "nuts" else {}
     regressor = fit_briefly(MultiscaleRegressor, X, y, 3, inference, kernel=stretched_kernel(), **options)

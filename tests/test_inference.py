@@ -16,7 +16,7 @@ from pyro.infer import Predictive
 from pyro.infer.autoguide import AutoNormal
 from scipy import integrate, stats
 from sklearn.exceptions import ConvergenceWarning
-from support import Dense, assert_moments, bumps, held_values, log_joint, randn, short_run, tensor, wave
+from support import Dense, assert_moments, bumps, held_values, log_joint, randn, short_run, slow, tensor, wave
 
 from pyro_msgp import MultiscaleFunction, MultiscaleModel, diagnose, run_map, run_nuts, run_svi, to_arviz
 from pyro_msgp._inference import nuts
@@ -194,6 +194,7 @@ class TestAnyModel:
         draws = run(lambda: pyro.sample("x", dist.Normal(loc, scale).to_event(1)), **options).samples["x"]
         assert_moments(draws, loc, scale.square().diag(), effective=500)
 
+    @pytest.mark.slow
     def test_a_support_that_depends_on_another_site(self):
         def model():
             bound = pyro.sample("bound", dist.Uniform(tensor(1.0), 5.0))
@@ -374,7 +375,7 @@ class TestChains:
         assert not exchangeable(centers="exchangeable", log_width=[0.0, 0.0, 1.0])
 
     @pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
-    @pytest.mark.parametrize("n_jobs", [1, 2])
+    @pytest.mark.parametrize("n_jobs", [slow(1), 2])
     def test_an_interrupt_keeps_the_draws(self, n_jobs, tmp_path):
         script = f"""
             import signal, pyro, pyro.distributions as dist

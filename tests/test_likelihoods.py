@@ -7,7 +7,7 @@ import torch
 from pyro.infer import Predictive
 from scipy import optimize, special, stats
 from sklearn.datasets import make_blobs, make_moons
-from support import BRIEF, Dense, fit_briefly, held_values, log_joint, randn, short_run, tensor, wave
+from support import BRIEF, Dense, fit_briefly, held_values, log_joint, randn, short_run, slow, tensor, wave
 
 from pyro_msgp import (
     MultiscaleClassifier,
@@ -88,6 +88,7 @@ def test_map_is_the_dense_penalized_likelihood(name):
 @pytest.mark.parametrize(
     ("run", "options"), [(run_nuts, {"num_chains": 1, "num_warmup": 100}), (run_svi, {"batch_size": 20})]
 )
+@pytest.mark.slow
 def test_a_posterior_against_quadrature(run, options):
     one = HELD | {"centers": [[0.8]], "sigma": 0.3, "intercept": 0.0}
     dense, grid = (
@@ -104,7 +105,7 @@ def test_a_posterior_against_quadrature(run, options):
     assert abs(draws.std() / std - 1) < 0.15
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", [slow("bernoulli"), "categorical", "poisson", slow("student_t")])
 @pytest.mark.parametrize(
     ("run", "options"),
     [(run_nuts, BRIEF["nuts"] | {"max_tree_depth": 3}), (run_svi, BRIEF["svi"] | {"batch_size": 20})],
@@ -121,6 +122,7 @@ def test_every_likelihood_samples_and_predicts(name, run, options):
         assert new.shape == (len(result.samples["centers"]), 7)
 
 
+@pytest.mark.slow
 def test_student_t_shrugs_off_outliers():
     errors = [
         np.mean(
@@ -151,6 +153,7 @@ def test_mistakes_are_named(options, targets, message):
 
 
 class TestClassifier:
+    @pytest.mark.slow
     def test_probabilities_are_calibrated(self):
         rows, labels = make_moons(3300, noise=0.3, random_state=0)
         classifier = MultiscaleClassifier(4, random_state=0).fit(rows[:300], labels[:300])
@@ -159,7 +162,7 @@ class TestClassifier:
         for band in (p < 0.2, p > 0.8):
             assert p[band].mean() == pytest.approx(truth[band].mean(), abs=0.04)
 
-    @pytest.mark.parametrize("inference", BRIEF)
+    @pytest.mark.parametrize("inference", [slow("map"), "svi", "nuts"])
     def test_several_classes_share_a_basis(self, inference):
         rows, numbers = make_blobs(45, centers=[[0, 0], [6, 0], [0, 6]], random_state=0)
         labels = pd.Series(numbers).map({0: "pear", 1: "apple", 2: "fig"}).astype("category")

@@ -8,7 +8,7 @@ import pyro.contrib.gp as gp
 import pytest
 import torch
 from scipy import integrate, interpolate, special, stats
-from support import Cauchy, MaternBySpectrum, paper_gram, rand, randn, rbf, tensor
+from support import Cauchy, MaternBySpectrum, paper_gram, rand, randn, rbf, slow, tensor
 
 from pyro_msgp import (
     Basis,
@@ -240,7 +240,7 @@ def test_polynomial_bases_against_explicit_features():
 
 
 class TestGrid:
-    @pytest.mark.parametrize("d", [1, 2, 3])
+    @pytest.mark.parametrize("d", [1, 2, slow(3)])
     def test_a_covariance_function_gives_the_closed_form(self, d):
         basis = GaussianBasis(0.2 * randn(3, d), 0.35 + 0.1 * rand(3, d))
         found = gram(lambda x, other: rbf(x, other, 0.6, 1.5), basis)

@@ -11,7 +11,19 @@ import torch
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import cross_val_score
-from support import BRIEF, CENTERS, SIGMA, Dense, bump_signal, bumps, held_values, short_run, wave, without_floor
+from support import (
+    BRIEF,
+    CENTERS,
+    SIGMA,
+    Dense,
+    bump_signal,
+    bumps,
+    held_values,
+    short_run,
+    slow,
+    wave,
+    without_floor,
+)
 
 from pyro_msgp import MultiscaleModel, MultiscaleRegressor, load, run_map
 from pyro_msgp._inference import progress
@@ -49,8 +61,8 @@ class TestFits:
         "options",
         [
             {"inference": "svi"},
-            {"inference": "svi", "batch_size": 100, "guide": "low_rank"},
-            {"inference": "nuts", "num_chains": 2, "num_warmup": 100, "num_samples": 400, "n_jobs": 1},
+            slow({"inference": "svi", "batch_size": 100, "guide": "low_rank"}),
+            slow({"inference": "nuts", "num_chains": 2, "num_warmup": 100, "num_samples": 400, "n_jobs": 1}),
         ],
         ids=["svi", "minibatches", "nuts"],
     )
@@ -79,6 +91,7 @@ class TestFits:
         ]
         assert errors[0] < 0.2 * errors[1]
 
+    @pytest.mark.slow
     def test_the_start_finds_the_inputs_that_matter(self):
         rng = np.random.default_rng(0)
         rows = rng.normal(size=(1500, 12))
@@ -113,6 +126,7 @@ class TestFits:
 
 
 class TestOrdinaryInput:
+    @pytest.mark.slow
     def test_time_stamps(self):
         steps = np.arange(50.0)[:, None]
         targets = np.sin(steps[:, 0] / 5) + 0.1 * np.random.default_rng(0).normal(size=50)
@@ -146,7 +160,7 @@ class TestOrdinaryInput:
     def test_columns_are_matched_by_name(self):
         rows, targets = wave(d=2)
         frame = pd.DataFrame((10 * rows).long().numpy(), columns=["Depth", "cost $"])
-        regressor = fit(frame, targets)
+        regressor = fit(frame, targets, objective="vfe")
         expected = regressor.predict(frame.to_numpy())
         assert regressor.feature_names_in_.tolist() == ["Depth", "cost $"]
         np.testing.assert_array_equal(
@@ -235,7 +249,7 @@ class TestOrdinaryInput:
         np.testing.assert_array_equal(regressor.to_arviz()["observed_data"]["obs"], y)
 
 
-@pytest.mark.parametrize("inference", BRIEF)
+@pytest.mark.parametrize("inference", ["map", "svi", slow("nuts")])
 def test_fits_are_reproducible_and_touch_no_global_state(inference):
     def state():
         generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()  # noqa: NPY002
@@ -282,7 +296,7 @@ def test_the_estimator_is_the_model(fitted):
 
 
 def test_scikit_learn_protocol(fitted):
-    assert cross_val_score(clone(fitted), X, y, cv=2).min() > 0.85
+    assert cross_val_score(clone(fitted).set_params(objective="evidence"), X, y, cv=2).min() > 0.85
     with pytest.raises(NotFittedError):
         clone(fitted).predict(NEW)
 

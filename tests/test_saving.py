@@ -12,7 +12,7 @@ from kinds import KINDS, NAMES, NEW, X, fitted, outputs, targets, y
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from sklearn.base import clone
-from support import fit_briefly, rbf, wave
+from support import fit_briefly, rbf, slow, wave
 
 from pyro_msgp import MultiscaleRegressor, load, load_predictor, plots
 
@@ -39,7 +39,7 @@ def test_a_model_comes_back_whole(kind, path):
         assert not any(row.tobytes() in path.read_bytes() for row in np.ascontiguousarray(X))
 
 
-@pytest.mark.parametrize("kind", ["map", "nuts", "three_classes", "three_classes_svi"])
+@pytest.mark.parametrize("kind", ["map", "nuts", slow("three_classes"), "three_classes_svi"])
 def test_arviz_data_after_loading(kind, path):
     model = fitted(kind)
     model.save(path)

@@ -12,9 +12,10 @@ import torch
 from support import fit_briefly, wave
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pyro_msgp import MultiscaleRegressor
+from pyro_msgp import GaussianBasis, GaussianKernel, MultiscaleRegressor
 from pyro_msgp._inference import search
 from pyro_msgp._math import moments, objectives, rows
+from pyro_msgp._math.span import Span
 from pyro_msgp._use import fitting, inputs, recipe
 
 
@@ -38,6 +39,7 @@ def test_a_mapped_file_is_read_in_pieces(objective, tmp_path, monkeypatch):
     for module in (search, recipe, fitting):
         monkeypatch.setattr(module, "SAMPLE", 100)
     monkeypatch.setattr(inputs, "COPIED_VALUES", 0)
+    monkeypatch.setattr(moments, "KEPT_VALUES", 0)
     with LargestNewTensor() as largest:
         regressor = fit_briefly(MultiscaleRegressor, *mapped, 2, objective=objective, basis="tied", max_iter=2)
     assert 20_000 < largest.size < len(X) / 2
@@ -54,9 +56,6 @@ def test_a_mapped_file_is_read_in_pieces(objective, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("objective", ["evidence", "fitc", "vfe", "tight"])
 def test_autograd_keeps_nothing_that_grows_with_the_rows(objective, monkeypatch):
-    from pyro_msgp import GaussianBasis, GaussianKernel
-    from pyro_msgp._math.span import Span
-
     monkeypatch.setattr(objectives, "_MANY_VALUES", 3000)
     monkeypatch.setattr(moments, "KEPT_VALUES", 3000)
 

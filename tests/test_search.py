@@ -5,7 +5,7 @@ import pytest
 import torch
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, WhiteKernel
-from support import BRIEF, bump_signal, bumps, fit_briefly, short_run, wave
+from support import BRIEF, bump_signal, bumps, fit_briefly, short_run, slow, wave
 
 from pyro_msgp import MultiscaleRegressor, plots
 
@@ -26,7 +26,11 @@ def ridge(n, d=2, seed=0):
 class TestRotated:
     @pytest.mark.parametrize(
         "options",
-        [{}, {"inference": "svi"}, {"inference": "nuts", "num_chains": 1, "num_warmup": 60, "num_samples": 60}],
+        [
+            {},
+            slow({"inference": "svi"}),
+            slow({"inference": "nuts", "num_chains": 1, "num_warmup": 60, "num_samples": 60}),
+        ],
         ids=["map", "svi", "nuts"],
     )
     def test_it_finds_a_covariance(self, options):
@@ -41,6 +45,7 @@ class TestRotated:
         np.testing.assert_allclose((outline @ np.linalg.inv(covariance) * outline).sum(1), 1, atol=0.15)
         assert len(plots.plot_basis(regressor, X).lines) == 1
 
+    @pytest.mark.slow
     def test_among_many_inputs_those_that_matter_turn(self):
         X, y, covariance = ridge(400, 12)
         with short_run():
@@ -60,6 +65,7 @@ class TestAuto:
         assert {each["objective"] for each in regressor.candidates_} == {"tight", "evidence"}
         assert np.mean((regressor.predict(X[100:]) - y[100:]) ** 2) < 1.15
 
+    @pytest.mark.slow
     def test_structure_gets_the_evidence_with_calibrated_error_bars(self):
         regressor = fit(*bumps(150), 3)
         assert regressor.objective_ == "evidence"

@@ -7,7 +7,7 @@ import torch
 from pyro import poutine
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
-from support import Dense, assert_moments, held_values, log_joint, tensor, wave
+from support import Dense, assert_moments, held_values, log_joint, slow, tensor, wave
 
 from pyro_msgp import MultiscaleFunction, MultiscaleModel, diagnose, to_arviz
 
@@ -60,7 +60,7 @@ def test_autoguides_and_predictive(kind, guide_type):
     assert (torch.from_numpy(fitted) - y).square().mean().sqrt() < 0.2
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [slow(kind) if kind in ("own", "explicit") else kind for kind in MODELS])
 def test_nuts_and_predictive(kind):
     model = MODELS[kind](RAW)
     mcmc = MCMC(NUTS(model, max_tree_depth=4), num_samples=20, warmup_steps=60, disable_progbar=True)

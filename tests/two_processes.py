@@ -20,7 +20,7 @@ rank, team, found, sizes = distributed.get_rank(), DistributedTeam(), {}, []
 all_reduce = distributed.all_reduce
 distributed.all_reduce = lambda tensor: sizes.append(tensor.numel()) or all_reduce(tensor)
 
-X, y = wave(20_000)
+X, y = wave(14_000)
 mine = (X[:, 0] < 1) == (rank == 0)
 
 
@@ -35,8 +35,8 @@ for objective in OBJECTIVES:
         found[name] = value_and_gradient(partial(log_density, target, rows.team), target.start + 0.1)
 
 new = torch.linspace(-1.9, 1.9, 20)[:, None]
-shared = MultiscaleRegressor(5, distributed=True, verbose=False).fit(X[mine], y[mine])
-alone = MultiscaleRegressor(5, random_state=0, verbose=False).fit(X, y)
+shared = MultiscaleRegressor(5, objective="vfe", distributed=True, verbose=False).fit(X[mine], y[mine])
+alone = MultiscaleRegressor(5, objective="vfe", random_state=0, verbose=False).fit(X, y)
 for name, regressor in [("predictions", shared), ("predictions alone", alone)]:
     found[name] = list(map(torch.from_numpy, regressor.predict(new, return_std=True)))
 found["largest message"] = max(sizes)
