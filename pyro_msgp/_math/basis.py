@@ -1,11 +1,13 @@
 """What every kind of basis provides."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .kernels import LOG_FLOOR
 from .tensors import as_float
 
 
@@ -16,6 +18,14 @@ class Expansion(NamedTuple):
     """(..., m, k)"""
     terms: Callable[[Tensor], Tensor]
     """Takes rows (n, d) to (..., k, n). It has no parameters to differentiate."""
+
+    def values(self, terms: Tensor, out: Tensor | None = None) -> Tensor:
+        """The basis values (..., m, n), in ``out`` if that is given."""
+        if torch.is_grad_enabled() and (self.coefficients.requires_grad or terms.requires_grad):
+            return (self.coefficients @ terms).clamp(min=LOG_FLOOR).exp()
+        # Powers of 2 are the quicker ones.
+        exponents = torch.matmul(self.coefficients / math.log(2), terms, out=out)
+        return exponents.clamp_min_(LOG_FLOOR / math.log(2)).exp2_()
 
 
 class Basis:
@@ -61,8 +71,8 @@ class Basis:
             (x[..., :, None, j] - self.centers[..., None, :, j]) / self.sigma[..., None, :, j].sqrt()
         )
 
-    def _expansion(self) -> Expansion | None:
-        """The fast path, for a basis that has one."""
+    def _expansion(self, origin: Tensor | None = None) -> Expansion | None:
+        """The fast path, for a basis that has one. It is about ``origin`` (1, d), or else the centers' mean."""
         return None
 
     def _gaussian_precision(self) -> Tensor | None:

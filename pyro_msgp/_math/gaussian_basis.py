@@ -46,10 +46,10 @@ class GaussianBasis(Basis):
     def _gaussian_precision(self) -> Tensor:
         return 1 / self.sigma
 
-    def _expansion(self) -> Expansion:
+    def _expansion(self, origin: Tensor | None = None) -> Expansion:
         # Expanding (x − v)² cancels badly far from the origin and in float32, so avoid both.
         centers = self.centers.double()
-        origin = centers.detach().mean(-2, keepdim=True)
+        origin = centers.detach().mean(-2, keepdim=True) if origin is None else origin
         offset = centers - origin
         curvature = -0.5 / self.sigma.double()
         slope = curvature * offset

@@ -126,13 +126,13 @@ def _from_moments(
         return None
     batched = log_norm.ndim > 1 or offset.ndim > 0 or noise_variance.ndim > 1
     special = rows.X.requires_grad or rows.y.requires_grad or not span.kernel._is_stationary
-    if batched or special or span.expansion is None:
+    if batched or special or (sums := moments(span.basis, rows, offset.detach())) is None:
         return None
 
     one, moved, norm = torch.ones_like(offset), offset.detach() - offset, log_norm.exp()
     # These take [1, y − offset] to the intercept's feature, and to the same difference with its gradient.
     last = torch.stack([moved, one] if intercept_std is None else [intercept_std, 0 * one, moved, one]).view(-1, 2)
-    products = rows.team.total(moments(span.expansion, rows, offset.detach())) / noise_variance
+    products = rows.team.total(sums) / noise_variance
     for _ in range(2):
         top, bottom = products.split([m, 2])
         products = torch.cat([top / norm[:, None], last @ bottom]).mT

@@ -71,9 +71,9 @@ class RotatedBasis(Basis):
     def _gaussian_precision(self) -> Tensor:
         return _inverse(self.covariance)
 
-    def _expansion(self) -> Expansion:
+    def _expansion(self, origin: Tensor | None = None) -> Expansion:
         centers = self.centers.double()
-        origin = centers.detach().mean(-2, keepdim=True)
+        origin = centers.detach().mean(-2, keepdim=True) if origin is None else origin
         turned, plain = self._split(centers - origin)
         block, diagonal = _inverse(self._block().double()), 1 / self._split(self.sigma)[1].double()
         slope = torch.cat([(block @ turned[..., None])[..., 0], diagonal * plain], -1)

@@ -26,7 +26,7 @@ class Rows:
     known_std: Tensor | None = None
     """Each row's known noise, which adds to the fitted noise."""
     team: Team = SOLO
-    scratch: dict[str, Tensor] = field(default_factory=dict, init=False)
+    scratch: dict[str, Any] = field(default_factory=dict, init=False)
     """What one evaluation on these rows leaves for the next: memory, or where an inner iteration ended."""
 
     def __len__(self) -> int:

@@ -20,8 +20,8 @@ class SectionBasis(Basis):
     def _values(self, x: Tensor) -> Tensor:
         return self.kernel(self.centers, x).mT
 
-    def _expansion(self) -> Expansion | None:
-        return None if self._gaussians is None else self._gaussians._expansion()
+    def _expansion(self, origin: Tensor | None = None) -> Expansion | None:
+        return None if self._gaussians is None else self._gaussians._expansion(origin)
 
     def _gaussian_precision(self) -> Tensor | None:
         return None if self._gaussians is None else self._gaussians._gaussian_precision()

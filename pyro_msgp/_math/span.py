@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .basis import Basis, Expansion
-from .kernels import LOG_FLOOR, Kernel
+from .kernels import Kernel
 from .pairs import inner_products
 from .rows import row_chunks
 
@@ -49,7 +49,7 @@ class Span:
         """The basis values, (..., m, n)."""
         if self.expansion is None:
             return self.basis(X).mT
-        return (self.expansion.coefficients @ self.expansion.terms(X)).clamp(min=LOG_FLOOR).exp()
+        return self.expansion.values(self.expansion.terms(X))
 
     def evaluate(self, weights: Tensor, X: Tensor) -> Tensor:
         """f at the rows of ``X``, (..., n)."""
