@@ -4,7 +4,7 @@ DATA ?= data
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-notebooks test-arviz1 notebooks lint benchmarks
+.PHONY: demo test test-slow test-notebooks test-arviz1 notebooks reference lint benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/python -m pyro_msgp
@@ -30,6 +30,9 @@ test-arviz1:
 # Runs the notebooks in full, and stores their output.
 notebooks: $(VENV)/installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
+
+reference: $(VENV)/installed
+	$(BIN)/python docs/reference.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

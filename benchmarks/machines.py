@@ -66,7 +66,7 @@ def fold_of(name, X, y, train, test, m, bayesian):
             "`MultiscaleClassifier`": MultiscaleClassifier(m, **settings).fit(X, y),
         }
         return {
-            key: (each.score(X_test, y_test), log_loss(y_test, each.predict_proba(X_test)))
+            key: (np.mean(each.predict(X_test) == y_test), log_loss(y_test, each.predict_proba(X_test)))
             for key, each in models.items()
         }
     search = GridSearchCV(SVC(), {"C": [1, 10, 100], "gamma": np.array([0.1, 0.3, 1, 3]) / X.shape[1]}, cv=3).fit(

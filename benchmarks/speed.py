@@ -2,6 +2,8 @@
 
 import multiprocessing
 import re
+import subprocess
+import sys
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -77,8 +79,8 @@ def race(chosen, goal=0.04):
 
     def ours(max_iter):
         settings = {"objective": "evidence", "max_iter": max_iter, "device": chosen.device, "verbose": False}
-        model, seconds = timed(MultiscaleRegressor(25, basis="rotated", random_state=0, **settings).fit, X, y)
-        return f"ours, 25 rotated, {max_iter} iterations", model.predict(X_test), seconds
+        model, seconds = timed(MultiscaleRegressor(40, basis="rotated", random_state=0, **settings).fit, X, y)
+        return f"ours, 40 rotated, `max_iter={max_iter}`", model.predict(X_test), seconds
 
     start, set_up = timed(good_start, X, y)
 
@@ -95,7 +97,7 @@ def race(chosen, goal=0.04):
         found = in_gpflow(chosen.gpflow, "fit", X, y, start.centers(X, 500), start, X_test, seconds=limit)
         return f"GPflow, 500 inducing points, trained for {limit} s", found["mean"], set_up + found["seconds"]
 
-    entries = [[lambda k=k: ours(k) for k in (100, 150, 200, 300, 500)], [exact]]
+    entries = [[lambda k=k: ours(k) for k in (30, 40, 55, 75, 100, 200)], [exact]]
     entries += [[lambda m=m: untrained(m) for m in (2000, 2500, 3000, 4000)]] + [[trained]] * bool(chosen.gpflow)
     first = None
     for name, error, seconds in map(first_to_reach, entries):
@@ -145,6 +147,18 @@ def prediction(chosen):
             row(case, name, f"{1e3 * each:.3g}", f"{each / next(iter(seconds.values())):.3g}×")
 
 
+def imports(chosen):
+    def run(statement):
+        return lambda: subprocess.run([sys.executable, "-W", "error", "-c", statement], check=True)
+
+    statements = ["import pyro, sklearn.base", "import pyro_msgp"]
+    statements += [f"from pyro_msgp import {name}" for name in ("load_predictor", "MultiscaleRegressor")]
+    seconds = in_turns({statement: run(statement) for statement in statements}, 3)
+    header("a new process", "seconds", "over the first")
+    for statement, each in seconds.items():
+        row(f"`{statement}`", f"{each:.2f}", f"{each / seconds[statements[0]]:.2f}×")
+
+
 def synthetic(n):
     rng = np.random.default_rng(0)
     X, y = rng.random((n, 4)), rng.normal(0, 0.1, n)
@@ -180,7 +194,7 @@ def many_rows(chosen):
 
 
 if __name__ == "__main__":
-    parts = {"step": step_cost, "race": race, "prediction": prediction, "rows": many_rows}
+    parts = {"step": step_cost, "race": race, "prediction": prediction, "import": imports, "rows": many_rows}
     chosen = options(__doc__, list(parts))
     # Some fits here are cut short on purpose.
     warnings.simplefilter("ignore", ConvergenceWarning)

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pyro.distributions as dist
+from sklearn.svm import SVC
 from support import MaternBySpectrum, fit_briefly, short_run
 
 import pyro_msgp as ms
@@ -36,6 +37,8 @@ _BAYESIAN = {
         y,
         {"kernel": ms.PeriodicKernel(_SCALES, 1, [6, 9e3]), "basis": "wrapped"},
     ),
+    "rational_quadratic": (ms.MultiscaleRegressor, y, {"kernel": "rational_quadratic", "basis": "kernel"}),
+    "polynomial": (ms.MultiscaleRegressor, y, {"kernel": ms.PolynomialKernel([1e6, 1e3]), "basis": "polynomial"}),
     "own_kernel": (ms.MultiscaleRegressor, y, {"kernel": MaternBySpectrum(_SCALES, nu=1.5)}),
 }
 _MACHINES = {
@@ -43,8 +46,8 @@ _MACHINES = {
     "svc_three_classes": (ms.MultiscaleSVC, THREE, {"class_weight": {"low": 2.0}, "basis": "rotated"}),
     "kernel_ridge": (ms.MultiscaleKernelRidge, y, {"fit_intercept": True}),
 }
-KINDS = [*_BAYESIAN, *_MACHINES]
-NOT_EXPORTED = ["spline", "periodic"]
+KINDS = [*_BAYESIAN, *_MACHINES, "sparsified"]
+NOT_EXPORTED = ["spline", "periodic", "rational_quadratic", "polynomial"]
 
 
 def targets(kind):
@@ -53,6 +56,9 @@ def targets(kind):
 
 @cache
 def fitted(kind):
+    if kind == "sparsified":
+        with short_run():
+            return ms.sparsify(SVC(gamma=1e-6).fit(X, TWO), 3, max_iter=15, random_state=0)
     estimator, y, options = (_BAYESIAN | _MACHINES)[kind]
     if kind in _BAYESIAN:
         return fit_briefly(estimator, X, y, 3, **options)

@@ -13,6 +13,7 @@ from pyro import poutine
 from sklearn.exceptions import ConvergenceWarning
 
 from pyro_msgp import SpectralKernel, run_nuts
+from pyro_msgp._inference.mode import find_mode
 
 CENTERS = np.array([-2.5, 0.3, 2.6])
 SIGMA = np.array([0.36, 0.04, 0.16])
@@ -56,8 +57,12 @@ BRIEF = {
 def fit_briefly(kind, X, y, n_basis, inference="map", **options):
     """For tests of what a fit gives, and not of how good it is."""
     options = {"inference": inference, "random_state": 0, "verbose": False} | BRIEF[inference] | options
-    shallow = partial(run_nuts, max_tree_depth=3)
-    with short_run(), mock.patch("pyro_msgp._use.fitting.run_nuts", shallow):
+    with (
+        short_run(),
+        mock.patch("pyro_msgp._use.fitting.run_nuts", partial(run_nuts, max_tree_depth=3)),
+        mock.patch("pyro_msgp._inference.nuts.find_mode", partial(find_mode, max_iter=18)),
+        mock.patch("pyro_msgp._inference.svi.find_mode", partial(find_mode, max_iter=18)),
+    ):
         return kind(n_basis, **options).fit(X, y)
 
 

@@ -128,7 +128,12 @@ class TestToArviz:
         regressor, data = fitted
         data.to_netcdf(str(tmp_path / "fit.nc"))
         loaded = az.from_netcdf(str(tmp_path / "fit.nc"))
-        assert str(diagnose(loaded)) == str(regressor.diagnose())
+        found, expected = diagnose(loaded), regressor.diagnose()
+        assert str(found) == str(diagnose(data))
+        assert (found.ok, found.divergences) == (expected.ok, expected.divergences)
+        if expected.widths:
+            # The estimator judges its draws in standard units, where ranks can tie differently.
+            assert found.widths.r_hat == pytest.approx(expected.widths.r_hat, abs=0.003)
         loo = az.loo(loaded)
         elpd = loo.elpd_loo if az.__version__.startswith("0.") else loo.elpd
         assert elpd / len(Y) == pytest.approx(-stats.norm.entropy(), abs=0.1)

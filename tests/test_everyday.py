@@ -58,11 +58,7 @@ def test_samples_have_the_predicted_mean_and_covariance(inference, objective):
     np.testing.assert_allclose(z.std(0), 1, atol=0.2)
 
 
-def test_repeated_points_get_equal_samples():
-    rows = np.linspace(-5, 5, 400)[np.r_[0:400, 0:100], None]
-    draws = held().sample_y(rows, 3, include_noise=False)
-    assert np.isfinite(draws).all()
-    np.testing.assert_array_equal(draws[:100], draws[400:])
+def test_too_many_joint_points_are_refused():
     with pytest.raises(ValueError, match="at most 5,000 points"):
         held().predict(np.zeros((5001, 1)), return_cov=True)
 
@@ -85,14 +81,10 @@ def test_the_predictive_density_has_the_predicted_moments(inference, likelihood)
     np.testing.assert_allclose(moments, [1, 0, 1], atol=1e-3)
 
 
-def test_the_units_of_y_carry_through():
-    plain, scaled = (fit_briefly(MultiscaleRegressor, X, targets, 2) for targets in (y, 1000 * y + 5e4))
-    np.testing.assert_allclose(
-        scaled.predict_gradient(NEW, True), 1000 * np.array(plain.predict_gradient(NEW, True)), atol=0.01
-    )
-    np.testing.assert_allclose(scaled.sample_y(NEW[:3]), 1000 * plain.sample_y(NEW[:3]) + 5e4, atol=0.01)
-    expected = stats.norm.logpdf(y, *plain.predict(X, True)) - np.log(1000)
-    np.testing.assert_allclose(scaled.log_predictive_density(X, 1000 * y + 5e4), expected, atol=1e-4)
+def test_the_density_of_a_map_fit_is_normal():
+    regressor = fit_briefly(MultiscaleRegressor, X, y, 2)
+    expected = stats.norm.logpdf(y, *regressor.predict(X, True))
+    np.testing.assert_allclose(regressor.log_predictive_density(X, y), expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("objective", ["evidence", "fitc", "vfe"])

@@ -1,5 +1,6 @@
 import ast
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,28 @@ def test_a_layer_imports_only_those_before_it(layer):
     assert imports
     others = {node.module.split(".")[0] for node in imports if node.level == 2 and node.module}
     assert others <= set(LAYERS[: LAYERS.index(layer)])
+
+
+def test_the_first_layer_needs_no_torch():
+    modules = [f"pyro_msgp._numpy.{path.stem}" for path in (ROOT / "pyro_msgp" / "_numpy").glob("[a-z]*.py")]
+    script = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_reference_is_up_to_date():
+    assert (ROOT / "docs" / "reference.md").read_text("utf-8") == runpy.run_path(ROOT / "docs" / "reference.py")[
+        "page"
+    ]()
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / (path or page.name)
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_the_demo(tmp_path, capsys):

@@ -1,10 +1,4 @@
-import pickle
-import random
-import warnings
-
 import numpy as np
-import pandas as pd
-import pyro
 import pyro.distributions as dist
 import pytest
 import torch
@@ -27,7 +21,6 @@ from support import (
 
 from pyro_msgp import MultiscaleModel, MultiscaleRegressor, load, run_map
 from pyro_msgp._inference import progress
-from pyro_msgp._pyro.likelihoods import NOISE_FLOOR
 
 X, y = bumps()
 NEW = np.linspace(-4.5, 4.5, 50)[:, None]
@@ -125,70 +118,7 @@ class TestFits:
         np.testing.assert_allclose(sampled.predict(NEW, True), regressor.predict(NEW, True), atol=0.005)
 
 
-class TestOrdinaryInput:
-    @pytest.mark.slow
-    def test_time_stamps(self):
-        steps = np.arange(50.0)[:, None]
-        targets = np.sin(steps[:, 0] / 5) + 0.1 * np.random.default_rng(0).normal(size=50)
-        plain, stamped = fit(steps, targets), fit(1.7e12 + steps, targets)
-        np.testing.assert_allclose(stamped.predict(1.7e12 + steps, True), plain.predict(steps, True), atol=1e-2)
-
-    def test_units(self):
-        rows, targets = (a.numpy() for a in wave(150, d=2))
-        units, targets = np.array([1e6, 1e-6]), np.exp(-((rows - 0.5) ** 2).sum(1)) + 0.05 * targets
-        plain, scaled = fit(rows, targets, 1), fit(rows * units, 1000 * targets + 5e4, 1)
-        mean, std = plain.predict(rows, True)
-        np.testing.assert_allclose(scaled.predict(rows * units, True), (1000 * mean + 5e4, 1000 * std), atol=0.01)
-        np.testing.assert_allclose(scaled.centers_, plain.centers_ * units, rtol=1e-4)
-        np.testing.assert_allclose(scaled.sigma_, plain.sigma_ * units**2, rtol=1e-4)
-
-    @pytest.mark.parametrize(
-        "convert",
-        [
-            lambda X, y: (X.tolist(), y[:, None]),
-            lambda X, y: (torch.tensor(X, requires_grad=True), torch.tensor(y)),
-            lambda X, y: (pd.DataFrame(X).astype("Float64"), pd.Series(y)),
-            lambda X, y: (np.insert(X, [0, 9], np.nan, 0), np.insert(y, [0, 9], np.nan)),
-            lambda X, y: (X.astype("float32"), y.astype("float32")),
-            lambda X, y: (np.broadcast_to(X, X.shape)[::-1], y[::-1]),
-        ],
-        ids=["lists", "tensors", "pandas", "empty rows", "float32", "read-only and reversed"],
-    )
-    def test_other_containers(self, convert, fitted):
-        assert_same(fit(*convert(X, y)), fitted)
-
-    def test_columns_are_matched_by_name(self):
-        rows, targets = wave(d=2)
-        frame = pd.DataFrame((10 * rows).long().numpy(), columns=["Depth", "cost $"])
-        regressor = fit(frame, targets, objective="vfe")
-        expected = regressor.predict(frame.to_numpy())
-        assert regressor.feature_names_in_.tolist() == ["Depth", "cost $"]
-        np.testing.assert_array_equal(
-            regressor.predict(frame[["cost $", "Depth"]].rename(columns=str.upper)), expected
-        )
-        with pytest.raises(ValueError, match=r"missing \['Depth'\], unexpected \['height'\]"):
-            regressor.predict(frame.rename(columns={"Depth": "height"}))
-
-    @pytest.mark.parametrize(
-        ("rows", "targets", "message"),
-        [
-            (X, np.tile(y[:, None], 3), r"\(300, 1\).*\(300, 3\)"),
-            (X, y[:-1], r"\(300, 1\).*\(299,\)"),
-            (X[:, 0], y, "Reshape your data"),
-            (X[:0], y[:0], "no rows"),
-            (pd.DataFrame({"a": [1.0, 2], "town": ["x", "y"]}), [1, 2], "'town'.*get_dummies"),
-            (pd.DataFrame({"kind": pd.Categorical([1, 2])}), [1, 2], "'kind'"),
-            (pd.DataFrame({"day": pd.date_range("2020", periods=2)}), [1, 2], "'day'.*dates"),
-            (pd.DataFrame({"a": [None, 1, 2], "b": [None, 1, None]}), [None, 1, 2], "NaN in row 2, column 'b'"),
-            ([[1.0], [2.0]], [1, np.inf], "y has inf in row 1"),
-        ],
-    )
-    def test_bad_data_is_named_and_the_earlier_fit_kept(self, rows, targets, message, fitted):
-        expected = fitted.predict(NEW)
-        with pytest.raises(ValueError, match=message):
-            fitted.fit(rows, targets)
-        np.testing.assert_array_equal(fitted.predict(NEW), expected)
-
+class TestSettings:
     @pytest.mark.parametrize(
         ("options", "message"),
         [
@@ -205,65 +135,6 @@ class TestOrdinaryInput:
     def test_a_basis_that_cannot_fit_in_memory_is_refused(self):
         with pytest.raises(ValueError, match="allows 5000 basis functions of this kind, not 20000"):
             fit(np.arange(20_000.0)[:, None], np.zeros(20_000), 20_000)
-
-    @pytest.mark.parametrize("inference", BRIEF)
-    @pytest.mark.parametrize(
-        ("rows", "targets"),
-        [(X[:30], np.full(30, 0.1)), (np.c_[X[:30], np.full(30, 7.0)], y[:30]), (X[:1], y[:1])],
-        ids=["constant target", "constant column", "one row"],
-    )
-    def test_degenerate_data_gives_finite_results(self, rows, targets, inference):
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            regressor = fit(rows, targets, 2, inference=inference, **BRIEF[inference])
-        mean, std = regressor.predict(rows, return_std=True)
-        assert np.isfinite(std).all()
-        assert (np.abs(mean - targets) < 5 * std).all()
-
-    def test_more_basis_functions_than_distinct_rows(self):
-        with pytest.warns(UserWarning, match="only 4 distinct"):
-            assert fit(np.tile(X[:4], (5, 1)), y[:20], 10).centers_.shape == (4, 1)
-
-    def test_no_noise(self):
-        rows = wave(80, d=2)[0].numpy()
-        with short_run(), pytest.warns(UserWarning, match="at its floor"):
-            regressor = fit(rows, rows.sum(1), 15)
-        assert regressor.score(rows * 0.9, 0.9 * rows.sum(1)) > 0.99999
-        assert regressor.noise_std_ > NOISE_FLOOR * rows.sum(1).std()
-        assert (regressor.predict(regressor.centers_, True, include_noise=False)[1] >= 0).all()
-
-    def test_a_straight_line(self):
-        regressor = fit(X, 2 * X[:, 0] + y - bump_signal(X), 10)
-        np.testing.assert_allclose(regressor.predict(NEW), 2 * NEW[:, 0], atol=0.08)
-
-    def test_a_prediction_does_not_depend_on_its_company(self, fitted):
-        assert fitted.predict([[0.5]])[0] == pytest.approx(fitted.predict([[0.5], [1e9]])[0], rel=1e-14)
-        assert fitted.predict(np.empty((0, 1))).shape == (0,)
-
-    def test_the_users_arrays_stay_theirs(self):
-        rows, targets = X.copy(), y.copy()
-        regressor = fit(rows, targets, None, centers=rows[:4])
-        np.testing.assert_array_equal(rows, X)
-        expected = regressor.predict(NEW)
-        rows[:], targets[:], regressor.centers_[:] = 0, 0, 0
-        np.testing.assert_array_equal(regressor.predict(NEW), expected)
-        np.testing.assert_array_equal(regressor.to_arviz()["observed_data"]["obs"], y)
-
-
-@pytest.mark.parametrize("inference", ["map", "svi", slow("nuts")])
-def test_fits_are_reproducible_and_touch_no_global_state(inference):
-    def state():
-        generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()  # noqa: NPY002
-        settings = torch.get_default_dtype(), torch.get_num_threads(), dist.is_validation_enabled()
-        return generators, settings, list(pyro.get_param_store().keys()), list(warnings.filters)
-
-    with short_run():
-        first = fit(X, y, inference=inference, **BRIEF[inference])
-        torch.manual_seed(1)
-        before = state()
-        fit(*wave(), 2, inference=inference, **BRIEF[inference], random_state=None).to_arviz()
-        again = fit(X, y, inference=inference, **BRIEF[inference])
-        assert state() == before
-    assert_same(pickle.loads(pickle.dumps(again)), first, tolerance=0)
 
 
 @pytest.mark.parametrize("inference", BRIEF)

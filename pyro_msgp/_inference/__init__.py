@@ -1,1 +1,1 @@
-"""Layer 3: starting values, MAP, SVI and NUTS, for any Pyro model."""
+"""Layer 3: MAP, SVI and NUTS for any Pyro model; the estimators' search; kernel machines; prediction."""

@@ -10,13 +10,15 @@ from .._math.span import Span
 from .._pyro.layout import Layout
 from .starts import greedy_basis
 from .target import Values
+from .units import Scale
 
 
 @dataclass(frozen=True)
 class BasisCoordinates:
-    """Centers are measured in lengthscales, from the layout's own."""
+    """The layout is for rows on a ``scale`` at which every lengthscale is 1. Centers are measured from its own."""
 
     layout: Layout
+    scale: Scale
 
     @property
     def size(self) -> int:
@@ -34,7 +36,7 @@ class BasisCoordinates:
     def span(self, z: Tensor) -> Span:
         kernel, pair = self.layout.kernel, self.layout.pair
         start, log_width = (self.layout.sites[key].start for key in ("centers", "log_width"))
-        centers = start + kernel.lengthscale * z[: start.numel()].view(start.shape)
+        centers = start + z[: start.numel()].view(start.shape)
         if self.layout.may_set_widths():
             log_width = z[start.numel() : self.size].view(log_width.shape)
         return Span(kernel, pair.basis(kernel, centers, pair.widths(kernel, log_width)))
@@ -49,5 +51,5 @@ class BasisCoordinates:
 
     def _pack(self, start: Values) -> Tensor:
         centers, log_width = (start.get(key, self.layout.sites[key].start) for key in ("centers", "log_width"))
-        steps = (centers - self.layout.sites["centers"].start) / self.layout.kernel.lengthscale
+        steps = centers - self.layout.sites["centers"].start
         return torch.cat([steps.reshape(-1), log_width.reshape(-1)])[: self.size]

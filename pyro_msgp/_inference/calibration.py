@@ -18,6 +18,9 @@ from .posterior import Posterior
 _LEAST_DOUBT, _MOST_DOUBT = np.array([0.1, 0.7]), np.array([0.7, 2.0])
 """How far the factors' logarithms may be from what counting gives: little, unless "evidence" is short of rows."""
 
+_TIMID = 0.25, 1.0
+"""The median and log sd of the noise factor for classes under a bound, whose penalty shrinks the log odds."""
+
 
 def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
     """The number of weights, and that of the weights with the centers and widths that are fitted."""
@@ -43,11 +46,14 @@ def calibrated(stage: Stage, n_rows: int, held_out: Rows) -> Posterior:
     model = stage.model
     counted = [scales_by_counting(model, n_rows).get(name, 1.0) for name in ("noise_scale", "function_scale")]
     shortage = min(1, 5 * count_parameters(model)[1] / n_rows) ** 2 * (model.objective == "evidence")
-    log_std = (_LEAST_DOUBT + shortage * (_MOST_DOUBT - _LEAST_DOUBT)) * [_fits_noise(model), 1]
+    classes = model._likelihood.has_classes
+    log_std = (_LEAST_DOUBT + shortage * (_MOST_DOUBT - _LEAST_DOUBT)) * [classes or _fits_noise(model), 1]
+    if classes and model.objective != "evidence":
+        counted[0], log_std[0] = _TIMID
 
     def scaled(white: np.ndarray) -> Posterior:
         noise, function = (counted * np.exp(white * log_std)).tolist()
-        posterior = replace(stage.posterior, noise_scale=noise, function_scale=function)
+        posterior = replace(stage.posterior, noise_scale=noise, function_scale=function * noise**classes)
         vars(posterior)["groups"] = stage.posterior.groups
         return posterior
 

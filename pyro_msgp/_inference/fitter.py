@@ -1,5 +1,6 @@
 """MAP fits of a ``MultiscaleModel`` to checked rows: the stages of which an estimator's fit is made."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._math.rows import Rows
 from .._pyro.function import sample_function
 from .._pyro.model import MultiscaleModel
-from .lbfgs import Optimum, best_trial, minimize, resume
+from .lbfgs import NOT_FINITE, Optimum, best_trial, minimize, resume
 from .posterior import Posterior
 from .progress import Monitor
 from .target import Call, Target, Values, sample_sites
@@ -36,13 +37,24 @@ def default_tol(n_latent: int, n_rows: int) -> float:
     return max(0.01 * n_latent, 1e-3 * n_rows if n_rows > 20_000 else 0)
 
 
+def possible_targets(call: Call, starts: Sequence[Values]) -> list[Target]:
+    """A proposed basis may be impossible, as when a grid cannot resolve it. The priors' medians come last."""
+    targets: list[Target] = []
+    for start in [*starts, None]:
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            targets += [] if start is None and targets else [Target(call, start)]
+    if not targets:
+        raise ValueError(NOT_FINITE)
+    return targets
+
+
 def fit_stage(
     model: MultiscaleModel, rows: Rows, starts: Sequence[Values], max_iter: int, monitor: Monitor
 ) -> Stage:
     """The best of the rival ``starts``, continued until it gains little."""
     # A few rows show which sites there are.
     few = Call(model._score, (rows[:256].alone().to(model._layout.device),))
-    targets = [Target(few, start) for start in starts]
+    targets = possible_targets(few, starts)
     target = targets[0].with_call(Call(model._score, (rows,)))
 
     def loss(z: Tensor) -> Tensor:
@@ -56,7 +68,7 @@ def fit_stage(
     with pyro.validation_enabled(False):
         if monitor.stopped or not max_iter:
             optimum = Optimum(target.start, [], False)
-        elif len(starts) == 1:
+        elif len(targets) == 1:
             optimum = minimize(loss, target.start, max_iter, tol, on_step)
         else:
             trial = best_trial(loss, [each.start for each in targets], max_iter, tol, on_step)

@@ -20,6 +20,11 @@ TRIAL_ITERATIONS = 100
 OnStep = Callable[[float, Tensor], bool]
 """Is told the loss and the point after each iteration, and says whether to stop."""
 
+NOT_FINITE = (
+    "The model's log density or its gradient is not finite at the starting values. Check the data for values that "
+    "the likelihood rules out, and the priors for values far from the data's scale."
+)
+
 _HISTORY = 30
 _POOLS = ThreadpoolController()
 
@@ -59,10 +64,7 @@ def minimize(
     """The best point seen. Converged means that ``WINDOW`` iterations gain under ``tol``, or none can gain."""
     first = value_and_gradient(loss, start)
     if first is None:
-        raise ValueError(
-            "The model's log density or its gradient is not finite at the starting values. Check the data for "
-            "values that the likelihood rules out, and the priors for values far from the data's scale."
-        )
+        raise ValueError(NOT_FINITE)
     losses, best = [first[0]], (first[0], start)
     converged, stopped = not len(start), False
 

@@ -4,7 +4,7 @@ This is a regularized risk and no posterior, so the prior's normalizer ½ log|G|
 weights a, ‖f‖² = ‖a‖².
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -56,7 +56,7 @@ class Machine:
 
 
 def fit_machine(basis: BasisCoordinates, risk: Risk, max_iter: int, monitor: Monitor, seed: int) -> Machine:
-    k = len(risk.y)
+    k, risk = len(risk.y), replace(risk, X=basis.scale.standard(risk.X))
 
     def split(z: Tensor) -> tuple[Tensor, Tensor]:
         return risk.design(basis.span(z).features(risk.X)), risk.unit * z[basis.size :].view(k, -1)

@@ -21,6 +21,7 @@ def laplace_covariance(target: Target, point: Tensor) -> Tensor:
     It takes differences of gradients, since the fast path has no second derivatives.
     """
     step = max(torch.finfo(block.dtype).eps for block in target.blocks.values()) ** 0.35
+    step = max([step, *(100 * prior.support.resolution for prior in target.fixed_priors.values())])
 
     def log_density(z: Tensor) -> Tensor:
         with pyro.validation_enabled(False):

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._math.rows import Rows
 from .._pyro.model import MultiscaleModel
 from .draws import completed
-from .fitter import default_tol
+from .fitter import default_tol, possible_targets
 from .lbfgs import Optimum, best_trial, minimize, resume, value_and_gradient
 from .pilot import fit_pilot
 from .problem import Problem
@@ -50,16 +50,11 @@ def find_mode(
     joint mode of a hierarchy is often a spike where a scale has collapsed, which no chain would leave.
     """
     init, model = initial_values(init), call.model
-    proposals: list[Any] = [init]
     with progress_bar("Start" if for_sampling else "MAP", None, verbose) as bar:
-        if isinstance(model, MultiscaleModel):
-            X, y, known_std = model._read(*call.args, **call.kwargs)
-            if y is None:
-                raise ValueError("A MultiscaleModel needs targets to infer from: pass X and y.")
-            rows = Rows(X.detach(), y.detach(), known_std)
-            call = Call(model, (rows.X, rows.y, known_std))
-            proposals = [init] if init else model_starts(model, rows, fit_pilot(model, rows, seed), seed)
-        target = Target(call, proposals[0])
+        targets = (
+            _from_data(model, call, init, seed) if isinstance(model, MultiscaleModel) else [Target(call, init)]
+        )
+        target = targets[0]
         if target.subsampled:
             return target, Optimum(target.start, [], False)
 
@@ -69,7 +64,7 @@ def find_mode(
         search = _Search(problem, held, max_iter, tol, Monitor(bar, callback))
         # A line search may overflow a parameter; that must give NaN, not an exception.
         with pyro.validation_enabled(False):
-            best = search.best_trial([target.start, *(Target(call, values).start for values in proposals[1:])])
+            best = search.best_trial([each.start for each in targets])
             if not init and not isinstance(model, MultiscaleModel):
                 best = search.try_greedy_bases(best, seed)
             if for_sampling and fit_surrogates(target, problem.commit(best.point)):
@@ -77,6 +72,18 @@ def find_mode(
             else:
                 best = search.finish(best)
     return target, replace(best, point=problem.commit(best.point))
+
+
+def _from_data(model: MultiscaleModel, call: Call, init: Mapping[str, Any] | None, seed: int) -> list[Target]:
+    """The model on checked rows, at each of its rival starts."""
+    X, y, known_std = model._read(*call.args, **call.kwargs)
+    if y is None:
+        raise ValueError("A MultiscaleModel needs targets to infer from: pass X and y.")
+    rows = Rows(X.detach(), y.detach(), known_std)
+    call = Call(model, (rows.X, rows.y, known_std))
+    if init:
+        return [Target(call, init)]
+    return possible_targets(call, model_starts(model, rows, fit_pilot(model, rows, seed), seed))
 
 
 def _default_tol(target: Target, for_sampling: bool) -> float:

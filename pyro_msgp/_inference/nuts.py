@@ -95,6 +95,7 @@ def run_nuts(
         points = torch.from_numpy(rows[..., len(STATISTICS) :]).flatten(0, 1).to(mode.point)
         latent = values_at(target, points)
         result = Result("nuts", target, latent, later_seed, shape=rows.shape[:2], stats=stats)
+    result._interrupted = rows.shape[:2] != (num_chains, num_samples)
     diagnosis = judge_result(result)
     if not diagnosis.ok:
         warn_not_converged(str(diagnosis))

@@ -71,6 +71,11 @@ class Posterior:
     def n_draws(self) -> int:
         return len(self.draws["centers"])
 
+    @property
+    def sharpness(self) -> float:
+        """What multiplies f. A class is chosen by f plus logistic noise, so less noise is the same as more f."""
+        return self.noise_scale**-0.5 if self.likelihood.has_classes else 1.0
+
     @cached_property
     def groups(self) -> list[tuple[Span, Values]]:
         return list(self.family.spans(self.draws))
@@ -161,7 +166,7 @@ class Posterior:
 
     def _log_density(self, rows: Rows) -> Tensor:
         X, y, likelihood = rows.X, rows.y, self.likelihood
-        if likelihood.link in ("logistic", "softmax"):
+        if likelihood.has_classes:
             p = self.mean(X)
             p = torch.stack([1 - p, p]) if p.ndim == 1 else p
             return p.gather(0, y.long()[None])[0].clamp(min=1e-300).log()
@@ -189,7 +194,7 @@ class Posterior:
                 variance = variance + (residual[:, None] if mean.ndim == 3 else residual)
             if self.precision_tril is not None:
                 variance = variance + self.white_design(span, X).square().sum(1)
-            yield mean, self.function_scale * variance, self.scalars(draws)
+            yield self.sharpness * mean, self.sharpness**2 * self.function_scale * variance, self.scalars(draws)
 
     def _chunks(self, n_rows: int) -> Iterator[slice]:
         return row_chunks(n_rows, self.groups[0][1]["weights"].numel(), self.draws["centers"].device)

@@ -28,7 +28,7 @@ class Step:
 
     Attributes:
         iteration: Counted from 1, over all stages of the fit.
-        loss: The present stage's loss.
+        loss: The present stage's loss. An estimator's is that of the standardized data.
         values: The sites' values, such as "centers" and "sigma". Under SVI they are a draw from the guide.
             They are computed when first read, which must be inside the callback.
     """

@@ -4,7 +4,7 @@ By the reproducing property ⟨uᵢ, g⟩ = Σ αₖ uᵢ(zₖ). So g's projecti
 ‖g − f‖² = αᵀKα − ‖Ψ(Z)α‖². No data are needed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
@@ -53,6 +53,8 @@ class KernelExpansion:
 def project(
     basis: BasisCoordinates, original: KernelExpansion, max_iter: int, monitor: Monitor, seed: int
 ) -> Machine:
+    original = replace(original, kernel=basis.layout.kernel, points=basis.scale.standard(original.points))
+
     def loss(z: Tensor) -> Tensor:
         # The constant is the rounding error of the difference.
         return (1 + 1e-9 - original.white_weights(basis.span(z)).square().sum() / original.squared_norm).log()

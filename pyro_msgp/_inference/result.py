@@ -71,6 +71,7 @@ class Result:
         self._axes |= {name: label.axes for name, label in self._labels.items()}
         for layout in self._layouts.values():
             self._axes[layout.predictions_name] = (*layout.output_axes, ("row", layout.probe_rows))
+        self._interrupted = False
         self._diagnosis: Diagnosis | None = None
         self._precision_tril: Tensor | None = None
         if method == "nuts":

@@ -36,13 +36,17 @@ def as_rows(
 def as_targets(y: Any, rows: Tensor) -> Tensor:
     """Finite targets of shape (n,), with the dtype and device of ``rows``."""
     targets = as_float(y, "y")
-    if targets.shape not in [(len(rows),), (len(rows), 1)]:
-        raise ValueError(
-            f"y must hold one number for each row of X; X has shape {tuple(rows.shape)} "
-            f"and y has shape {tuple(targets.shape)}."
-        )
+    check_one_for_each(targets, rows)
     check_finite(targets.reshape(-1), "y", None)
     return targets.reshape(-1).to(rows)
+
+
+def check_one_for_each(targets: Tensor, rows: Tensor) -> None:
+    if targets.shape not in [(len(rows),), (len(rows), 1)]:
+        raise ValueError(
+            f"y must hold one value for each row of X; X has shape {tuple(rows.shape)} "
+            f"and y has shape {tuple(targets.shape)}."
+        )
 
 
 def as_known_std(known_std: Any, rows: Tensor, *, check: bool = True) -> Tensor:

@@ -30,7 +30,14 @@ class Check:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """Print it to read it. A check is None where there is nothing to check, as for MAP and SVI."""
+    """Whether a fit can be trusted. Print it to read it.
+
+    Attributes:
+        ok, message: The verdict, and the reasons with what to try next.
+        predictions, widths, other: Each has the worst ``r_hat`` and ``ess``, ``ok``, and the name of the
+            ``worst`` quantity. It is None where there is nothing to check, as for MAP and SVI.
+        divergences: Their number.
+    """
 
     ok: bool
     message: str

@@ -31,6 +31,10 @@ class Likelihood:
     link = "identity"
     """What takes f to the mean of y."""
 
+    @property
+    def has_classes(self) -> bool:
+        return self.link in ("logistic", "softmax")
+
     def n_outputs(self, y: Tensor | None) -> int | None:
         """The number of functions, or None for one without a dimension of its own."""
         return None
@@ -47,6 +51,10 @@ class Likelihood:
 
     def check(self, y: Tensor) -> None:
         """Raise a ``ValueError`` for targets that cannot occur."""
+
+    def check_known_std(self, known_std: Any) -> None:
+        if known_std is not None and self.name != "gaussian":
+            raise ValueError("known_std needs the Gaussian likelihood.")
 
     def distribution(self, f: Tensor, values: Values) -> Any:
         """Of the targets, for ``f`` of shape (..., n), or (..., k, n) with several functions."""

@@ -140,8 +140,7 @@ class MultiscaleModel:
     def _read(self, X: Any, y: Any = None, known_std: Any = None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Check the data, and take note of training data that the constructor was not given."""
         X = self._layout.read(X)
-        if known_std is not None and not self._gaussian:
-            raise ValueError("known_std needs the Gaussian likelihood.")
+        self._likelihood.check_known_std(known_std)
         known_std = None if known_std is None else as_known_std(known_std, X, check=not density_only()).to(X)
         if y is None or is_simulating():
             return X, None, known_std

@@ -23,6 +23,12 @@ class PlacedSupport(constraints.Constraint):
         onto = biject_to(base)
         self.transform = ComposeTransform([AffineTransform(onto.inv(start), step, start.ndim), onto])
 
+    @property
+    def resolution(self) -> float:
+        """About the least unconstrained change that survives rounding. It is coarse for time stamps."""
+        shift = biject_to(self.base).inv(self.start).double()
+        return torch.finfo(torch.float64).eps * float((shift / self.step).abs().max())
+
     def check(self, value: Tensor) -> Tensor:
         return self.base.check(value)
 

@@ -1,1 +1,1 @@
-"""Layer 4: prediction, ArviZ output and the scikit-learn estimator."""
+"""Layer 4: the scikit-learn estimators, saving and export, and ArviZ output."""

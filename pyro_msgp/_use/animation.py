@@ -17,7 +17,7 @@ from .._math.tensors import as_rows
 from .._numpy.arguments import whole_number
 from .._numpy.files import write_atomically
 from .._numpy.tables import column_names
-from .ellipses import draw_ellipses
+from .ellipses import covariances_in, draw_ellipses
 from .labels import Labels
 
 
@@ -35,6 +35,8 @@ class Animation:
     def __init__(self, X: Any, y: Any, frames: int = 40) -> None:
         self._names = column_names(X) or ("x[0]", "x[1]")
         self._X, self._y = as_rows(X, 2).detach().cpu().double().numpy(), Labels()(y)
+        if self._y.shape != (len(self._X),):
+            raise ValueError(f"y must hold one label for each of the {len(self._X)} rows; got {self._y.shape}.")
         self._frames = whole_number("frames", frames, 2)
         self._steps: list[tuple[int, float, dict[str, np.ndarray]]] = []
 
@@ -45,6 +47,7 @@ class Animation:
         self._steps = [*self._steps[: step.iteration - 1], (step.iteration, step.loss, values)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the GIF."""
         write_atomically(path, self._gif())
 
     def _repr_html_(self) -> str:
@@ -63,8 +66,7 @@ class Animation:
     def _draw(self, iteration: int, loss: float, values: dict[str, np.ndarray]) -> Image.Image:
         margin = 0.15 * np.ptp(self._X, axis=0)
         sides = np.linspace(self._X.min(0) - margin, self._X.max(0) + margin, 100).T
-        covariance = values["covariance"] if "covariance" in values else values["sigma"][:, None] * np.eye(2)
-        basis = RotatedBasis(values["centers"], covariance, "height")
+        basis = RotatedBasis(values["centers"], covariances_in(values), "height")
         grid = torch.from_numpy(np.stack(np.meshgrid(*sides), -1).reshape(-1, 2))
         decisions = (basis(grid).numpy() @ values["weights"] + values["intercept"]).reshape(100, 100)
 

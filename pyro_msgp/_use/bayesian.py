@@ -14,13 +14,12 @@ from .._numpy.diagnosis import Diagnosis
 from .._numpy.tables import Names
 from .estimator import Estimator
 from .fitting import Fitting
-from .inputs import COPIED_VALUES, read_rows
-from .restoring import bare_data, restore_result, with_labels
+from .inputs import is_small, read_rows
+from .restoring import bare_data, restore_result
 from .to_arviz import to_arviz
 
 
 class BayesianEstimator(Estimator):
-    _result: Result | None = None
     _rows: Rows | None = None
 
     def __init__(
@@ -52,7 +51,7 @@ class BayesianEstimator(Estimator):
     def to_arviz(self, X: Any = None, y: Any = None, known_std: Any = None) -> Any:
         """The posterior as ArviZ data; see ``pyro_msgp.to_arviz``.
 
-        A model that was loaded or updated, or fitted by MAP to over a million numbers, does not keep its rows.
+        A model that was loaded or updated, or fitted to over a million numbers, does not keep its rows.
         Without ``X`` and ``y`` it then gives only ``posterior`` and ``sample_stats``.
         """
         if X is None and y is None:
@@ -71,16 +70,19 @@ class BayesianEstimator(Estimator):
         # The fit keeps these, and must not change when the user's arrays do.
         options |= {key: _detached(options[key]) for key in ("priors", "centers")}
         earlier = getattr(self, "_fit", None) if options["warm_start"] else None
-        fit, result = Fitting(options, rows, names, likelihood, earlier).run()
+        fitting = Fitting(options, rows, names, likelihood, earlier)
+        fit = fitting.run()
         fit.attributes.update(attributes)
-        if result is not None:
-            result._axes = with_labels(result._axes, fit)
-        kept = result is None and rows.X.numel() <= COPIED_VALUES and rows.team.size == 1
-        self._publish(fit, _result=result, _rows=replace(rows) if kept else None)
+        # Neither a finished fit nor the draws so far may be lost to an interrupt.
+        holder = copy.copy(self) if fitting.interrupted and hasattr(self, "_fit") else self
+        holder._publish(fit, _rows=replace(rows) if is_small(rows) else None)
+        if holder is not self:
+            self.interrupted_fit_ = holder
+            raise KeyboardInterrupt("The earlier fit is kept. The draws so far are in interrupted_fit_.")
 
     def _fitted_result(self) -> Result | None:
         fit = self._fitted()
-        return self._result if self._rows is None else restore_result(fit, self._rows)
+        return None if self._rows is None else restore_result(fit, self._rows)
 
     def _read_rows(self, X: Any, y: Any, known_std: Any = None) -> Rows:
         posterior = self._fitted().posterior
@@ -88,8 +90,7 @@ class BayesianEstimator(Estimator):
             X, self._encode(y), known_std, posterior.n_features, posterior.feature_names, type(self).__name__
         )
         posterior.likelihood.check(rows.y)
-        if known_std is not None and posterior.likelihood.name != "gaussian":
-            raise ValueError("known_std needs the Gaussian likelihood.")
+        posterior.likelihood.check_known_std(known_std)
         return rows
 
     def _encode(self, y: Any) -> Any:

@@ -6,10 +6,13 @@ import numpy as np
 from matplotlib.axes import Axes
 
 
+def covariances_in(values: Mapping[str, np.ndarray]) -> np.ndarray:
+    return values["covariance"] if "covariance" in values else values["sigma"][:, None] * np.eye(2)
+
+
 def draw_ellipses(ax: Axes, values: Mapping[str, np.ndarray]) -> None:
     """One standard deviation around each center; dashed where the one function's weight is negative."""
-    covariances = values["covariance"] if "covariance" in values else values["sigma"][:, None] * np.eye(2)
-    turn = np.linspace(0, 2 * np.pi, 80)
+    covariances, turn = covariances_in(values), np.linspace(0, 2 * np.pi, 80)
     negative = values["weights"] < 0 if values["weights"].ndim == 1 else [False] * len(covariances)
     for center, covariance, dashed in zip(values["centers"], covariances, negative, strict=True):
         # Entrywise medians of definite matrices need not be definite.

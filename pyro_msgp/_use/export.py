@@ -24,11 +24,11 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
     arrays = {
         "centers": draws["centers"],
         "precision": torch.cat(precisions),  # type: ignore[arg-type]
-        "weights": weights,
-        "intercept": draws["intercept"].reshape(count, -1),
+        "weights": posterior.sharpness * weights,
+        "intercept": posterior.sharpness * draws["intercept"].reshape(count, -1),
         "noise_variance": noise,
     }
-    m, scale = weights.shape[1], posterior.function_scale
+    m, scale = weights.shape[1], posterior.sharpness**2 * posterior.function_scale
     if posterior.precision_tril is not None:
         root = scale**0.5 * posterior.contrast_roots.flatten(0, 1).mT
         arrays["weight_root"] = torch.nn.functional.pad(root, (0, 0, 0, m + 1 - len(root)))

@@ -26,3 +26,8 @@ class Fit:
     seed: int = 0
     recipe: Recipe | None = None
     """None for a kernel machine, which is no Pyro model."""
+
+    @property
+    def converged(self) -> bool | None:
+        """As a ``Result``'s."""
+        return None if self.method == "nuts" else self.diagnosis.ok

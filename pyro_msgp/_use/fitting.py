@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from .._inference.convergence import judge_result, warn_not_converged
 from .._inference.exact_fit import fit_exact
@@ -16,7 +17,6 @@ from .._inference.nuts import run_nuts
 from .._inference.pilot import fit_pilot
 from .._inference.posterior import Posterior
 from .._inference.progress import Monitor, progress_bar
-from .._inference.result import Result
 from .._inference.search import SAMPLE, SIZES, Outcome, Search, Setting
 from .._inference.starts import matched_start
 from .._inference.svi import run_svi
@@ -47,16 +47,18 @@ _OPTIONS = {
 
 
 class Fitting:
-    """One call of ``fit``. ``options`` are the estimator's parameters."""
+    """One call of ``fit``. ``options`` are the estimator's parameters.
+
+    All but ``users_recipe`` and the final ``Fit`` is in the standard ``units``.
+    """
 
     def __init__(self, options: dict[str, Any], rows: Rows, names: Names, likelihood: Any, earlier: Fit | None):
-        self.options, self.rows, self.dtype = options, rows, find_dtype(options["dtype"])
+        self.options, self.dtype, device = options, find_dtype(options["dtype"]), find_device(options["device"])
         self.method = one_of("inference", options["inference"], ("map", *_OPTIONS))
         self.objective = one_of("objective", options["objective"], ("auto", *OBJECTIVES))
         self.seed, self.later_seed = rows.team.gather(spawn_seeds(options["random_state"], 2))[0]
         self.exact, self.grow = is_exact(options["basis"]), isinstance(options["n_basis"], str)
-        self.earlier = None if earlier is None else _point(earlier.posterior, rows, names)
-        self._check(find_likelihood(likelihood))
+        self._check(rows, find_likelihood(likelihood))
 
         priors = check_keys(options["priors"], (), more=True)
         collapsed = None
@@ -69,25 +71,32 @@ class Fitting:
         n_basis = count_distinct(rows.X, SIZES[0]) if self.grow else options["n_basis"]
         kernel = options["kernel"]
         if not isinstance(kernel, str):
-            kernel = as_kernel(kernel, rows.X[some_rows(rows.X, SAMPLE)].to(find_device(options["device"])))
+            kernel = as_kernel(kernel, rows.X[some_rows(rows.X, SAMPLE)].to(device))
         recipe = Recipe(kernel, options["basis"], likelihood, priors, options["centers"], collapsed, names)
-        self.recipe = recipe.with_centers_on_rows(rows.X, n_basis, self.seed)
-        self.n_basis = n_basis if self.recipe is recipe else None
-        wanted = whole_number("n_basis", n_basis or DEFAULT_N_BASIS)
-        self.sample = stand_in(rows, wanted, find_device(options["device"]))
-        self._pilot: Values | None = None
+        self.users_recipe = recipe.with_centers_on_rows(rows.X, n_basis, self.seed)
+        self.n_basis = n_basis if self.users_recipe is recipe else None
 
-    def run(self) -> tuple[Fit, Result | None]:
+        self.units = self.users_recipe.units_for(rows)
+        self.rows = self.units.rows(rows)
+        self.sample = stand_in(self.rows, whole_number("n_basis", n_basis or DEFAULT_N_BASIS), device)
+        self.recipe = self.users_recipe.in_units(self.units, self.sample.X)
+        self.earlier = None if earlier is None else self.units.standard(_point(earlier, rows, names, device))
+        self.options = options | {"callback": self.units.callback(options["callback"])}
+        self._pilot: Values | None = None
+        self.interrupted = False
+
+    def run(self) -> Fit:
         setting = Setting("vfe" if self.exact else "evidence" if self.objective == "auto" else self.objective)
         with isolated(self.seed):
             model = self._with_turning_inputs(self.recipe.build(self.sample, self.n_basis, setting), setting)
-            fit, result = self._optimize(model) if self.method == "map" else self._sample(model)
+            fit = self._optimize(model) if self.method == "map" else self._sample(model)
         _warn_unless_converged(fit.posterior)
         if self.rows.known_std is None:
-            _warn_of_no_noise(model, fit.posterior)
-        return replace(fit, posterior=self._with_floor(fit)), result
+            _warn_of_no_noise(model, fit.posterior, float(self.units.y.unit))
+        posterior, spread = self.units.posterior(self._with_floor(fit)), self.units.x.unit * fit.spread
+        return replace(fit, posterior=posterior, spread=spread, recipe=self.users_recipe)
 
-    def _check(self, likelihood: Any) -> None:
+    def _check(self, rows: Rows, likelihood: Any) -> None:
         if self.grow:
             one_of("n_basis", self.options["n_basis"], ["auto"])
         on_rows = self.exact or self.options["centers"] is not None
@@ -97,17 +106,16 @@ class Fitting:
                 "fit's n_basis_, or compare sizes by LOO."
             )
         plain = self.method == "map" and likelihood.name == "gaussian"
-        if self.rows.team.size > 1 and (
+        if rows.team.size > 1 and (
             not plain or self.grow or self.exact or isinstance(self.options["centers"], str)
         ):
             raise ValueError(
                 "distributed=True needs MAP, Gaussian noise, a number for n_basis, and a sparse basis."
             )
-        if self.rows.known_std is not None and likelihood.name != "gaussian":
-            raise ValueError("known_std needs the Gaussian likelihood.")
+        likelihood.check_known_std(rows.known_std)
         if self.exact and likelihood.name != "gaussian":
             raise ValueError("basis='exact' needs the Gaussian likelihood.")
-        likelihood.check(self.rows.y)
+        likelihood.check(rows.y)
 
     def _fit_pilot(self, model: MultiscaleModel, rows: Rows) -> Values:
         if self._pilot is None:
@@ -119,14 +127,14 @@ class Fitting:
         layout = model._layout
         if not isinstance(layout.pair, RotatedPair) or layout.kernel_given or layout.n_features <= MAX_TURNING:
             return model
-        found = {key: layout.sites[key].start for key in ("lengthscale", "variance")} | self._fit_pilot(
-            model, self.rows
-        )
-        lengthscale, variance = self.rows.team.gather([found["lengthscale"].cpu(), found["variance"].cpu()])[0]
-        self.recipe = replace(self.recipe, kernel=GaussianKernel(lengthscale, variance))
+        pilot = self._fit_pilot(model, self.rows)
+        found = {key: pilot.get(key, layout.sites[key].start).cpu() for key in ("lengthscale", "variance")}
+        found = {key: value.to(layout.device) for key, value in self.rows.team.gather(found)[0].items()}
+        self.recipe = replace(self.recipe, kernel=GaussianKernel(**found))
+        self.users_recipe = replace(self.users_recipe, kernel=GaussianKernel(**self.units.users(found)))
         return self.recipe.build(self.sample, layout.n_basis, setting)
 
-    def _optimize(self, model: MultiscaleModel) -> tuple[Fit, None]:
+    def _optimize(self, model: MultiscaleModel) -> Fit:
         max_iter = whole_number(
             "max_iter", MAX_ITER if self.options["max_iter"] is None else self.options["max_iter"]
         )
@@ -147,13 +155,15 @@ class Fitting:
             warn_not_converged(STOPPED_EARLY.format(max_iter))
         losses = np.array(optimum.losses[1:])
         attributes = _chosen(outcome, "_") | {"loss_curve_": losses, "n_iter_": len(losses)}
-        attributes["log_objective_"] = outcome.stage.log_objective
-        attributes["candidates_"] = [_chosen(each) | {"held_out_log_density": each.score} for each in tried]
+        attributes["log_objective_"] = outcome.stage.log_objective + self.rows.count * self.units.log_jacobian
+        attributes["candidates_"] = [
+            _chosen(each) | {"held_out_log_density": each.score + self.units.log_jacobian} for each in tried
+        ]
         diagnosis = judge_optimizer("map", optimum.converged)
         given = outcome.posterior, model._layout.spread, diagnosis, attributes, self.dtype
-        return Fit(*given, seed=self.later_seed, recipe=self.recipe), None
+        return Fit(*given, seed=self.later_seed)
 
-    def _sample(self, model: MultiscaleModel) -> tuple[Fit, Result]:
+    def _sample(self, model: MultiscaleModel) -> Fit:
         run = run_nuts if self.method == "nuts" else run_svi
         options = {name: self.options[name] for name in _OPTIONS[self.method] if self.options[name] is not None}
         if self.earlier is not None and len(self.earlier["centers"]) == model._layout.n_basis:
@@ -162,14 +172,15 @@ class Fitting:
         result = run(model, rows.X, rows.y, rows.known_std, random_state=self.seed, **options)
         attributes: dict[str, Any] = {"objective_": model.objective, "loss_curve_": result.losses}
         attributes["width_prior_std_"] = 1.0 if model._layout.has_default_width_prior else None
+        self.interrupted = result._interrupted
         attributes["n_iter_"] = result._shape[1] if self.method == "nuts" else len(result.losses)
         given = Posterior.of(result), model._layout.spread, judge_result(result), attributes, self.dtype
-        return Fit(*given, self.method, result.num_chains, result._stats, result._seed, self.recipe), result
+        return Fit(*given, self.method, result.num_chains, result._stats, result._seed)
 
     def _with_floor(self, fit: Fit) -> Posterior:
         posterior = fit.posterior
         # Periodic and polynomial kernels are chosen for how they extrapolate.
-        if not posterior.family.kernel._decays or posterior.likelihood.link in ("logistic", "softmax"):
+        if not posterior.family.kernel._decays or posterior.likelihood.has_classes:
             return posterior
         X = self.rows.X[some_rows(self.rows.X, SAMPLE // 5, self.seed)].to(fit.spread)
         widths, variance = posterior.draws["sigma"].median(0).values, self.sample.y.var(correction=0)
@@ -183,11 +194,12 @@ def _chosen(outcome: Outcome, suffix: str = "") -> dict[str, Any]:
     return {name + suffix: value for name, value in values.items()}
 
 
-def _point(posterior: Posterior, rows: Rows, names: Names) -> Values:
+def _point(earlier: Fit, rows: Rows, names: Names, device: torch.device) -> Values:
     """An earlier fit's one draw, or its last."""
+    posterior = earlier.posterior
     if posterior.n_features != rows.X.shape[1] or (names and posterior.feature_names not in (None, names)):
         raise ValueError("warm_start needs the columns of the earlier fit, in the same order.")
-    return {name: value[-1] for name, value in posterior.draws.items()}
+    return {name: value[-1].to(device) for name, value in posterior.draws.items()}
 
 
 def _warn_unless_converged(posterior: Posterior) -> None:
@@ -201,12 +213,12 @@ def _warn_unless_converged(posterior: Posterior) -> None:
             warnings.warn(f"The fitted basis has an inexact prior. {error}", stacklevel=5)
 
 
-def _warn_of_no_noise(model: MultiscaleModel, posterior: Posterior) -> None:
+def _warn_of_no_noise(model: MultiscaleModel, posterior: Posterior, unit: float) -> None:
     if "noise_std" in model._sites and "noise_std" not in model._priors:
         noise = float(posterior.draws["noise_std"].median())
         if noise < 2 * NOISE_FLOOR * float(model._y_unit):
             warnings.warn(
-                f"The data look free of noise: noise_std = {noise:.3g} is at its floor, {NOISE_FLOOR:g} of the "
-                "spread of y.",
+                f"The data look free of noise: noise_std = {unit * noise:.3g} is at its floor, "
+                f"{NOISE_FLOOR:g} of the spread of y.",
                 stacklevel=5,
             )

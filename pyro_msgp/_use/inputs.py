@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from .._math.rows import Rows
-from .._math.tensors import as_float, as_known_std, check_finite
+from .._math.tensors import as_float, as_known_std, check_finite, check_one_for_each
 from .._numpy.tables import Names, check_columns, column_names
 
 COPIED_VALUES = 10**6
-"""Data of up to this many numbers are copied, and kept for ``to_arviz``. More are read where they lie."""
+
+
+def is_small(rows: Rows) -> bool:
+    """Whether to copy and standardize the rows, and keep them for ``to_arviz``. Others are read where they lie."""
+    return rows.X.numel() <= COPIED_VALUES and rows.team.size == 1
 
 
 def read_training_data(
@@ -30,7 +34,7 @@ def read_training_data(
         raise ValueError(
             f"X has no rows: 0 sample(s) (shape={tuple(rows.X.shape)}) while a minimum of 1 is required."
         )
-    if rows.X.numel() <= COPIED_VALUES:
+    if is_small(rows):
         return rows[torch.arange(len(rows), device=rows.X.device)].to(device), names
     return (rows if isinstance(X, np.memmap) or device.type == "cpu" else rows.to(device)), names
 
@@ -64,11 +68,7 @@ def find_dtype(dtype: Any) -> str:
 
 def _checked(X: Tensor, y: Any, known_std: Any, names: Names) -> Rows:
     targets = _view(y, "y", None).to(X.device)
-    if targets.shape not in [(len(X),), (len(X), 1)]:
-        raise ValueError(
-            f"y must hold one number for each row of X; X has shape {tuple(X.shape)} "
-            f"and y has shape {tuple(targets.shape)}."
-        )
+    check_one_for_each(targets, X)
     known = None if known_std is None else as_known_std(known_std, X, check=False).detach().to(X.device)
     rows, kept = Rows(X, targets.reshape(-1), known), None
     if rows.y.sum().isnan():

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._numpy.tables import require_finite
+
 
 class Labels:
     """Numbers labels by their place among the ``classes``, which it finds on first use. A missing one is NaN."""
@@ -13,16 +15,17 @@ class Labels:
         self.classes: Any = classes
 
     def __call__(self, y: Any) -> np.ndarray:
+        """A ``y`` that is no column keeps its shape, for the caller to refuse."""
         labels = y.detach().cpu().numpy() if isinstance(y, torch.Tensor) else np.asarray(y)
         if labels.dtype.kind == "U" and not all(isinstance(each, str) for each in np.asarray(y, object).flat):
             labels = np.asarray(y, object)  # NumPy has turned a NaN or a number among the words into text.
         if labels.ndim != 1 and labels.shape[1:] != (1,):
-            raise ValueError(f"y must hold one label for each row of X; it has shape {labels.shape}.")
+            return np.zeros(labels.shape)
         labels = labels.reshape(-1)
         missing = np.asarray(y.isna()).reshape(-1) if hasattr(y, "isna") else (labels != labels) | (labels == None)  # noqa: E711
         present = labels[~missing]
         if present.dtype.kind == "f" and not np.isfinite(present).all():
-            raise ValueError("y has inf where a class label should be.")
+            require_finite(np.where(missing, 0, labels), "y")
         if self.classes is None:
             self.classes = _classes_in(present)
         if unknown := present[~np.isin(present, self.classes)].tolist():

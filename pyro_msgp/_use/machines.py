@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -18,10 +19,11 @@ from .._inference.map import STOPPED_EARLY
 from .._inference.mode import MAX_ITER
 from .._inference.posterior import Posterior
 from .._inference.progress import Callback, Monitor, progress_bar
+from .._inference.units import Scale, Units
 from .._math.kernels import GaussianKernel
 from .._math.losses import MARGIN_LOSSES, Loss, epsilon_insensitive, own_loss, squared
 from .._math.rows import Rows
-from .._math.tensors import as_float, spread
+from .._math.tensors import as_float, as_rows, spread
 from .._numpy.arguments import one_of, whole_number
 from .._numpy.diagnosis import Diagnosis
 from .._numpy.formulas import class_pairs, scores_from_votes
@@ -38,25 +40,33 @@ Solver = Callable[[BasisCoordinates, int, Monitor, int], Machine]
 
 
 class KernelMachine(Estimator):
-    def _solve(self, X: Tensor, names: Names, gamma: Tensor, solver: Solver, **attributes: Any) -> Self:
-        options, kernel = self.get_params(deep=False), GaussianKernel((2 * gamma).rsqrt().expand(X.shape[1]))
+    def _solve(
+        self, X: Tensor, names: Names, gamma: Tensor, solver: Solver, y_scale: Scale = Units.y, **attributes: Any
+    ) -> Self:
+        """``y_scale`` is that of the solver's targets."""
+        options, kernel = self.get_params(deep=False), GaussianKernel(X.new_ones(X.shape[1]))
+        units, centers = Units(Scale.of(X, (2 * gamma).rsqrt().expand(X.shape[1])), y_scale), options["centers"]
+        if centers is not None:
+            centers = units.x.standard(as_rows(centers, X.shape[1], names, "centers").detach().to(X))
         basis, dtype = one_of("basis", options["basis"], ("axis", "rotated", "tied")), find_dtype(options["dtype"])
         max_iter = whole_number("max_iter", MAX_ITER if options["max_iter"] is None else options["max_iter"])
         layout = Layout(
-            "", X, names, options["n_basis"], kernel, basis, kernel._parameters(), options["centers"], False
+            "", units.x.standard(X), names, options["n_basis"], kernel, basis, kernel._parameters(), centers, False
         )
         with progress_bar("L-BFGS", None, options["verbose"]) as bar:
             seed = spawn_seeds(options["random_state"], 1)[0]
-            found = solver(BasisCoordinates(layout), max_iter, Monitor(bar, options["callback"]), seed)
+            monitor = Monitor(bar, units.callback(options["callback"]))
+            found = solver(BasisCoordinates(layout, units.x), max_iter, monitor, seed)
         optimum = found.optimum
         if not (optimum.converged or optimum.stopped):
             warn_not_converged(STOPPED_EARLY.format(max_iter))
-        posterior = Posterior(layout.family, {name: value[None] for name, value in found.values.items()}, names)
+        draws = {name: value[None] for name, value in found.values.items()}
+        posterior = units.posterior(Posterior(layout.family, draws, names))
         losses = np.array(optimum.losses[1:])
         attributes |= {"loss_curve_": losses, "n_iter_": len(losses), "objective_value_": found.objective}
-        attributes["intercept_"] = found.values["intercept"].reshape(-1).cpu().numpy().copy()
+        attributes["intercept_"] = posterior.draws["intercept"].reshape(-1).cpu().numpy().copy()
         message = "L-BFGS converged." if optimum.converged else "L-BFGS stopped before it converged."
-        self._publish(Fit(posterior, layout.spread, Diagnosis(optimum.converged, message), attributes, dtype))
+        self._publish(Fit(posterior, spread(X), Diagnosis(optimum.converged, message), attributes, dtype))
         return self
 
     def _read_training_data(self, X: Any, y: Any, weights: Any, *encode: Any) -> tuple[Rows, Tensor, Names]:
@@ -133,6 +143,7 @@ class MultiscaleSVC(ClassifierMixin, KernelMachine):
         return values if values.ndim == 1 else scores_from_votes(values.T, len(values)).astype(values.dtype)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The class of each row."""
         scores = self.decision_function(X)
         return choose_labels(scores[:, None] if scores.ndim == 1 else scores, self.classes_)
 
@@ -179,19 +190,17 @@ class MultiscaleKernelRidge(RegressorMixin, KernelMachine):
         """Fit to rows ``X`` (n, d) and targets ``y`` (n,). ``sample_weight`` multiplies each row's loss."""
         options = self.get_params(deep=False)
         rows, weights, names = self._read_training_data(X, y, sample_weight)
-        scale = 2 * _positive("alpha", options["alpha"])
-        risk = Risk(
-            rows.X,
-            rows.y[None],
-            weights[None] / scale,
-            self._loss(),
-            bool(options["fit_intercept"]),
-            float(spread(rows.y)),
-        )
+        factor, loss, free = 2 * _positive("alpha", options["alpha"]), self._loss(), bool(options["fit_intercept"])
+        # Only under the squared loss is the problem the same in any units of y.
+        scale = Scale.of(rows.y) if loss is squared else Units.y
+        scale = scale if free else replace(scale, origin=0.0)
+        targets = scale.standard(rows.y)
+        risk = Risk(rows.X, targets[None], weights[None] / factor, loss, free, float(spread(targets)))
         gamma = _gamma("auto" if options["gamma"] is None else options["gamma"], rows.X)
-        return self._solve(rows.X, names, gamma, minimizer_of(risk, scale))
+        return self._solve(rows.X, names, gamma, minimizer_of(risk, factor * float(scale.unit) ** 2), scale)
 
     def predict(self, X: Any) -> np.ndarray:
+        """The function's value at each row, (n,)."""
         return self._compute(self._fitted().posterior.latent, X)
 
     def _loss(self) -> Loss:

@@ -8,14 +8,20 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from .._inference.search import SAMPLE, Setting
+from .._inference.units import Scale, Units
+from .._math.basis import Basis
 from .._math.cells import cell_centers, count_distinct, some_rows
 from .._math.rows import Rows
+from .._math.tensors import as_rows
 from .._numpy.arguments import one_of, whole_number
 from .._numpy.tables import Names
 from .._pyro.layout import DEFAULT_N_BASIS, MAX_BASIS
+from .._pyro.likelihoods import find_likelihood
 from .._pyro.model import MultiscaleModel
+from .inputs import is_small
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,34 @@ class Recipe:
             distinct = distinct[some_rows(distinct, count, seed)]
         basis = "kernel" if exact else self.basis
         return replace(self, basis=basis, centers=None, priors=self.priors | {"centers": distinct})
+
+    def units_for(self, rows: Rows) -> Units:
+        """Standard ones, except where a setting is given in the user's, or the rows are too many to copy."""
+        if not is_small(rows):
+            return Units()
+        named, centers, scales = isinstance(self.kernel, str), self.priors.get("centers", ""), {}
+        if not (isinstance(self.basis, Basis) or isinstance(centers, Distribution)):
+            if named and isinstance(centers, str) and self.priors.keys().isdisjoint(["lengthscale", "sigma"]):
+                scales["x"] = Scale.of(rows.X)
+            elif named or self.kernel._is_stationary:
+                scales["x"] = Scale.shifting(rows.X)
+        in_units_of_y = self.priors.keys() & {"intercept", "noise_std", "variance", "weights"}
+        if named and not in_units_of_y and find_likelihood(self.likelihood).link == "identity":
+            scales["y"] = Scale.of(rows.y)
+        return Units(**scales)
+
+    def in_units(self, units: Units, X: Tensor) -> "Recipe":
+        """For the standard rows ``X``."""
+
+        def moved(centers: Any) -> Any:
+            if centers is None or isinstance(centers, str | Distribution):
+                return centers
+            return units.x.standard(as_rows(centers, X.shape[1], self.feature_names, "centers").detach().to(X))
+
+        if units.x is Units.x:
+            return self
+        priors = {key: moved(value) if key == "centers" else value for key, value in self.priors.items()}
+        return replace(self, centers=moved(self.centers), priors=priors)
 
 
 def is_exact(basis: Any) -> bool:

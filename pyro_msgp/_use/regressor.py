@@ -61,8 +61,9 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         n_basis_, objective_, width_prior_std_: What was used. The last is the sd of the prior on ``log_width``.
         candidates_: For MAP: each choice of those three that was tried, with its mean held-out log density.
         log_objective_: For MAP: the objective on all rows, without the priors.
-        loss_curve_: The loss at each iteration of MAP or SVI.
+        loss_curve_: The loss at each iteration of MAP or SVI, up to a constant.
         n_iter_: The iterations of MAP or SVI, or the draws of each chain.
+        interrupted_fit_: After NUTS was interrupted in a fitted estimator: another one, with the draws so far.
     """
 
     def __init__(

@@ -39,16 +39,15 @@ def restore_result(fit: Fit, rows: Rows) -> Result:
         start = latent_only(model, {name: value[0] for name, value in draws.items()})
         target = Target(Call(model, (rows.X, rows.y, rows.known_std)), start)
         shape = (fit.num_chains, posterior.n_draws // fit.num_chains)
-        converged = None if fit.method == "nuts" else fit.diagnosis.ok
         result = Result(
-            fit.method, target, dict(draws), fit.seed, shape=shape, converged=converged, stats=fit.stats
+            fit.method, target, dict(draws), fit.seed, shape=shape, converged=fit.converged, stats=fit.stats
         )
     result._precision_tril = posterior.precision_tril
-    result._axes = with_labels(result._axes, fit)
+    result._axes = _with_labels(result._axes, fit)
     return result
 
 
-def with_labels(axes: Mapping[str, Sequence[Axis]], fit: Fit) -> dict[str, tuple[Axis, ...]]:
+def _with_labels(axes: Mapping[str, Sequence[Axis]], fit: Fit) -> dict[str, tuple[Axis, ...]]:
     """A classifier's labels in place of the classes' numbers."""
     labels = np.array(fit.attributes["classes_"].tolist()).tolist() if "classes_" in fit.attributes else ()
     return {
@@ -76,7 +75,6 @@ def bare_data(fit: Fit) -> Any:
         "posterior": by_chain(draws, fit.num_chains),
         "sample_stats": {k: v.copy() for k, v in fit.stats.items()},
     }
-    converged = None if fit.method == "nuts" else fit.diagnosis.ok
     return inference_data(
-        groups, with_labels(named, fit), attributes_of(fit.method, converged, {"": posterior.family})
+        groups, _with_labels(named, fit), attributes_of(fit.method, fit.converged, {"": posterior.family})
     )
