@@ -97,6 +97,8 @@ def test_the_units_of_y_carry_through(case):
     np.testing.assert_allclose(scaled.sample_y(NEW[:2]), 1000 * model.sample_y(NEW[:2]) + 5e4, atol=1e-3)
     expected = model.log_predictive_density(X, y) - np.log(1000)
     np.testing.assert_allclose(scaled.log_predictive_density(X, 1000 * y + 5e4), expected, atol=1e-7)
+    with pytest.raises(ValueError, match="NaN in row 0"):
+        model.log_predictive_density([[np.nan, np.nan], [1, 2]], [np.nan, 0])
 
 
 def test_standard_units_change_nothing():
@@ -153,6 +155,7 @@ def test_bad_data_is_named_and_the_earlier_fit_kept(case):
         (X, values[:-1], r"\(40, 2\).*\(39,\)"),
         (X[:, 0], values, "Reshape your data"),
         (X[:0], values[:0], "no rows"),
+        (1e200 * X, values, "Use other units"),
         (pd.DataFrame({"a": [1.0, 2], "town": ["x", "y"]}), [1, 2], "'town'.*get_dummies"),
         (pd.DataFrame({"kind": pd.Categorical([1, 2])}), [1, 2], "'kind'"),
         (pd.DataFrame({"day": pd.date_range("2020", periods=2)}), [1, 2], "'day'.*dates"),

@@ -69,7 +69,10 @@ def spread(values: Tensor) -> Tensor:
     size = values.amax(0).maximum(-values.amin(0))
     deviation = values.std(0, correction=0)
     constant = deviation <= 8 * torch.finfo(values.dtype).eps * size
-    return torch.where(constant, torch.where(size > 0, size, 1.0), deviation)
+    found = torch.where(constant, torch.where(size > 0, size, 1.0), deviation)
+    if ((found < 1e-100) | (found > 1e100)).any():
+        raise ValueError("The spread of each column must lie between 1e-100 and 1e100. Use other units.")
+    return found
 
 
 def check_finite(values: Tensor, what: str, names: Names) -> None:

@@ -167,8 +167,10 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
 
     def log_predictive_density(self, X: Any, y: Any, known_std: Any = None) -> np.ndarray:
         """log p(y | x) for each row, (n,), in the units of y."""
+        # Reading X alone refuses an empty row. Skipping it would shift the answers.
+        rows = self._read_rows(self._read(X), y, known_std)
         with torch.no_grad():
-            return self._array(self._fitted().posterior.log_density(self._read_rows(X, y, known_std)))
+            return self._array(self._fit.posterior.log_density(rows))
 
     def sample_y(
         self, X: Any, n_samples: int = 1, random_state: Any = 0, *, include_noise: bool = True
