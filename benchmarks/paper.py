@@ -7,7 +7,7 @@ import numpy as np
 from accuracy import fit
 from common import customary_split, header, measures, options, row
 from matplotlib.figure import Figure
-from peers import ExactGP, GPyTorchSGPR, Network, PyroSGPR, good_start, in_gpflow
+from peers import ExactGP, GPyTorchSGPR, Network, PyroSGPR, good_start, in_gpflow, refined
 
 from pyro_msgp import GaussianKernel
 
@@ -54,7 +54,7 @@ def against_m(chosen):
     for (name, sizes), axes in zip(SIZES.items(), figure.subplots(2, 3), strict=True):
         X, y, X_test, y_test = customary_split(chosen.data, name)
         data, start = (X, y, X_test[:TEST_ROWS], y_test[:TEST_ROWS]), good_start(X, y)
-        exact = measures(*ExactGP(X, y, start).predict(data[2]), data[3], y)[:2]
+        exact = measures(*ExactGP(X, y, refined(start, X, y)).predict(data[2]), data[3], y)[:2]
         jobs = (joblib.delayed(run)(method, m, data, start, chosen.gpflow) for method in methods for m in sizes)
         found = np.reshape(joblib.Parallel(-1, max_nbytes=None)(jobs), (len(methods), len(sizes), 3))
         header(f"{name}: NMSE (NLPD)", *(f"m = {m}" for m in sizes))

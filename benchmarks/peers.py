@@ -17,6 +17,7 @@ from sklearn.cluster import KMeans
 from pyro_msgp import GaussianKernel, MultiscaleModel
 from pyro_msgp._inference.lbfgs import minimize
 from pyro_msgp._inference.pilot import fit_pilot
+from pyro_msgp._math.exact import exact_log_evidence
 from pyro_msgp._math.rows import Rows
 
 
@@ -34,6 +35,18 @@ def good_start(X, y):
     """An exact GP's fit to some of the rows: the start that our own fits get."""
     found = fit_pilot(MultiscaleModel(X, 50, y=y), Rows(torch.tensor(X), torch.tensor(y)), 0)
     return Start(found["lengthscale"].numpy(), found["variance"].item(), found["noise_std"].item() ** 2)
+
+
+def refined(start, X, y, count=3000):
+    """The exact GP's own hyperparameters, from as many rows as can be afforded."""
+    X, y = torch.tensor(X[:count]), torch.tensor(y[:count])
+
+    def loss(z):
+        return -exact_log_evidence(GaussianKernel(z[2:].exp(), z[0].exp()), X, y, (z[1] / 2).exp())
+
+    first = torch.tensor([start.variance, start.noise, *start.lengthscale], dtype=torch.float64).log()
+    variance, noise, *lengthscale = minimize(loss, first, 20, 1.0).point.exp().tolist()
+    return Start(np.array(lengthscale), variance, noise)
 
 
 class TorchPeer:

@@ -13,7 +13,7 @@ import numpy as np
 import pyro
 import torch
 from common import customary_split, header, nmse, options, row, timed
-from peers import ExactGP, GPyTorchSGPR, PyroSGPR, good_start, in_gpflow
+from peers import ExactGP, GPyTorchSGPR, PyroSGPR, good_start, in_gpflow, refined
 from sklearn.exceptions import ConvergenceWarning
 
 from pyro_msgp import MultiscaleModel, MultiscaleRegressor
@@ -113,7 +113,7 @@ def prediction(chosen):
     predictor, peer, exact = (
         axis.to_predictor(),
         GPyTorchSGPR(X, y, start.centers(X, 100), start),
-        ExactGP(X, y, start),
+        ExactGP(X, y, refined(start, X, y)),
     )
     centers, curvature, weights, one = axis.centers_, -0.5 / axis.sigma_, np.ones(100), X_test[:1]
     cases = {

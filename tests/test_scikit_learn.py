@@ -23,7 +23,6 @@ EXPECTED_FAILURES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_check_estimator(kind):
     options = {"objective": "vfe"} if kind in ESTIMATORS[:2] else {}

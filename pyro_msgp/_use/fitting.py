@@ -21,7 +21,6 @@ from .._inference.search import SAMPLE, SIZES, Outcome, Search, Setting
 from .._inference.starts import matched_start
 from .._inference.svi import run_svi
 from .._inference.target import Values
-from .._math.catalog import as_kernel
 from .._math.cells import count_distinct, some_rows
 from .._math.kernels import GaussianKernel
 from .._math.objectives import OBJECTIVES
@@ -32,13 +31,13 @@ from .._numpy.arguments import one_of, whole_number
 from .._numpy.diagnosis import judge_optimizer
 from .._numpy.tables import Names
 from .._pyro.layout import DEFAULT_N_BASIS
-from .._pyro.likelihoods import NOISE_FLOOR, find_likelihood
+from .._pyro.likelihoods import NOISE_FLOOR
 from .._pyro.model import MultiscaleModel
 from .._pyro.randomness import spawn_seeds
-from .._pyro.sites import check_keys
 from .fit import Fit
 from .inputs import find_device, find_dtype
-from .recipe import Recipe, is_exact, stand_in
+from .recipe import is_exact, stand_in
+from .settings import read_recipe
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "callback", "verbose"),
@@ -58,21 +57,8 @@ class Fitting:
         self.objective = one_of("objective", options["objective"], ("auto", *OBJECTIVES))
         self.seed, self.later_seed = rows.team.gather(spawn_seeds(options["random_state"], 2))[0]
         self.exact, self.grow = is_exact(options["basis"]), isinstance(options["n_basis"], str)
-        self._check(rows, find_likelihood(likelihood))
-
-        priors = check_keys(options["priors"], (), more=True)
-        collapsed = None
-        if self.method == "map":
-            # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
-            priors.setdefault("centers", "exchangeable")
-            collapsed = "weights" not in priors
-        elif self.method == "svi" and options["batch_size"] is not None:
-            collapsed = False
+        recipe = read_recipe(options, self.method, rows, names, likelihood)
         n_basis = count_distinct(rows.X, SIZES[0]) if self.grow else options["n_basis"]
-        kernel = options["kernel"]
-        if not isinstance(kernel, str):
-            kernel = as_kernel(kernel, rows.X[some_rows(rows.X, SAMPLE)].to(device))
-        recipe = Recipe(kernel, options["basis"], likelihood, priors, options["centers"], collapsed, names)
         self.users_recipe = recipe.with_centers_on_rows(rows.X, n_basis, self.seed)
         self.n_basis = n_basis if self.users_recipe is recipe else None
 
@@ -95,27 +81,6 @@ class Fitting:
             _warn_of_no_noise(model, fit.posterior, float(self.units.y.unit))
         posterior, spread = self.units.posterior(self._with_floor(fit)), self.units.x.unit * fit.spread
         return replace(fit, posterior=posterior, spread=spread, recipe=self.users_recipe)
-
-    def _check(self, rows: Rows, likelihood: Any) -> None:
-        if self.grow:
-            one_of("n_basis", self.options["n_basis"], ["auto"])
-        on_rows = self.exact or self.options["centers"] is not None
-        if self.grow and (self.method != "map" or on_rows):
-            raise ValueError(
-                "n_basis='auto' needs inference='map', and centers that are left to the fit. To sample, pass that "
-                "fit's n_basis_, or compare sizes by LOO."
-            )
-        plain = self.method == "map" and likelihood.name == "gaussian"
-        if rows.team.size > 1 and (
-            not plain or self.grow or self.exact or isinstance(self.options["centers"], str)
-        ):
-            raise ValueError(
-                "distributed=True needs MAP, Gaussian noise, a number for n_basis, and a sparse basis."
-            )
-        likelihood.check_known_std(rows.known_std)
-        if self.exact and likelihood.name != "gaussian":
-            raise ValueError("basis='exact' needs the Gaussian likelihood.")
-        likelihood.check(rows.y)
 
     def _fit_pilot(self, model: MultiscaleModel, rows: Rows) -> Values:
         if self._pilot is None:
