@@ -124,14 +124,18 @@ def compare_speed(name, X, y, m, seed, *, stock_iterations, num_warmup=400, num_
     from numpyro_model import sample_widths
 
     model, lengths = MultiscaleModel(X, m, y=y), {"num_warmup": num_warmup, "num_samples": num_samples}
-    result, seconds = timed(run_nuts, model, X, y, random_state=seed, verbose=False, **lengths)
-    runs = {"run_nuts": (result.samples["sigma"].unflatten(0, (4, -1)).numpy(), seconds)}
-    mode = run_map(model, X, y, random_state=seed, verbose=False).samples
-    runs["NumPyro, collapsed"] = timed(sample_widths, model, mode, X, y, seed, **lengths)
-    if stock_iterations:
-        runs["stock Pyro, explicit"] = timed(stock_widths, X, y, m, seed, stock_iterations)
+
+    def runs():
+        """One at a time, so that each row is printed before a slow peer starts."""
+        result, seconds = timed(run_nuts, model, X, y, random_state=seed, verbose=False, **lengths)
+        yield "run_nuts", result.samples["sigma"].unflatten(0, (4, -1)).numpy(), seconds
+        mode = run_map(model, X, y, random_state=seed, verbose=False).samples
+        yield "NumPyro, collapsed", *timed(sample_widths, model, mode, X, y, seed, **lengths)
+        if stock_iterations:
+            yield "stock Pyro, explicit", *timed(stock_widths, X, y, m, seed, stock_iterations)
+
     rates = {}
-    for sampler, (sigma, seconds) in runs.items():
+    for sampler, sigma, seconds in runs():
         columns = [sigma[..., i, j] for i, j in np.ndindex(sigma.shape[2:])]
         ess, r_hat = min(map(az.ess, columns)), max(map(az.rhat, columns))
         rates[sampler] = ess / seconds
