@@ -43,7 +43,9 @@ def methods(kind, seen):
     """The documented public ones that the package defines. An inherited one is described once."""
     for name, member in inspect.getmembers(kind, inspect.isroutine):
         ours = getattr(member, "__module__", None) and member.__module__.startswith("pyro_msgp")
-        if ours and (name[0] != "_" or name == "__call__") and member.__doc__:
+        # What a subclass may have to write is listed under its base alone.
+        left_open = ours and name not in vars(kind) and "NotImplementedError" in inspect.getsource(member)
+        if ours and (name[0] != "_" or name == "__call__") and member.__doc__ and not left_open:
             owner = seen.setdefault(member.__qualname__, kind.__name__)
             text = " ".join(prose(member).split()) if owner == kind.__name__ else f"As for `{owner}`."
             yield f"- {call(name, member)}: {text}"

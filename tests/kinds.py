@@ -46,7 +46,7 @@ _MACHINES = {
     "svc_three_classes": (ms.MultiscaleSVC, THREE, {"class_weight": {"low": 2.0}, "basis": "rotated"}),
     "kernel_ridge": (ms.MultiscaleKernelRidge, y, {"fit_intercept": True}),
 }
-KINDS = [*_BAYESIAN, *_MACHINES, "sparsified"]
+KINDS = [*_BAYESIAN, *_MACHINES, "sparsified", "calibrated"]
 NOT_EXPORTED = ["spline", "periodic", "rational_quadratic", "polynomial"]
 
 
@@ -56,6 +56,9 @@ def targets(kind):
 
 @cache
 def fitted(kind):
+    if kind == "calibrated":
+        # With enough rows to hold some out.
+        return fit_briefly(ms.MultiscaleClassifier, pd.concat([X, X + 0.01]), np.tile(TWO, 2), 3)
     if kind == "sparsified":
         with short_run():
             return ms.sparsify(SVC(gamma=1e-6).fit(X, TWO), 3, max_iter=15, random_state=0)

@@ -7,6 +7,7 @@ import torch
 from pyro.infer import Predictive
 from scipy import optimize, special, stats
 from sklearn.datasets import make_blobs, make_moons
+from sklearn.metrics import log_loss
 from support import BRIEF, Dense, fit_briefly, held_values, log_joint, randn, short_run, slow, tensor, wave
 
 from pyro_msgp import (
@@ -190,3 +191,20 @@ class TestClassifier:
     def test_bad_labels_are_named(self, labels, message):
         with pytest.raises(ValueError, match=message):
             MultiscaleClassifier(2).fit([[0.0], [1.0], [2.0]], labels)
+
+
+def test_held_out_rows_sharpen_a_timid_classifier():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(3200, 8))
+    labels = rng.random(3200) < 1 / (1 + np.exp(-3 * rows.sum(1)))
+    # A named objective holds no rows out.
+    timid, calibrated = (
+        fit_briefly(MultiscaleClassifier, rows[:200], labels[:200], 2, objective=name, max_iter=60)
+        for name in ("tight", "auto")
+    )
+    losses = [log_loss(labels[200:], each.predict_proba(rows[200:])) for each in (timid, calibrated)]
+    assert calibrated.objective_ == "tight"
+    assert losses[1] < 0.9 * losses[0]
+    np.testing.assert_allclose(
+        calibrated.to_predictor().predict_proba(rows), calibrated.predict_proba(rows), atol=1e-7
+    )

@@ -17,6 +17,9 @@ from support import BRIEF, fit_briefly, short_run, slow
 
 import pyro_msgp as ms
 from pyro_msgp._inference.chain import Chain
+from pyro_msgp._inference.mass import laplace_covariance
+from pyro_msgp._inference.mode import find_mode
+from pyro_msgp._inference.target import Call
 from pyro_msgp._pyro.likelihoods import NOISE_FLOOR
 
 BAYESIAN = {"regressor": ms.MultiscaleRegressor, "classifier": ms.MultiscaleClassifier}
@@ -285,3 +288,22 @@ def test_fits_are_reproducible_and_touch_no_global_state(case):
     fit(case, X[::2], targets(case)[::2], 2, random_state=None)
     np.testing.assert_array_equal(outputs(fit(case)), expected)
     assert state() == before
+
+
+def test_the_samplers_metric_allows_for_time_stamps():
+    def covariance(offset):
+        rows = X[:, :1] + offset
+        call = Call(ms.MultiscaleModel(rows, 2), (rows, y))
+        target, mode = find_mode(call, None, 0, verbose=False, for_sampling=True)
+        return laplace_covariance(target, mode.point).diagonal()
+
+    torch.testing.assert_close(covariance(1.7e12), covariance(0), rtol=0.2, atol=0)
+
+
+def test_a_start_that_the_grid_cannot_resolve_is_passed_over():
+    rows = np.linspace(0, 1, 2000)[:, None]
+    values = np.sqrt(rows * (1 - rows))[:, 0] * np.sin(2.1 * np.pi / (rows[:, 0] + 0.05))
+    values += np.random.default_rng(0).normal(0, 0.1, 2000)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        model = fit("regressor map", rows, values, 30, kernel="rational_quadratic", max_iter=2)
+    assert model.score(rows, values) > 0.5

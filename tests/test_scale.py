@@ -103,3 +103,16 @@ def test_two_processes_match_one(tmp_path):
     torch.testing.assert_close(first["predictions"], first["predictions alone"], rtol=0, atol=0.02)
     assert first["largest message"] <= 128**2
     assert "In process 1: y has NaN in row 3" in first["error"]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_both_symmetric_products_give_the_plain_sums(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    X, y = wave(3000, d=2)
+    data = rows.Rows(X, y)
+    # The second basis finds the terms that the first has left.
+    for centers in (X[:130], X[-130:] + 1):
+        values = torch.exp(-((X - centers[:, None]) ** 2).sum(-1))
+        stacked = torch.cat([values, torch.stack([torch.ones_like(y), y - 2])])
+        found = moments.moments(GaussianBasis(centers, 0.5, "height"), data, y.new_tensor(2.0))
+        torch.testing.assert_close(found, stacked @ stacked.T)

@@ -19,7 +19,7 @@ class Kernel:
     parameter is a number, becomes an attribute, and in a model becomes a site. Its default prior is its entry in
     ``priors``, or else log-normal around the value given, with a log sd of 1.
 
-    Values are not checked on construction, which happens at every step of a sampler; see ``_check_values``.
+    Values are not checked on construction, which happens at every step of a sampler, but where they are used.
     """
 
     priors: Mapping[str, Distribution] = {}
