@@ -25,7 +25,7 @@ PYTHON_312 ?= python3.12
 test-arviz1:
 	$(PYTHON_312) -m venv $(VENV)-arviz1
 	$(VENV)-arviz1/bin/python -m pip install --quiet "arviz[matplotlib,h5netcdf]>=1,<2" pytest
-	$(VENV)-arviz1/bin/python -m pytest --noconftest tests/test_converter.py
+	$(VENV)-arviz1/bin/python -m pytest --noconftest tests/runtime/test_converter.py
 
 # Runs the notebooks in full, and stores their output.
 notebooks: $(VENV)/installed-dev

@@ -8,17 +8,22 @@ import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 from numpyro.infer import MCMC, NUTS, init_to_value
 
-from pyro_msgp._pyro.cell_prior import ESCAPE
+from pyro_msgp import log_density
+
+ESCAPE = 1e-5
+"""The weight of the broad part in the centers' default prior; see docs/models.md."""
 
 
 def sample_widths(model, mode, X, y, seed, num_warmup, num_samples):
     """Draws of σᵢ, (chains, draws, m, d), from four parallel chains that start at ``mode``."""
     numpyro.set_host_device_count(4)
     numpyro.enable_x64()
-    cells = model._layout.sites["centers"].prior.base.base_dist
-    anchors, near, far = (value.numpy() for value in (cells.anchors, cells.near, cells.far))
-    typical_lengthscale = model._layout.kernel.lengthscale.numpy()
+    density = log_density(model, X, y)
+    anchors, typical_lengthscale = (
+        density.values(density.start)[name].numpy() for name in ("centers", "lengthscale")
+    )
     m, unit = len(anchors), y.std()
+    near, far = 0.5 * X.std(0) * m ** (-1 / X.shape[1]), 2 * X.std(0)
 
     def peer():
         lengthscale = numpyro.sample("lengthscale", dist.LogNormal(np.log(typical_lengthscale), 1.5))

@@ -14,11 +14,20 @@ import torch
 from linear_operator.utils.errors import NanError, NotPSDError
 from sklearn.cluster import KMeans
 
-from pyro_msgp import GaussianKernel, MultiscaleModel
-from pyro_msgp._inference.lbfgs import minimize
-from pyro_msgp._inference.pilot import fit_pilot
-from pyro_msgp._math.exact import exact_log_evidence
-from pyro_msgp._math.rows import Rows
+from pyro_msgp import GaussianKernel, run_map
+
+
+def minimize(value_and_gradient, start, max_iter, tol):
+    """By the loop that our own fits use, so that no one gains from a better optimizer."""
+
+    def model():
+        z = pyro.sample("z", pyro.distributions.Normal(start, 1.0).to_event(1).mask(False))
+        with pyro.poutine.block():
+            value, gradient = value_and_gradient(z.detach()) if z.requires_grad else (0.0, start)
+        pyro.factor("loss", -value - (z - z.detach()) @ gradient)
+
+    options = {"max_iter": max_iter, "tol": tol, "verbose": False, "warn_unconverged": False}
+    return run_map(model, init={"z": start}, **options).samples["z"][0]
 
 
 class Start(NamedTuple):
@@ -31,22 +40,36 @@ class Start(NamedTuple):
         return KMeans(m, n_init=1, random_state=0).fit(X / self.lengthscale).cluster_centers_ * self.lengthscale
 
 
+def exact_fit(X, y, first, prior_std, max_iter):
+    """An exact GP's hyperparameters, under log-normal priors around the ``first`` ones."""
+    X, y = torch.tensor(X), torch.tensor(y - y.mean())
+    middle = torch.tensor([first.variance, first.noise, *first.lengthscale], dtype=torch.float64).log()
+
+    def loss(z):
+        z = z.requires_grad_()
+        covariance = GaussianKernel(z[2:].exp(), z[0].exp())(X) + torch.diag(z[1].exp().expand(len(X)))
+        factor = torch.linalg.cholesky(covariance.detach())
+        alpha, penalty = torch.cholesky_solve(y[:, None], factor), 0.5 * ((z - middle) / prior_std).square().sum()
+        # The gradient in closed form is several times quicker than autograd's.
+        slope = 0.5 * torch.cholesky_inverse(factor).addmm_(alpha, alpha.mT, alpha=-1)
+        value = 0.5 * y @ alpha[:, 0] + factor.diagonal().log().sum() + penalty.detach()
+        return value, torch.autograd.grad([covariance, penalty], z, [slope, None])[0]
+
+    variance, noise, *lengthscale = minimize(loss, middle, max_iter, 1.0).exp().tolist()
+    return Start(np.array(lengthscale), variance, noise)
+
+
 def good_start(X, y):
-    """An exact GP's fit to some of the rows: the start that our own fits get."""
-    found = fit_pilot(MultiscaleModel(X, 50, y=y), Rows(torch.tensor(X), torch.tensor(y)), 0)
-    return Start(found["lengthscale"].numpy(), found["variance"].item(), found["noise_std"].item() ** 2)
+    """An exact GP's fit to as many rows, and under the same priors, as the start that our own fits get."""
+    d = X.shape[1]
+    rows = np.sort(np.random.default_rng(0).choice(len(X), min(1200, 300 + 50 * d), replace=False))
+    typical = Start(X.std(0) * 50 ** (-1 / d) * max(12, d) ** 0.5, y.var(), 0.09 * y.var())
+    return exact_fit(X[rows], y[rows], typical, torch.tensor([2.0, 4.0, *[1.5] * d]), 100)
 
 
 def refined(start, X, y, count=3000):
     """The exact GP's own hyperparameters, from as many rows as can be afforded."""
-    X, y = torch.tensor(X[:count]), torch.tensor(y[:count])
-
-    def loss(z):
-        return -exact_log_evidence(GaussianKernel(z[2:].exp(), z[0].exp()), X, y, (z[1] / 2).exp())
-
-    first = torch.tensor([start.variance, start.noise, *start.lengthscale], dtype=torch.float64).log()
-    variance, noise, *lengthscale = minimize(loss, first, 20, 1.0).point.exp().tolist()
-    return Start(np.array(lengthscale), variance, noise)
+    return exact_fit(X[:count], y[:count], start, np.inf, 20)
 
 
 class TorchPeer:
@@ -54,15 +77,14 @@ class TorchPeer:
         parameters = list(self.module.parameters())
 
         def loss(vector):
-            torch.nn.utils.vector_to_parameters(vector.detach(), parameters)
+            torch.nn.utils.vector_to_parameters(vector, parameters)
             try:
-                value, gradient = self.step()
+                return self.step()
             except (NanError, NotPSDError) as error:
                 raise torch.linalg.LinAlgError from error  # The line search then takes a shorter step.
-            return value + (vector - vector.detach()) @ gradient
 
         start = torch.nn.utils.parameters_to_vector(parameters).detach()
-        torch.nn.utils.vector_to_parameters(minimize(loss, start, max_iter, 1e-3).point, parameters)
+        torch.nn.utils.vector_to_parameters(minimize(loss, start, max_iter, 1e-3), parameters)
         return self
 
     def step(self):

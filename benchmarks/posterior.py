@@ -13,9 +13,10 @@ from scipy.stats import binomtest
 from sklearn.exceptions import ConvergenceWarning
 
 from pyro_msgp import GaussianKernel, MultiscaleModel, MultiscaleRegressor, diagnose, run_map, run_nuts, to_arviz
-from pyro_msgp._numpy.inference_data import import_arviz
 
-az = import_arviz()
+with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    import arviz as az
+
 SIGMA = np.array([0.36, 0.04, 0.16])
 COLUMNS = "R-hat, predictions", "R-hat, σᵢ", "ESS, σᵢ", "divergences", "seconds"
 

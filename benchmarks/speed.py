@@ -16,10 +16,7 @@ from common import customary_split, header, nmse, options, row, timed
 from peers import ExactGP, GPyTorchSGPR, PyroSGPR, good_start, in_gpflow, refined
 from sklearn.exceptions import ConvergenceWarning
 
-from pyro_msgp import MultiscaleModel, MultiscaleRegressor
-from pyro_msgp._inference.lbfgs import value_and_gradient
-from pyro_msgp._inference.target import Call, Target
-from pyro_msgp._math.rows import Rows
+from pyro_msgp import MultiscaleModel, MultiscaleRegressor, log_density
 
 
 def in_turns(functions, rounds, number=1):
@@ -32,11 +29,11 @@ def in_turns(functions, rounds, number=1):
 
 def our_step(X, y, m, objective="vfe"):
     model = MultiscaleModel(X[:50_000], m, y=y[:50_000], objective=objective, priors={"centers": "exchangeable"})
-    target = Target(Call(model._score, (Rows(X[:256], y[:256]),))).with_call(Call(model._score, (Rows(X, y),)))
+    density = log_density(model, X, y)
 
     def step():
         with pyro.validation_enabled(False):
-            return value_and_gradient(target.log_density, target.start)[0]
+            return density.value_and_gradient(density.start)[0]
 
     return step
 

@@ -1,7 +1,7 @@
 """Sparse multiscale Gaussian processes in Pyro.
 
 The names in ``__all__`` and ``pyro_msgp.plots`` are the public interface. Each loads on first use, so importing
-the package is cheap.
+the package is cheap. The examples in their docstrings use ``X`` (40, 1) and ``y`` (40,): a noisy bump at 0.
 """
 
 from importlib import import_module
@@ -22,6 +22,7 @@ __all__ = [
     "MultiscalePrior",
     "MultiscaleRegressor",
     "MultiscaleSVC",
+    "Parameter",
     "PeriodicKernel",
     "PolynomialBasis",
     "PolynomialKernel",
@@ -29,12 +30,14 @@ __all__ = [
     "RotatedBasis",
     "SpectralKernel",
     "SplineBasis",
+    "WhitenReparam",
     "WrappedBasis",
     "check_pair",
     "diagnose",
     "gram",
     "load",
     "load_predictor",
+    "log_density",
     "register_pair",
     "run_map",
     "run_nuts",
@@ -43,76 +46,58 @@ __all__ = [
     "to_arviz",
 ]
 
-_HOMES = {
-    "Basis": "_math.basis",
-    "GaussianBasis": "_math.gaussian_basis",
-    "GaussianKernel": "_math.kernels",
-    "Kernel": "_math.kernels",
-    "MaternKernel": "_math.matern",
-    "MultiscaleClassifier": "_use.classifier",
-    "MultiscaleFunction": "_pyro.function",
-    "MultiscaleKernelRidge": "_use.machines",
-    "MultiscaleModel": "_pyro.model",
-    "MultiscalePrior": "_pyro.prior",
-    "MultiscaleRegressor": "_use.regressor",
-    "MultiscaleSVC": "_use.machines",
-    "PeriodicKernel": "_math.periodic",
-    "PolynomialBasis": "_math.polynomial",
-    "PolynomialKernel": "_math.polynomial",
-    "RationalQuadraticKernel": "_math.foreign",
-    "RotatedBasis": "_math.rotated_basis",
-    "SpectralKernel": "_math.spectral",
-    "SplineBasis": "_math.spline",
-    "WrappedBasis": "_math.periodic",
-    "check_pair": "_math.checking",
-    "diagnose": "_use.diagnose",
-    "gram": "_math.catalog",
-    "load": "_use.saving",
-    "load_predictor": "_numpy.predictor",
-    "register_pair": "_math.user_pair",
-    "run_map": "_inference.map",
-    "run_nuts": "_inference.nuts",
-    "run_svi": "_inference.svi",
-    "sparsify": "_use.sparsify",
-    "to_arviz": "_use.to_arviz",
-}
+_HOMES = (
+    "_runtime.predictor",
+    "_core.parameter",
+    "_rkhs.kernel",
+    "_rkhs.basis",
+    "_families",
+    "_model",
+    "_infer",
+    "_estimators",
+)
+"""Each imports those before it anyway, so searching them in turn loads nothing needless."""
 
 if TYPE_CHECKING:
-    from ._inference.map import run_map
-    from ._inference.nuts import run_nuts
-    from ._inference.svi import run_svi
-    from ._math.basis import Basis
-    from ._math.catalog import gram
-    from ._math.checking import check_pair
-    from ._math.foreign import RationalQuadraticKernel
-    from ._math.gaussian_basis import GaussianBasis
-    from ._math.kernels import GaussianKernel, Kernel
-    from ._math.matern import MaternKernel
-    from ._math.periodic import PeriodicKernel, WrappedBasis
-    from ._math.polynomial import PolynomialBasis, PolynomialKernel
-    from ._math.rotated_basis import RotatedBasis
-    from ._math.spectral import SpectralKernel
-    from ._math.spline import SplineBasis
-    from ._math.user_pair import register_pair
-    from ._numpy.predictor import load_predictor
-    from ._pyro.function import MultiscaleFunction
-    from ._pyro.model import MultiscaleModel
-    from ._pyro.prior import MultiscalePrior
-    from ._use.classifier import MultiscaleClassifier
-    from ._use.diagnose import diagnose
-    from ._use.machines import MultiscaleKernelRidge, MultiscaleSVC
-    from ._use.regressor import MultiscaleRegressor
-    from ._use.saving import load
-    from ._use.sparsify import sparsify
-    from ._use.to_arviz import to_arviz
+    from ._core.parameter import Parameter
+    from ._estimators import (
+        MultiscaleClassifier,
+        MultiscaleKernelRidge,
+        MultiscaleRegressor,
+        MultiscaleSVC,
+        load,
+        sparsify,
+    )
+    from ._families import (
+        GaussianBasis,
+        GaussianKernel,
+        MaternKernel,
+        PeriodicKernel,
+        PolynomialBasis,
+        PolynomialKernel,
+        RationalQuadraticKernel,
+        RotatedBasis,
+        SpectralKernel,
+        SplineBasis,
+        WrappedBasis,
+        check_pair,
+        gram,
+        register_pair,
+    )
+    from ._infer import diagnose, log_density, run_map, run_nuts, run_svi, to_arviz
+    from ._model import MultiscaleFunction, MultiscaleModel, MultiscalePrior, WhitenReparam
+    from ._rkhs.basis import Basis
+    from ._rkhs.kernel import Kernel
+    from ._runtime.predictor import load_predictor
 else:
 
     def __getattr__(name: str) -> object:
         if name == "plots":
             return import_module(".plots", __name__)
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        homes = (import_module(f".{home}", __name__) for home in _HOMES)
+        return next(getattr(home, name) for home in homes if hasattr(home, name))
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__", "plots"]

@@ -13,7 +13,7 @@ from pyro import poutine
 from sklearn.exceptions import ConvergenceWarning
 
 from pyro_msgp import SpectralKernel, run_nuts
-from pyro_msgp._inference.mode import find_mode
+from pyro_msgp._infer.map import find_mode
 
 CENTERS = np.array([-2.5, 0.3, 2.6])
 SIGMA = np.array([0.36, 0.04, 0.16])
@@ -44,7 +44,7 @@ def short_run():
 
 def without_floor(estimator):
     """Its posterior, without the variance that is added away from the data."""
-    return replace(estimator._fit.posterior, remoteness=None)
+    return replace(estimator._result.posterior, floor=None)
 
 
 BRIEF = {
@@ -59,9 +59,9 @@ def fit_briefly(kind, X, y, n_basis, inference="map", **options):
     options = {"inference": inference, "random_state": 0, "verbose": False} | BRIEF[inference] | options
     with (
         short_run(),
-        mock.patch("pyro_msgp._use.fitting.run_nuts", partial(run_nuts, max_tree_depth=3)),
-        mock.patch("pyro_msgp._inference.nuts.find_mode", partial(find_mode, max_iter=18)),
-        mock.patch("pyro_msgp._inference.svi.find_mode", partial(find_mode, max_iter=18)),
+        mock.patch("pyro_msgp._estimators.bayesian.run_nuts", partial(run_nuts, max_tree_depth=3)),
+        mock.patch("pyro_msgp._infer.nuts.find_mode", partial(find_mode, max_iter=18)),
+        mock.patch("pyro_msgp._infer.svi.find_mode", partial(find_mode, max_iter=18)),
     ):
         return kind(n_basis, **options).fit(X, y)
 

@@ -1,49 +1,127 @@
+"""The layout of the package, and its documents."""
+
 import ast
+import doctest
+import graphlib
+import inspect
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pyro
 import pytest
+import torch
+from matplotlib import pyplot
 from matplotlib.image import imread
+from sklearn.svm import SVC
 from support import short_run
 
 import pyro_msgp
-from pyro_msgp._demo import main
+from pyro_msgp import plots
+from pyro_msgp.__main__ import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["models", "extending", "deployment", "classification"]
-LAYERS = ["_numpy", "_math", "_pyro", "_inference", "_use"]
+PACKAGE = ROOT / "pyro_msgp"
+PAGES = ["models", "inference", "extending", "deployment", "classification"]
+FOLDERS = [
+    "_runtime",
+    "_core",
+    "_rkhs",
+    "_families",
+    "_objectives",
+    "_predict",
+    "_model",
+    "_infer",
+    "_estimators",
+    "plots",
+]
+TREES = {path: ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
+PUBLIC = [getattr(module, name) for module in (pyro_msgp, plots) for name in module.__all__]
 
 
-def test_names_load_lazily():
-    script = "import sys, pyro_msgp; sys.exit('torch' in sys.modules)"
+def imported_files(path):
+    for node in ast.walk(TREES[path]):
+        if isinstance(node, ast.ImportFrom) and node.level and node.module:
+            target = path.parents[node.level - 1].joinpath(*node.module.split("."))
+            yield target / "__init__.py" if target.is_dir() else target.with_suffix(".py")
+
+
+def folder_of(path):
+    return path.relative_to(PACKAGE).parts[0]
+
+
+def test_names_load_lazily_and_the_runtime_needs_no_torch():
+    modules = [f"pyro_msgp._runtime.{path.stem}" for path in (PACKAGE / "_runtime").glob("[a-z]*.py")]
+    script = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-W", "error", "-c", script]).returncode == 0
     assert [getattr(pyro_msgp, name).__name__ for name in pyro_msgp.__all__] == pyro_msgp.__all__
     with pytest.raises(AttributeError):
         _ = pyro_msgp.missing
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_those_before_it(layer):
-    trees = [ast.parse(path.read_text("utf-8")) for path in (ROOT / "pyro_msgp" / layer).glob("*.py")]
-    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    assert imports
-    others = {node.module.split(".")[0] for node in imports if node.level == 2 and node.module}
-    assert others <= set(LAYERS[: LAYERS.index(layer)])
+def test_imports_go_one_way():
+    imports = {path: set(imported_files(path)) for path in TREES}
+    graphlib.TopologicalSorter(imports).prepare()
+    for path in (path for path in TREES if path.parent != PACKAGE):
+        assert {folder_of(each) for each in imports[path]} <= set(FOLDERS[: FOLDERS.index(folder_of(path)) + 1]), (
+            path
+        )
 
 
-def test_the_first_layer_needs_no_torch():
-    modules = [f"pyro_msgp._numpy.{path.stem}" for path in (ROOT / "pyro_msgp" / "_numpy").glob("[a-z]*.py")]
-    script = f"import sys, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+def test_only_the_families_spell_their_parameters():
+    names = {"log_width", "sigma", "sigma_ratio", "covariance", "lengthscale", "variance", "period", "LOG_WIDTH"}
+    # The runtime reads files and ArviZ data, whose names are fixed; the demo is a user.
+    for path in (path for path in TREES if folder_of(path) not in ("_rkhs", "_families", "_runtime", "_demo.py")):
+        nodes = list(ast.walk(TREES[path]))
+        used = {n.value for n in nodes if isinstance(n, ast.Constant)} | {
+            n.name for n in nodes if isinstance(n, ast.alias)
+        }
+        assert not used & names, path
 
 
-def test_the_reference_is_up_to_date():
-    assert (ROOT / "docs" / "reference.md").read_text("utf-8") == runpy.run_path(ROOT / "docs" / "reference.py")[
-        "page"
-    ]()
+def test_one_file_knows_about_processes():
+    knowing = [
+        path.name
+        for path in TREES
+        if re.search(r"is_shard|distributed\.\w|\.gather\(\w+\)", path.read_text("utf-8"))
+    ]
+    assert knowing == ["dataset.py"]
+
+
+def test_the_benchmarks_and_the_example_use_nothing_private():
+    for path in [*(ROOT / "benchmarks").glob("*.py"), ROOT / "docs" / "gabor.py"]:
+        assert not re.search(r"pyro_msgp\._|model\._[a-z]", path.read_text("utf-8")), path
+    assert (ROOT / "docs" / "gabor.py").read_text("utf-8") in (ROOT / "docs" / "extending.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("thing", PUBLIC, ids=lambda thing: thing.__name__)
+def test_a_public_name_documents_its_arguments_and_its_example_runs(thing, monkeypatch, tmp_path):
+    text = inspect.getdoc(thing)
+    listed = ", ".join(re.findall(r"^    (\w+(?:, \w+)*): ", text, re.MULTILINE)).split(", ")
+    assert inspect.signature(thing).parameters.keys() <= set(listed)
+    assert inspect.isclass(thing) or "Returns:" in text or thing is pyro_msgp.register_pair
+
+    X = np.linspace(-3, 3, 40)[:, None]
+    y = np.exp(-(X[:, 0] ** 2)) + np.random.default_rng(0).normal(0, 0.02, 40)
+    names = {"X": X, "y": y, "np": np, "pyro": pyro, "torch": torch, "dist": pyro.distributions, "SVC": SVC}
+    names |= {"plots": plots} | {name: getattr(pyro_msgp, name) for name in pyro_msgp.__all__}
+    monkeypatch.chdir(tmp_path)
+    with short_run():
+        failed, run = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, names, "", "", 0))
+    pyplot.close("all")
+    assert run > failed == 0
+
+
+def test_the_reference_is_up_to_date_and_names_each_methods_arguments():
+    script = runpy.run_path(ROOT / "docs" / "reference.py")
+    assert (ROOT / "docs" / "reference.md").read_text("utf-8") == script["page"]()
+    for kind in [*filter(inspect.isclass, PUBLIC), *script["RETURNED"]]:
+        for name, method in script["methods"](kind):
+            arguments = inspect.signature(method).parameters.keys() - {"self"}
+            assert arguments <= set(re.findall(r"``(\w+)", method.__doc__)), (kind, name)
 
 
 def test_the_docs_links_lead_somewhere():
@@ -73,7 +151,7 @@ def test_the_demo(tmp_path, capsys):
 def test_the_examples_run(page, monkeypatch, tmp_path):
     """A page's Python blocks run in order, with NUTS cut short."""
     full, short = pyro_msgp.run_nuts, {"num_chains": 1, "num_warmup": 10, "num_samples": 10, "max_tree_depth": 3}
-    for module in ("pyro_msgp._inference.nuts", "pyro_msgp._use.fitting"):
+    for module in ("pyro_msgp._infer", "pyro_msgp._estimators.bayesian"):
         monkeypatch.setattr(f"{module}.run_nuts", lambda *args, **options: full(*args, **options | short))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

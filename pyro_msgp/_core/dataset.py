@@ -1,0 +1,209 @@
+"""Training data: checked, read a chunk at a time, and perhaps spread over several processes.
+
+This is the one file that knows about processes. Each computes the same loss L(θ, S) from S = Σ Sₚ(θ). Process p
+finds the gradient ∂L/∂θ + size · ∂L/∂S · ∂Sₚ/∂θ, and the mean of those is the whole gradient, to the same bits
+everywhere.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, distributed
+from torch.utils._pytree import tree_map_only
+
+from .._runtime.checks import Names
+from .cells import cell_centers, count_distinct, some_rows
+from .inputs import check_finite, read_amounts, read_targets
+
+T = TypeVar("T")
+
+COPIED_VALUES = 10**6
+"""Up to this many inputs are copied, standardized and kept. More are read where they lie."""
+SAMPLE = 25_000
+"""The rows that stand for many more."""
+
+
+def row_chunks(n_rows: int, width: int, device: torch.device) -> Iterator[slice]:
+    """Slices of the rows, sized so that ``width`` numbers a row stay in a CPU's cache or keep a GPU busy."""
+    size = max(2048 if width <= 1000 else 256, (2**18 if device.type == "cpu" else 2**25) // width)
+    return (slice(start, start + size) for start in range(0, max(1, n_rows), size))
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """This process's rows. They may be of any dtype and on any device, such as a view of a mapped file."""
+
+    X: Tensor
+    y: Tensor
+    known_std: Tensor | None = None
+    """Each row's known noise, which adds to the fitted noise."""
+    weight: Tensor | None = None
+    names: Names = None
+    is_shard: bool = False
+    """Whether the other processes of ``torch.distributed`` hold more rows."""
+    scratch: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    """What one evaluation on these rows leaves for the next: memory, or where an inner iteration ended."""
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+    def __getitem__(self, index: slice | Tensor) -> "Dataset":
+        return self._map(lambda values: values[index])
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"scratch": {}}
+
+    @cached_property
+    def count(self) -> int:
+        """The number of rows in all."""
+        return sum(self.gather(len(self)))
+
+    @property
+    def is_small(self) -> bool:
+        return self.X.numel() <= COPIED_VALUES and not self.is_shard
+
+    def to(self, device: torch.device) -> "Dataset":
+        """In float64, on ``device``."""
+        return self._map(lambda values: values.to(device, torch.float64))
+
+    def chunk_length(self, width: int, device: torch.device) -> int:
+        return min(len(self), next(iter(row_chunks(len(self), width, device))).stop)
+
+    def chunks(self, width: int, device: torch.device) -> Iterator["Dataset"]:
+        return (self[rows].to(device) for rows in row_chunks(len(self), width, device))
+
+    def sample(self, count: int, seed: int) -> "Dataset":
+        """About ``count`` random rows in all, or these rows themselves if that would save less than half."""
+        if self.count <= 2 * count:
+            return self
+        return self[some_rows(self.X, math.ceil(len(self) * count / self.count), seed)]
+
+    def few(self, count: int, seed: int, device: torch.device) -> "Dataset":
+        """Up to ``count`` random rows of those at hand, as a whole data set."""
+        return replace(self[some_rows(self.X, count, seed)].to(device), is_shard=False)
+
+    def stand_in(self, n_basis: int, device: torch.device) -> "Dataset":
+        """A few rows with the spread of all, the same in every process, from which to build a model."""
+        local = self.few(2 * SAMPLE, 0, device)
+        if not self.is_shard:
+            return local
+        table, share = torch.cat([local.X, local.y[:, None]], 1), len(self) / self.count
+        mean = self.total(share * table.mean(0))
+        std = self.total(share * (table - mean).square().mean(0)).sqrt()
+        # Only the means of clusters leave the process, in proportion to its rows.
+        count = count_distinct(table, max(2, round(2 * n_basis * share) + 1))
+        pooled = self.pooled(cell_centers(table, count, torch.where(std > 0, std, 1.0)))
+        pooled = mean + ((pooled - pooled.mean(0)) * (std / pooled.std(0, correction=0))).nan_to_num(0, 0, 0)
+        return Dataset(pooled[:, :-1], pooled[:, -1], names=self.names)
+
+    def total(self, local: Tensor) -> Tensor:
+        """A sum over these rows, as that over all. To differentiate it, pass the parameters through ``shared``."""
+        return _Total.apply(local) if self.is_shard else local
+
+    def shared(self, parameters: Tensor) -> Tensor:
+        return _Shared.apply(parameters) if self.is_shard else parameters
+
+    def pooled(self, local: Tensor) -> Tensor:
+        """What was found from these rows, followed by the same from the others."""
+        return torch.cat([part.to(local) for part in self.gather(local.cpu())])
+
+    def agreed(self, local: T, device: torch.device) -> T:
+        """What the largest part of the rows suggests, with its tensors on ``device``."""
+        if not self.is_shard:
+            return local
+        found = self.gather((len(self), tree_map_only(Tensor, Tensor.cpu, local)))
+        return tree_map_only(Tensor, lambda value: value.to(device), max(found, key=lambda each: each[0])[1])
+
+    def gather(self, local: T) -> list[T]:
+        return _gather(local) if self.is_shard else [local]
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Dataset":
+        known_std, weight = (
+            None if values is None else function(values) for values in (self.known_std, self.weight)
+        )
+        return replace(self, X=function(self.X), y=function(self.y), known_std=known_std, weight=weight)
+
+
+def read_dataset(
+    inputs: Tensor,
+    y: ArrayLike,
+    names: Names,
+    known_std: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    *,
+    skip_empty: bool = True,
+) -> Dataset:
+    """Unchecked ``inputs`` with the rest of their rows. Rows that a spreadsheet left wholly empty are skipped."""
+    amounts = {"known_std": known_std, "sample_weight": sample_weight}
+    given = [
+        None if each is None else read_amounts(each, inputs, what, check=False) for what, each in amounts.items()
+    ]
+    data = Dataset(inputs, read_targets(y, inputs, check=False), given[0], given[1], names)._map(Tensor.detach)
+    empty = data.X.isnan().all(1) & data.y.isnan() if skip_empty and data.y.sum().isnan() else None
+    if empty is not None:
+        # They are filled for the checks below, so that an error gives the user's own row number.
+        data = data._map(lambda values: values.masked_fill(empty.view(-1, *[1] * (values.ndim - 1)), 0))
+    check_finite(data.X, "X", names)
+    check_finite(data.y, "y")
+    for what, values in zip(amounts, (data.known_std, data.weight), strict=True):
+        if values is not None:
+            read_amounts(values, inputs, what)
+    return data if empty is None else data[~empty]
+
+
+def read_shard(read: Callable[[], Dataset]) -> Dataset:
+    """This process's part of the rows. Bad input in one process stops all, or the others would wait for it."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        raise ValueError(
+            "distributed=True needs a process group. Start the script with torchrun, and call "
+            "torch.distributed.init_process_group first; see docs/deployment.md."
+        )
+    try:
+        data = read()
+    except (TypeError, ValueError) as error:
+        _gather(str(error))
+        raise
+    for rank, message in enumerate(_gather(None)):
+        if message is not None:
+            raise ValueError(f"In process {rank}: {message}")
+    if len(set(_gather((data.X.shape[1], data.names, data.known_std is None, data.weight is None)))) > 1:
+        raise ValueError("Every process must pass the same columns, in the same order.")
+    return replace(data, is_shard=distributed.get_world_size() > 1)
+
+
+def _gather(local: T) -> list[T]:
+    """Every process's object, in the order of their ranks."""
+    gathered = [local] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, local)
+    return gathered
+
+
+def _summed(local: Tensor) -> Tensor:
+    total = local.detach().clone(memory_format=torch.contiguous_format)
+    distributed.all_reduce(total)
+    return total
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, local: Tensor) -> Tensor:
+        return _summed(local)
+
+    @staticmethod
+    def backward(ctx: object, *grads: Tensor) -> Tensor:
+        return distributed.get_world_size() * grads[0]
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, parameters: Tensor) -> Tensor:
+        return parameters.clone()
+
+    @staticmethod
+    def backward(ctx: object, *grads: Tensor) -> Tensor:
+        return _summed(grads[0]) / distributed.get_world_size()

@@ -1,0 +1,135 @@
+"""What all the estimators share: the fitted state, reading rows, saving and export."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from .._core.dataset import Dataset, read_dataset
+from .._core.inputs import find_device, read_inputs
+from .._infer.result import Result
+from .._predict.export import formulas_of
+from .._predict.posterior import Posterior
+from .._predict.summary import summary_html
+from .._runtime.checks import column_names
+from .._runtime.files import FilePath
+from .._runtime.predictor import Predictor
+from .config import ModelConfig
+from .saving import ESTIMATORS, save
+
+
+class Estimator(BaseEstimator):
+    _result: Result
+    """In the user's units, and without the model."""
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        ESTIMATORS.setdefault(cls.__name__, cls)
+
+    def __msgp_result__(self, with_model: bool) -> Result:
+        check_is_fitted(self)
+        return self._result
+
+    def save(self, path: FilePath) -> None:
+        """Write the fitted model to one file at ``path``, which ``load`` reads. It holds no training rows."""
+        result = self.__msgp_result__(False)
+        save(
+            path,
+            type(self).__name__,
+            self.get_params(deep=False),
+            result,
+            self._attributes,
+            self._dtype,
+            self._config,
+        )
+
+    def to_predictor(self) -> Predictor:
+        """A ``Predictor``: a small object that predicts with NumPy alone, and has ``save`` and ``to_onnx``."""
+        posterior = self._posterior()
+        return Predictor(
+            formulas_of(posterior, self._link()), posterior.feature_names, getattr(self, "classes_", None)
+        )
+
+    def _keep_settings(self, arguments: Mapping[str, object]) -> None:
+        """scikit-learn expects each argument of ``__init__`` as an attribute, untouched."""
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
+
+    def _link(self) -> str:
+        return self._posterior().likelihood.link
+
+    def _posterior(self) -> Posterior:
+        return self.__msgp_result__(False).posterior
+
+    def _publish(
+        self,
+        result: Result,
+        attributes: Mapping[str, object],
+        dtype: str,
+        config: ModelConfig | None = None,
+        data: Dataset | None = None,
+    ) -> Self:
+        """Replace any earlier fit, in one step that cannot fail halfway. ``attributes`` are public ones."""
+        posterior = result.posterior
+        if (classes := attributes.get("classes_")) is not None:
+            posterior = replace(posterior, output_names=np.array(np.asarray(classes).tolist()).tolist())
+        medians = {f"{name}_": value.astype(dtype) for name, value in posterior.medians().items()}
+        state: dict[str, object] = {name: value if value.ndim else float(value) for name, value in medians.items()}
+        state |= {**attributes, "n_basis_": posterior.n_basis, "n_features_in_": posterior.n_features}
+        if posterior.feature_names:
+            state["feature_names_in_"] = np.array(posterior.feature_names, dtype=object)
+        state |= {"_result": result.with_posterior(posterior), "_attributes": dict(attributes), "_dtype": dtype}
+        state |= {"_config": config, "_data": data, "_rebuilt": None}
+        self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | state
+        return self
+
+    def _read_training_data(
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None,
+        known_std: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Dataset:
+        if y is None:
+            raise ValueError("This estimator requires y to be passed, but the target y is None.")
+        names, device = column_names(X), find_device(self.device)
+        data = read_dataset(
+            read_inputs(X, None, names, estimator="", check=False), y, names, known_std, sample_weight
+        )
+        if not len(data):
+            raise ValueError(
+                f"X has no rows: 0 sample(s) (shape={tuple(data.X.shape)}) while a minimum of 1 is required."
+            )
+        if data.is_small:
+            return data[torch.arange(len(data), device=data.X.device)].to(device)
+        return data if isinstance(X, np.memmap) or device.type == "cpu" else data.to(device)
+
+    def _read(self, X: ArrayLike, check: bool = True) -> Tensor:
+        posterior = self._posterior()
+        return read_inputs(
+            X, posterior.n_features, posterior.feature_names, estimator=type(self).__name__, check=check
+        )
+
+    @torch.no_grad()
+    def _compute(self, function: Callable[[Tensor], Tensor], X: ArrayLike) -> np.ndarray:
+        """A function of the posterior's, with the rows along the last dimension."""
+        return self._array(self._result.posterior.in_chunks(function, self._read(X)))
+
+    def _array(self, values: Tensor) -> np.ndarray:
+        return values.detach().cpu().numpy().astype(self._dtype, copy=False)
+
+    def _repr_html_inner(self) -> str:
+        """What scikit-learn shows in a notebook."""
+        if not hasattr(self, "_result"):
+            return super()._repr_html_inner()
+        chosen = [(name, getattr(self, f"{name}_", None)) for name in ("objective", "width_prior_std")]
+        title = ", ".join([repr(self), *(f"{name} {value!r}" for name, value in chosen if value is not None)])
+        return summary_html(title, self._result.judged(), self._result.draws, self._result.posteriors)
+
+    def _repr_mimebundle_(self, **kwargs: object) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}

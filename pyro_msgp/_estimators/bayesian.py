@@ -1,0 +1,329 @@
+"""What the regressor and the classifier share: the way of one fit, and back from it to a model for ArviZ."""
+
+import copy
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from .._core.cells import count_distinct
+from .._core.dataset import SAMPLE, Dataset, T, read_dataset
+from .._core.inputs import Device, find_device, find_dtype
+from .._core.isolation import RandomState, isolated, spawn_seeds
+from .._core.parameter import Priors, Values
+from .._core.sites import check_keys
+from .._core.units import Units
+from .._families.catalog import as_kernel
+from .._infer.arviz import to_arviz
+from .._infer.bound import bind
+from .._infer.density import LogDensity
+from .._infer.map import MAX_ITER, STOPPED_EARLY
+from .._infer.nuts import run_nuts
+from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converged
+from .._infer.result import Result
+from .._infer.starts import continued_starts, fit_pilot
+from .._infer.svi import run_svi
+from .._model.function_prior import DEFAULT_N_BASIS
+from .._model.greedy import match_priors
+from .._model.model import MultiscaleModel
+from .._objectives.gaussian_noise import OBJECTIVES
+from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD, LikelihoodLike, find_likelihood
+from .._predict.floor import measure_floor
+from .._predict.posterior import Posterior, in_users_units
+from .._rkhs.basis import CENTERS, BasisLike
+from .._rkhs.features import WEIGHTS
+from .._rkhs.kernel import KernelLike
+from .._runtime.arviz_data import InferenceData
+from .._runtime.checks import one_of, whole_number
+from .._runtime.diagnosis import Diagnosis
+from .base import Estimator
+from .codec import find_missing
+from .config import ModelConfig, is_exact
+from .search import SIZES, Candidate, Search
+
+_OPTIONS = {
+    "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
+    "nuts": ("num_chains", "num_samples", "num_warmup", "n_jobs", "verbose"),
+}
+
+
+class BayesianEstimator(Estimator):
+    def __init__(
+        self,
+        n_basis: int | str | None = None,
+        *,
+        basis: BasisLike = "axis",
+        kernel: str | KernelLike = "gaussian",
+        objective: str = "auto",
+        inference: str = "map",
+        priors: Priors | None = None,
+        centers: ArrayLike | None = None,
+        guide: str | type = "mean_field",
+        batch_size: int | None = None,
+        max_iter: int | None = None,
+        num_chains: int = 4,
+        num_samples: int | None = None,
+        num_warmup: int | None = None,
+        warm_start: bool = False,
+        callback: Callback | None = None,
+        device: Device = "cpu",
+        dtype: object = "float64",
+        n_jobs: int | None = None,
+        random_state: RandomState = None,
+        verbose: bool | None = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_rebuilt": None}
+
+    def __msgp_result__(self, with_model: bool) -> Result:
+        result = super().__msgp_result__(with_model)
+        if not with_model or self._data is None:
+            return result
+        self._rebuilt: Result = self._rebuilt or self._with_model(self._data)
+        return self._rebuilt
+
+    def to_arviz(
+        self, X: ArrayLike | None = None, y: ArrayLike | None = None, known_std: ArrayLike | None = None
+    ) -> InferenceData:
+        """The posterior as ArviZ data; see ``pyro_msgp.to_arviz``.
+
+        A model that was loaded or updated, or fitted to over a million numbers, does not keep its rows. Unless
+        ``X``, ``y`` and any ``known_std`` are given as to ``fit``, it has only ``posterior`` and ``sample_stats``.
+        """
+        if X is None and y is None:
+            return to_arviz(self.__msgp_result__(True))
+        if X is None or y is None:
+            raise ValueError("to_arviz needs both X and y, or neither.")
+        return to_arviz(self._with_model(self._read_rows(X, y, known_std)))
+
+    def diagnose(self) -> Diagnosis:
+        """Whether the fit can be trusted, as a ``Diagnosis``; see ``pyro_msgp.diagnose``."""
+        return self.__msgp_result__(False).judged()
+
+    def _fit(self, data: Dataset, likelihood: LikelihoodLike, **attributes: object) -> Self:
+        """The way of one fit, from checked rows."""
+        method, dtype = one_of("inference", self.inference, ("map", *_OPTIONS)), find_dtype(self.dtype)
+        seed, later_seed = data.agreed(spawn_seeds(self.random_state, 2), data.X.device)
+        config, n_basis = self._configure(method, data, likelihood, seed)
+
+        units = config.units_for(data)
+        standard = units.standard_data(data)
+        sample = standard.stand_in(whole_number("n_basis", n_basis or DEFAULT_N_BASIS), find_device(self.device))
+
+        with isolated(seed):
+            build, pilot = config.in_units(units, data), None
+            model = build.build(sample, n_basis)
+            if model.function.needs_lengthscales:
+                # Among many inputs, basis functions rotate only in those that the pilot finds to matter.
+                family, pilot = (
+                    model.function.family,
+                    data.agreed(fit_pilot(model, standard, seed), sample.X.device),
+                )
+                found = model.function.filled(pilot)
+                build = replace(build, kernel=family.kernel_at(found))
+                config = replace(config, kernel=family.kernel_at(units.users(found, family.parameters)))
+                model = build.build(sample, model.function.n_basis)
+
+            earlier = self._earlier(model, units)
+            if method == "map":
+                search = Search(
+                    partial(build.build, sample),
+                    standard,
+                    self._objective(),
+                    self._max_iter(),
+                    Monitor(),
+                    seed,
+                    pilot,
+                    earlier,
+                )
+                result, attributes_of_run = self._optimize(model, search, units)
+            else:
+                result, attributes_of_run = self._sample(method, model, standard, earlier, units, seed)
+
+        _warn_of_limits(model, result.posterior, standard, units)
+        posterior = in_users_units(_with_floor(result.posterior, standard, sample, seed), units)
+        result = replace(
+            result.with_posterior(posterior), density=None, diagnosis=result.judged(), seed=later_seed
+        )
+        # Neither a finished fit nor the draws so far may be lost to an interrupt.
+        holder = copy.copy(self) if result.interrupted and hasattr(self, "_result") else self
+        holder._publish(
+            result, attributes | attributes_of_run, dtype, config, replace(data) if data.is_small else None
+        )
+        if holder is not self:
+            self.interrupted_fit_ = holder
+            raise KeyboardInterrupt("The earlier fit is kept. The draws so far are in interrupted_fit_.")
+        return self
+
+    def _configure(
+        self, method: str, data: Dataset, likelihood: LikelihoodLike, seed: int
+    ) -> tuple[ModelConfig, int | None]:
+        """Check which settings go together, and fill in the defaults that depend on others."""
+        exact, grow, found = is_exact(self.basis), isinstance(self.n_basis, str), find_likelihood(likelihood)
+        if (
+            grow
+            and one_of("n_basis", self.n_basis, ["auto"])
+            and (method != "map" or exact or self.centers is not None)
+        ):
+            raise ValueError(
+                "n_basis='auto' needs inference='map', and centers that are left to the fit. To sample, pass that "
+                "fit's n_basis_, or compare sizes by LOO."
+            )
+        plain = (
+            method == "map" and found.name == "gaussian" and not (grow or exact or isinstance(self.centers, str))
+        )
+        if len(data) < data.count and not plain:
+            raise ValueError(
+                "distributed=True needs MAP, Gaussian noise, a number for n_basis, and a sparse basis."
+            )
+        if exact and found.name != "gaussian":
+            raise ValueError("basis='exact' needs the Gaussian likelihood.")
+        found.check_known_std(data.known_std)
+        found.check(data.y)
+
+        # The fit keeps these, and must not change when the user's objects do.
+        priors = {key: _detached(value) for key, value in check_keys(self.priors).items()}
+        kernel, collapsed = self.kernel, None
+        if not isinstance(kernel, str):
+            kernel = copy.copy(as_kernel(kernel, data.few(SAMPLE, 0, find_device(self.device)).X))
+        if method == "map":
+            # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
+            priors.setdefault(CENTERS.name, "exchangeable")
+            collapsed = WEIGHTS.name not in priors
+        elif method == "svi" and self.batch_size is not None:
+            collapsed = False
+        config = ModelConfig(
+            kernel, copy.copy(self.basis), likelihood, priors, _detached(self.centers), collapsed, data.names
+        )
+        n_basis = count_distinct(data.X, SIZES[0]) if grow else self.n_basis
+        on_rows = config.with_centers_on_rows(data.X, n_basis, seed)
+        return on_rows, n_basis if on_rows is config else None
+
+    def _objective(self) -> str:
+        return one_of("objective", self.objective, ("auto", *OBJECTIVES))
+
+    def _max_iter(self) -> int:
+        return whole_number("max_iter", MAX_ITER if self.max_iter is None else self.max_iter)
+
+    def _earlier(self, model: MultiscaleModel, units: Units) -> Values | None:
+        """For a warm start: the earlier fit's one draw, or its last, in standard units."""
+        if not (self.warm_start and hasattr(self, "_result")):
+            return None
+        posterior, function = self._result.posterior, model.function
+        renamed = function.feature_names and posterior.feature_names not in (None, function.feature_names)
+        if posterior.n_features != function.n_features or renamed:
+            raise ValueError("warm_start needs the columns of the earlier fit, in the same order.")
+        values = {name: value.to(function.device) for name, value in posterior.draw(-1).items()}
+        return units.standard(values, posterior.parameters)
+
+    def _optimize(self, model: MultiscaleModel, search: Search, units: Units) -> tuple[Result, dict[str, object]]:
+        with progress_bar("MAP", None, self.verbose) as bar:
+            search.monitor = Monitor(bar, self.callback, partial(units.users, declared=model.parameters))
+            candidate, result = (
+                search.run_exact(model)
+                if is_exact(self.basis)
+                else search.run(model, isinstance(self.n_basis, str))
+            )
+        if not (result.converged or search.monitor.stopped):
+            warn_not_converged(STOPPED_EARLY.format(search.max_iter))
+
+        def chosen(candidate: Candidate, n_basis: int) -> dict[str, object]:
+            width_std = candidate.width_std if model.function.widths.is_default else None
+            return {"n_basis": n_basis, "objective": candidate.objective, "width_prior_std": width_std}
+
+        attributes = {f"{name}_": value for name, value in chosen(candidate, result.posterior.n_basis).items()}
+        attributes |= {"loss_curve_": result.losses, "n_iter_": len(result.losses)}
+        attributes["log_objective_"] = result.log_objective + search.data.count * units.log_jacobian
+        attributes["candidates_"] = [
+            chosen(each.candidate, each.model.function.n_basis)
+            | {"held_out_log_density": each.score + units.log_jacobian}
+            for each in search.tried
+        ]
+        return result, attributes
+
+    def _sample(
+        self, method: str, model: MultiscaleModel, data: Dataset, earlier: Values | None, units: Units, seed: int
+    ) -> tuple[Result, dict[str, object]]:
+        objective = "vfe" if is_exact(self.basis) else self._objective().replace("auto", "evidence")
+        model, data = model.variant(objective, 1.0), data.to(model.function.device)
+        options = {name: value for name in _OPTIONS[method] if (value := getattr(self, name)) is not None}
+        if method == "svi":
+            options["callback"] = Monitor(None, self.callback, partial(units.users, declared=model.parameters))
+        if earlier is not None and len(earlier[CENTERS.name]) == model.function.n_basis:
+            options["init"] = match_priors(model.function, continued_starts(model, data, earlier, seed)[0])
+        run = run_nuts if method == "nuts" else run_svi
+        result = run(model, data.X, data.y, data.known_std, random_state=seed, **options)
+        attributes: dict[str, object] = {"objective_": objective, "loss_curve_": result.losses}
+        attributes["width_prior_std_"] = 1.0 if model.function.widths.is_default else None
+        attributes["n_iter_"] = result.n_draws // result.num_chains if method == "nuts" else len(result.losses)
+        return result, attributes
+
+    def _with_model(self, data: Dataset) -> Result:
+        """The fit, with the model on these rows in the user's units."""
+        result, config = self._result, self._config
+        posterior, device = result.posterior, result.posterior.spread.device
+        data, m = data.to(device), posterior.n_basis
+        if missing := find_missing(config.priors):
+            raise ValueError(
+                f"The file could not hold the prior {missing[0].description}. Use load(path, priors=...)."
+            )
+        if config.centers is None and count_distinct(data.X, m) < m:
+            raise ValueError(f"to_arviz needs the training rows, of which at least {m} are distinct.")
+        with isolated(result.seed):
+            model = config.build(data.stand_in(m, device), m).variant(
+                posterior.objective, self.width_prior_std_ or 1.0
+            )
+            if model.function.weight_shape != posterior.weights.shape[1:]:
+                raise ValueError("to_arviz needs the training rows, with every class among them.")
+            bound = bind(model, (data.X, data.y, data.known_std), {})
+            return replace(result, density=LogDensity.of(bound, model.latent_only(posterior.draw(0))))
+
+    def _read_rows(
+        self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None, skip_empty: bool = True
+    ) -> Dataset:
+        posterior = self._posterior()
+        data = read_dataset(
+            self._read(X, check=False), self._encode(y), posterior.feature_names, known_std, skip_empty=skip_empty
+        )
+        posterior.likelihood.check(data.y)
+        posterior.likelihood.check_known_std(known_std)
+        return data
+
+    def _encode(self, y: ArrayLike) -> ArrayLike:
+        return y
+
+
+def _detached(value: T) -> T:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)  # type: ignore[return-value]
+
+
+def _with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) -> Posterior:
+    # Periodic and polynomial kernels are chosen for how they extrapolate.
+    if not posterior.family.decays or posterior.likelihood.has_classes:
+        return posterior
+    X, widths = data.few(SAMPLE // 5, seed, sample.X.device).X, posterior.sigma.median(0).values
+    return replace(posterior, floor=measure_floor(X, widths, posterior.spread, sample.y.var(correction=0), data))
+
+
+def _warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:
+    family = posterior.family
+    if family.rule.is_numerical:
+        # Inner products by quadrature were checked at the start, but the basis has moved since.
+        fitted = family.feature_map(posterior.draw(-1))
+        try:
+            family.rule.check(fitted.kernel, fitted.basis)
+        except ValueError as error:
+            warnings.warn(f"The fitted basis has an inexact prior. {error}", stacklevel=4)
+    if data.known_std is None and NOISE_STD.name in model.other_sites.keys() - model.function.priors.keys():
+        noise = float(posterior.draws[NOISE_STD.name].median())
+        if noise < 2 * NOISE_FLOOR * float(model.size):
+            warnings.warn(
+                f"The data look free of noise: noise_std = {float(units.y.unit) * noise:.3g} is at its floor, "
+                f"{NOISE_FLOOR:g} of the spread of y.",
+                stacklevel=4,
+            )

@@ -1,0 +1,91 @@
+"""The scikit-learn classifier, and class labels of any type as numbers."""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import ClassifierMixin
+from torch import Tensor
+
+from .._runtime.checks import require_finite
+from .bayesian import BayesianEstimator
+
+
+class MultiscaleClassifier(ClassifierMixin, BayesianEstimator):
+    """Sparse GP classification: one function for two classes, or one for each class on a shared basis.
+
+    Under MAP the weights are integrated out by Laplace's approximation; SVI and NUTS sample them whitened.
+
+    Args:
+        n_basis, basis, kernel, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
+        guide, batch_size, max_iter, num_chains, num_samples, num_warmup, warm_start, callback: Likewise.
+        device, dtype, n_jobs, random_state, verbose: Likewise.
+
+    Attributes:
+        classes_: The labels in ascending order, which is that of ``predict_proba``'s columns. The
+            others are those of ``MultiscaleRegressor``, without the noise.
+
+    Example:
+        >>> model = MultiscaleClassifier(n_basis=1, random_state=0).fit(X, np.where(y > 0.5, "peak", "flat"))
+        >>> model.predict([[0.0], [2.5]]).tolist()
+        ['peak', 'flat']
+    """
+
+    classes_: np.ndarray
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Fit to rows ``X`` (n, d) and labels ``y`` (n,) of any one type."""
+        numbers, classes = read_labels(y)
+        likelihood = "bernoulli" if len(classes) == 2 else "categorical"
+        return self._fit(self._read_training_data(X, numbers), likelihood, classes_=classes)
+
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """The posterior probability of each class, (n, classes), at the rows ``X`` (n, d)."""
+        found = self._compute(self._posterior().mean, X)
+        return np.stack([1 - found, found], 1) if found.ndim == 1 else found.T
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """The likeliest class of each row of ``X`` (n, d), as (n,)."""
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+    def _encode(self, y: ArrayLike) -> np.ndarray:
+        return read_labels(y, self.classes_)[0]
+
+
+def read_labels(y: ArrayLike | None, classes: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Each label's place among the ``classes``, or NaN if it is missing; and the classes, by default its own."""
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    labels = y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y)
+    if labels.dtype.kind == "U" and not all(isinstance(each, str) for each in np.asarray(y, object).flat):
+        labels = np.asarray(y, object)  # NumPy has turned a NaN or a number among the words into text.
+    missing = np.asarray(y.isna()) if hasattr(y, "isna") else (labels != labels) | (labels == None)  # noqa: E711
+    present = labels[~missing]
+    if present.dtype.kind == "f" and not np.isfinite(present).all():
+        require_finite(np.where(missing, 0, labels), "y")
+    classes = _classes_in(present) if classes is None else classes
+    if unknown := present[~np.isin(present, classes)].tolist():
+        raise ValueError(f"y has the label {unknown[0]!r}, which is not among {classes.tolist()}.")
+    numbers = np.full(labels.shape, np.nan)
+    numbers[~missing] = np.searchsorted(classes, present)
+    return numbers, classes
+
+
+def _classes_in(labels: np.ndarray) -> np.ndarray:
+    try:
+        classes = np.unique(labels)
+    except TypeError as error:
+        raise ValueError(f"The labels in y must all be of one type ({error}).") from error
+    if any(isinstance(label, float) and not label.is_integer() for label in classes.tolist()):
+        raise ValueError("Unknown label type: y is continuous. For numbers, use MultiscaleRegressor.")
+    if len(classes) == 1:
+        raise ValueError(f"y has only one class, {classes.tolist()[0]!r}; a classifier needs two.")
+    spellings: dict[str, str] = {}
+    for label in (label for label in classes.tolist() if isinstance(label, str) and len(label.strip()) > 1):
+        if (other := spellings.setdefault(label.strip().casefold(), label)) != label:
+            raise ValueError(
+                f"The labels {other!r} and {label!r} differ only in letter case or spaces. Spell them alike if "
+                "they are one class, and more differently if they are two."
+            )
+    return classes

@@ -1,0 +1,198 @@
+"""The scikit-learn regressor."""
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import RegressorMixin
+from torch import Tensor
+
+from .._core.dataset import read_shard
+from .._core.inputs import Device
+from .._core.isolation import RandomState, seeded, spawn_seeds
+from .._core.parameter import Priors
+from .._infer.progress import Callback
+from .._objectives.likelihoods import NOISE_STD, LikelihoodLike, find_likelihood
+from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_values
+from .._predict.posterior import updated
+from .._rkhs.basis import BasisLike
+from .._rkhs.kernel import KernelLike
+from .._runtime.checks import whole_number
+from .bayesian import BayesianEstimator
+
+
+class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
+    """Sparse GP regression in which each basis function has its own center and widths.
+
+    It scales the data itself. All that you give it and read from it is in your own units.
+
+    Args:
+        n_basis: m. By default the number of ``centers`` given, or 50. "auto" adds basis functions until the fit
+            to held-out rows stops improving, up to 200.
+        basis: "axis" for a width in every dimension; "rotated" for full covariances; "tied" for
+            σᵢ = lengthscale², the usual sparse GP; "exact" for the exact GP; or see ``MultiscaleFunction``.
+        kernel: "gaussian", "matern12", "matern32", "matern52", or see ``MultiscaleFunction``.
+        objective: "evidence", "fitc", "vfe", "tight" or "auto". For MAP, "auto" takes "evidence" where the rows
+            are plentiful or held-out ones show it to be better, and else "tight". Otherwise it is "evidence".
+        inference: "map" (L-BFGS), "svi" or "nuts".
+        likelihood: "gaussian", "student_t", "poisson", or a function from f to a Pyro distribution.
+        priors: Distributions, or values to hold fixed; see ``MultiscaleModel``. For MAP the centers are
+            exchangeable by default.
+        centers: Starting centers, (m, d); or "subset", to hold them on random training rows.
+        guide: For SVI: "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
+        batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
+        max_iter: The limit on iterations of SVI (by default 10,000), or of each fit that MAP tries (3,000).
+        num_chains, num_warmup: For NUTS.
+        num_samples: Draws from each chain, or from the guide. By default 1,000.
+        warm_start: Whether ``fit`` goes on from the earlier fit. Raise ``n_basis`` to grow it, or change
+            ``basis`` to free its widths.
+        callback: Called after each iteration of MAP or SVI; see ``run_map``.
+        distributed: Whether each process of ``torch.distributed`` passes its own shard of the rows to ``fit``.
+        device: Where to compute, such as "cpu" or "cuda".
+        dtype: Of the results: "float64" or "float32". The algebra is float64, since G is ill-conditioned.
+        n_jobs: Worker processes for NUTS. By default one for each core.
+        random_state: An integer, a NumPy generator, or None for a fresh seed.
+        verbose: Whether to show progress. By default it is shown once the work has taken two seconds.
+
+    Attributes:
+        centers_, sigma_: (m, d). Posterior medians; ``sigma_`` holds variances, in the squared units of X.
+        covariance_: (m, d, d), for rotated bases. ``sigma_`` is its diagonal.
+        lengthscale_, noise_std_: Posterior medians, of shape (d,) and a number.
+        variance_, weights_, intercept_, sigma_ratio_: Likewise, as for every parameter that the kernel, the basis
+            or the likelihood declares.
+        n_basis_, objective_, width_prior_std_: What was used. The last is the sd of the prior on ``log_width``.
+        candidates_: For MAP: each choice of those three that was tried, with its mean held-out log density.
+        log_objective_: For MAP: the objective on all rows, without the priors.
+        loss_curve_: The loss at each iteration of MAP or SVI, up to a constant.
+        n_iter_: The iterations of MAP or SVI, or the draws of each chain.
+        interrupted_fit_: After NUTS was interrupted in a fitted estimator: another one, with the draws so far.
+
+    Example:
+        >>> model = MultiscaleRegressor(n_basis=1, objective="evidence", random_state=0).fit(X, y)
+        >>> mean, std = model.predict([[0.0], [3.0]], return_std=True)
+        >>> mean.round(1), model.sigma_.round(1)
+        (array([1., 0.]), array([[0.5]]))
+    """
+
+    def __init__(
+        self,
+        n_basis: int | str | None = None,
+        *,
+        basis: BasisLike = "axis",
+        kernel: str | KernelLike = "gaussian",
+        objective: str = "auto",
+        inference: str = "map",
+        likelihood: LikelihoodLike = "gaussian",
+        priors: Priors | None = None,
+        centers: ArrayLike | None = None,
+        guide: str | type = "mean_field",
+        batch_size: int | None = None,
+        max_iter: int | None = None,
+        num_chains: int = 4,
+        num_samples: int | None = None,
+        num_warmup: int | None = None,
+        warm_start: bool = False,
+        callback: Callback | None = None,
+        distributed: bool = False,
+        device: Device = "cpu",
+        dtype: object = "float64",
+        n_jobs: int | None = None,
+        random_state: RandomState = None,
+        verbose: bool | None = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def fit(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
+        """Fit to rows ``X`` (n, d) and targets ``y`` (n,). A fit that fails leaves the earlier one in place.
+
+        ``known_std`` (n,) is each row's known noise. Its variance adds to that of the fitted ``noise_std``.
+        """
+        if find_likelihood(self.likelihood).has_classes:
+            raise ValueError("For classes, use MultiscaleClassifier.")
+        read = partial(self._read_training_data, X, y, known_std)
+        return self._fit(read_shard(read) if self.distributed else read(), self.likelihood)
+
+    def update(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
+        """Take in more rows ``X``, ``y`` and ``known_std``, as for ``fit``, without the earlier ones.
+
+        Only the weights and the intercept change. It needs a MAP fit with Gaussian noise.
+        """
+        posterior = self._posterior()
+        if posterior.precision_tril is None or posterior.likelihood.name != "gaussian":
+            raise ValueError("update needs a MAP fit with Gaussian noise, whose weights were integrated out.")
+        result = self._result.with_posterior(updated(posterior, self._read_rows(X, y, known_std)))
+        return self._publish(result, self._attributes, self._dtype, self._config)
+
+    def predict(
+        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True
+    ) -> Any:
+        """The posterior mean (n,) at the rows ``X`` (n, d).
+
+        ``return_std`` adds the standard deviation (n,), or ``return_cov`` the covariance (n, n). Those are
+        of new observations, or of the function alone with ``include_noise=False``.
+        """
+        posterior = self._posterior()
+        if return_std and return_cov:
+            raise ValueError("Ask for return_std or return_cov, not both.")
+        if return_std:
+            return tuple(self._compute(partial(posterior.mean_and_std, include_noise=include_noise), X))
+        mean = self._compute(posterior.mean, X)
+        if not return_cov:
+            return mean
+        if posterior.likelihood.link != "identity":
+            raise ValueError("return_cov needs Gaussian or Student-t noise. Use sample_y instead.")
+        matrix = joint_covariance(posterior, self._read(X).to(posterior.spread))
+        matrix.diagonal().add_(include_noise * posterior.noise_scale * posterior.noise_variances().mean())
+        return mean, self._array(matrix)
+
+    def predict_gradient(self, X: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
+        """The gradient (n, d) of the mean at the rows ``X``, and with ``return_std`` that of the deviation.
+
+        ``include_noise`` is as for ``predict``.
+        """
+        posterior = self._posterior()
+
+        @torch.enable_grad()
+        def gradients(rows: Tensor) -> Tensor:
+            rows = rows.clone().requires_grad_()
+            outputs = posterior.mean_and_std(rows, include_noise) if return_std else posterior.mean(rows)[None]
+            return torch.stack(
+                [torch.autograd.grad(each.sum(), rows, retain_graph=True)[0].mT for each in outputs]
+            )
+
+        found = self._compute(gradients, X).swapaxes(1, 2)
+        return tuple(found) if return_std else found[0]
+
+    def log_predictive_density(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> np.ndarray:
+        """log p(y | x) in the units of y, (n,), for ``X``, ``y`` and ``known_std`` as in ``fit``."""
+        # Skipping an empty row would shift the answers.
+        data = self._read_rows(X, y, known_std, skip_empty=False)
+        with torch.no_grad():
+            return self._array(self._posterior().log_density(data))
+
+    def sample_y(
+        self, X: ArrayLike, n_samples: int = 1, random_state: RandomState = 0, *, include_noise: bool = True
+    ) -> np.ndarray:
+        """Joint draws (n, ``n_samples``) at the rows ``X`` (n, d), seeded by ``random_state``.
+
+        They are of new observations, or of their means with ``include_noise=False``.
+        """
+        posterior = self._posterior()
+        rows = self._read(X).to(posterior.spread)
+        with seeded(spawn_seeds(random_state, 1)[0]), torch.no_grad():
+            f, chosen = sample_values(posterior, rows, whole_number("n_samples", n_samples))
+            values = chosen.scalars(chosen.draws)
+            values[NOISE_STD.name] = values[NOISE_STD.name] * posterior.noise_scale**0.5
+            given = posterior.likelihood.distribution(f, values)
+            return self._array((given.sample() if include_noise else given.mean).mT)
+
+    def sample_functions(self, n_samples: int = 1, random_state: RandomState = 0) -> list[SampledFunction]:
+        """A list of ``n_samples`` draws of intercept + f, seeded by ``random_state``.
+
+        Each takes rows (n, d) to (n,). Given a tensor, it can be differentiated.
+        """
+        posterior = self._posterior()
+        with seeded(spawn_seeds(random_state, 1)[0]), torch.no_grad():
+            return sample_functions(posterior, whole_number("n_samples", n_samples))

@@ -1,0 +1,140 @@
+"""What a saved model holds. See docs/deployment.md; any change here needs a new format version."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from .. import __version__
+from .._core.inputs import Device, as_float, find_device, find_dtype
+from .._families.foreign import with_function
+from .._infer.result import Result
+from .._objectives.likelihoods import find_likelihood
+from .._predict.posterior import Posterior
+from .._rkhs.family import Family
+from .._runtime.checks import Names, column_names
+from .._runtime.files import FilePath, read_tree, write_tree
+from .codec import decode, encode, find_missing
+from .config import ModelConfig
+
+ESTIMATORS: dict[str, type] = {}
+"""Each kind of estimator enters itself."""
+
+_POSTERIOR = {
+    name: name
+    for name in (
+        "family",
+        "draws",
+        "feature_names",
+        "objective",
+        "precision_tril",
+        "function_scale",
+        "noise_scale",
+    )
+} | {"remoteness": "floor"}
+"""The name in the file of each field of a ``Posterior``."""
+_RESULT = ("diagnosis", "method", "num_chains", "stats", "seed")
+
+
+def save(
+    path: FilePath,
+    estimator: str,
+    settings: dict[str, Any],
+    result: Result,
+    attributes: Mapping[str, object],
+    dtype: str,
+    config: ModelConfig | None,
+) -> None:
+    posterior = result.posterior
+    settings = settings | {
+        "device": str(settings["device"]),
+        "dtype": find_dtype(settings["dtype"]),
+        "callback": None,
+    }
+    if not isinstance(encode(settings["random_state"]), int):
+        settings["random_state"] = None
+    fit = {name: getattr(result, name) for name in _RESULT}
+    content = {
+        "estimator": estimator,
+        "version": __version__,
+        "settings": _without_tables(settings, posterior.feature_names),
+        "posterior": {stored: getattr(posterior, name) for stored, name in _POSTERIOR.items()},
+        "likelihood": posterior.likelihood.name,
+        "fit": fit | {"spread": posterior.spread, "attributes": attributes, "dtype": dtype},
+        "recipe": config and _without_tables(vars(config), posterior.feature_names),
+    }
+    write_tree(path, "model", encode(content))
+
+
+def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
+    """Read an estimator that ``save`` wrote. No code from the file is run.
+
+    Args:
+        path: The file. A kernel or basis of your own that it names must have been registered.
+        device: Where to put the model, wherever it was fitted.
+        settings: A file holds no functions, so a ``likelihood`` or ``kernel`` that was one must be passed again,
+            as may ``priors`` that were not Pyro's own distributions.
+
+    Returns:
+        A fitted estimator of the class that was saved.
+
+    Example:
+        >>> MultiscaleRegressor(1, objective="vfe", random_state=0).fit(X, y).save("model.safetensors")
+        >>> load("model.safetensors").predict([[0.0]]).round(1)
+        array([1.])
+    """
+    place, tree = find_device(device), read_tree(path, "model")
+    try:
+        content = decode(tree, place)
+        kind, stored, fit, config = (
+            ESTIMATORS[content["estimator"]],
+            content["settings"],
+            content["fit"],
+            content["recipe"],
+        )
+        posterior = {name: content["posterior"][key] for key, name in _POSTERIOR.items()}
+    except (KeyError, IndexError, TypeError) as error:
+        raise ValueError(
+            f"{os.fspath(path)!r} is damaged: its header does not describe a model ({error!r})."
+        ) from error
+    _check_settings(settings, stored, posterior["family"])
+    if "kernel" in settings:
+        family = posterior["family"]
+        posterior["family"] = replace(family, kernel=with_function(family.kernel, settings["kernel"]))
+        config["kernel"] = with_function(config["kernel"], settings["kernel"])
+    if config is not None:
+        given = {name: value for name, value in settings.items() if name in config and name != "kernel"}
+        config = ModelConfig(**config | given | {"priors": config["priors"] | settings.get("priors", {})})
+    posterior |= {
+        "spread": fit["spread"],
+        "likelihood": find_likelihood(settings.get("likelihood", content["likelihood"])),
+    }
+    converged = None if fit["method"] == "nuts" else fit["diagnosis"].ok
+    result = Result.of(Posterior(**posterior), converged=converged, **{name: fit[name] for name in _RESULT})
+    return kind(**stored | settings | {"device": device})._publish(result, fit["attributes"], fit["dtype"], config)
+
+
+def _check_settings(settings: Mapping[str, object], stored: Mapping[str, object], family: Family) -> None:
+    if extra := [name for name in settings if not find_missing(stored.get(name))]:
+        raise TypeError(f"load takes only settings that the file could not hold, and {extra[0]!r} is not one.")
+    for name, value in {"likelihood": stored.get("likelihood"), "kernel": family.kernel}.items():
+        if (missing := find_missing(value)) and name not in settings:
+            raise ValueError(
+                f"This model's {name} is code of your own, {missing[0].description}, which a file does not hold. "
+                f"Pass it again: load(path, {name}=...)."
+            )
+
+
+def _without_tables(values: Mapping[str, ArrayLike], names: Names) -> dict[str, object]:
+    """DataFrames of centers or widths become arrays, with their columns in the training order."""
+
+    def plain(value: ArrayLike) -> object:
+        if isinstance(value, dict):
+            return _without_tables(value, names)
+        return (
+            as_float(value, "A table", names if column_names(value) else None) if hasattr(value, "iloc") else value
+        )
+
+    return {key: plain(value) for key, value in values.items()}

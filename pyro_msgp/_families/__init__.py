@@ -1,0 +1,28 @@
+"""The built-in kernels and bases with their Gram rules, a file for each family, and the way to add one."""
+
+from .catalog import gram
+from .extending import check_pair, register_pair
+from .gaussian import GaussianBasis, GaussianKernel
+from .grid import RationalQuadraticKernel
+from .matern import MaternKernel, SplineBasis
+from .periodic import PeriodicKernel, WrappedBasis
+from .polynomial import PolynomialBasis, PolynomialKernel
+from .rotated import RotatedBasis
+from .spectral import SpectralKernel
+
+__all__ = [
+    "GaussianBasis",
+    "GaussianKernel",
+    "MaternKernel",
+    "PeriodicKernel",
+    "PolynomialBasis",
+    "PolynomialKernel",
+    "RationalQuadraticKernel",
+    "RotatedBasis",
+    "SpectralKernel",
+    "SplineBasis",
+    "WrappedBasis",
+    "check_pair",
+    "gram",
+    "register_pair",
+]

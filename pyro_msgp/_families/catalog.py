@@ -1,0 +1,91 @@
+"""From the names and objects that users give to kernels, bases and families."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+from .._rkhs.basis import Basis, BasisLike
+from .._rkhs.family import Family
+from .._rkhs.gram import as_gram, find_rule, inner_products
+from .._rkhs.kernel import Kernel, KernelLike
+from .._runtime.checks import one_of
+from .foreign import from_foreign
+from .gaussian import GaussianBasis, GaussianKernel
+from .grid import RationalQuadraticKernel
+from .matern import MaternKernel, SplineBasis
+from .periodic import WrappedBasis
+from .polynomial import PolynomialBasis
+from .rotated import RotatedBasis
+from .sections import SectionBasis
+
+KERNELS: dict[str, Callable[[Tensor], Kernel]] = {
+    "gaussian": GaussianKernel,
+    "matern12": partial(MaternKernel, nu=0.5),
+    "matern32": partial(MaternKernel, nu=1.5),
+    "matern52": partial(MaternKernel, nu=2.5),
+    "rational_quadratic": RationalQuadraticKernel,
+}
+
+BASES: dict[str, type[Basis]] = {
+    "axis": GaussianBasis,
+    "rotated": RotatedBasis,
+    "tied": GaussianBasis,
+    "kernel": SectionBasis,
+    "spline": SplineBasis,
+    "wrapped": WrappedBasis,
+    "polynomial": PolynomialBasis,
+}
+
+
+def gram(kernel: KernelLike, basis: Basis) -> Tensor:
+    """The inner products G[i,j] = ⟨uᵢ, uⱼ⟩ in the kernel's RKHS: the precision matrix of the weights.
+
+    For Gaussians of unit area, G = U_Ψ / c with U_Ψ[i,j] = g(vᵢ, vⱼ, σᵢ + σⱼ − σ).
+
+    Args:
+        kernel: One of ours, a ``pyro.contrib.gp`` kernel, or a covariance function.
+        basis: m functions. One outside the RKHS, such as one that is too narrow, raises a ``ValueError``.
+
+    Returns:
+        (..., m, m), with the batch shapes of the two broadcast.
+
+    Example:
+        >>> gram(GaussianKernel(1.0), GaussianBasis([[0.0], [1.0]], sigma=1.0, scale="height")).numpy().round(2)
+        array([[1.  , 0.61],
+               [0.61, 1.  ]])
+    """
+    return as_gram(inner_products(kernel_for(kernel, basis), basis, validate=True))
+
+
+def kernel_for(kernel: KernelLike, basis: Basis) -> Kernel:
+    if not isinstance(basis, Basis):
+        raise TypeError(f"Expected a kernel and then a basis; the second is a {type(basis).__name__}.")
+    return as_kernel(kernel, basis.centers)
+
+
+def as_kernel(kernel: KernelLike, X: Tensor) -> Kernel:
+    """``X`` holds points at which the kernel will be used."""
+    if isinstance(kernel, Kernel):
+        return kernel
+    if isinstance(kernel, type) or not callable(kernel):
+        raise TypeError(
+            f"kernel must be a kernel, such as GaussianKernel(1.0), or a covariance function; got {kernel!r}."
+        )
+    return from_foreign(kernel, X)
+
+
+def find_family(kernel: str | KernelLike, basis: BasisLike, X: Tensor, spread: Tensor) -> Family:
+    """For the rows ``X``, whose columns have this ``spread``, on their device."""
+    found = KERNELS[one_of("kernel", kernel, KERNELS)](spread) if isinstance(kernel, str) else as_kernel(kernel, X)
+    found._check_features(len(spread))
+    found._check_values()
+    if found._batch_shape():
+        raise ValueError(f"The kernel must have no batch shape; got {tuple(found._batch_shape())}.")
+    found = found._replace(
+        **{name: value.detach().to(spread, copy=True) for name, value in found.get_params().items()}
+    )
+    kind = basis if isinstance(basis, type) else type(basis)
+    rule = find_rule(type(found), kind if issubclass(kind, Basis) else BASES[one_of("basis", basis, BASES)])
+    rule.check_features(len(spread))
+    return Family(found, rule.for_inputs(found.lengthscale / spread))

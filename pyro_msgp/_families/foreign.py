@@ -1,0 +1,104 @@
+"""Kernels that come as a covariance function, or from ``pyro.contrib.gp``."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.parameter import one_by_one
+from .._rkhs.basis import Basis
+from .._rkhs.gram import add_rule
+from .._rkhs.kernel import Kernel
+from .gaussian import GaussianKernel
+from .grid import GridRule, RationalQuadraticKernel
+from .matern import MaternKernel
+from .periodic import PeriodicKernel
+
+
+class FunctionKernel(Kernel):
+    """The user's function of two sets of rows, stretched about the data's middle and scaled.
+
+    Its ``lengthscale`` starts where the correlation falls to e^−½, and there the function is as it was given.
+    """
+
+    _decays = False
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor], X: Tensor) -> None:
+        self.function, self._middle = function, X.detach().double().flatten(0, -2).mean(0)
+        steps = torch.logspace(-12, 12, 721, dtype=torch.float64, device=X.device)
+        lengths, middle = [], self._middle[None]
+        for axis in torch.diag(torch.ones_like(self._middle)):
+            others = middle + steps[:, None] * axis
+            covariances = function(middle, others)
+            if not isinstance(covariances, Tensor) or covariances.shape != (1, len(steps)):
+                raise ValueError("A covariance function must take tensors (n, d) and (n′, d) to a tensor (n, n′).")
+            correlation = (
+                covariances[0] / (function(middle, middle)[0] * function(others, others).diagonal()).sqrt()
+            )
+            fallen = (correlation < math.exp(-0.5)).nonzero()
+            lengths.append(steps[fallen[0, 0]] if len(fallen) else steps.new_ones(()))
+        self._given = torch.stack(lengths), function(middle, middle).detach()[0, 0].double().clamp(min=1e-300)
+        super().__init__(*self._given)
+
+    def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
+        return one_by_one(FunctionKernel._between, self, x, other)
+
+    def _between(self, x: Tensor, other: Tensor) -> Tensor:
+        middle, stretch = self._middle.to(x), self._given[0].to(x) / self.lengthscale
+        return (
+            self.variance
+            / self._given[1].to(x)
+            * self.function(*(middle + (each - middle) * stretch for each in (x, other)))
+        )
+
+    def _diagonal(self, x: Tensor) -> Tensor:
+        return torch.cat([self._covariance(part, part).diagonal(dim1=-2, dim2=-1) for part in x.split(256)], -1)
+
+
+def from_foreign(kernel: Callable[[Tensor, Tensor], Tensor], X: Tensor) -> Kernel:
+    """Ours where there is one of the same formula, and else the function itself."""
+    if not isinstance(kernel, torch.nn.Module) or not type(kernel).__module__.startswith("pyro.contrib.gp"):
+        return FunctionKernel(plain_function(kernel, X.device), X)
+    pyro_kernel: Any = plain_function(kernel, X.device)
+    name, d = type(kernel).__name__, X.shape[-1]
+    if list(pyro_kernel.active_dims) == list(range(d)) and hasattr(pyro_kernel, "lengthscale"):
+        lengthscale, variance = pyro_kernel.lengthscale, pyro_kernel.variance
+        if name == "RBF":
+            return GaussianKernel(lengthscale, variance)
+        if name == "RationalQuadratic":
+            return RationalQuadraticKernel(lengthscale, variance, pyro_kernel.scale_mixture)
+        if name == "Periodic":
+            return PeriodicKernel(lengthscale * pyro_kernel.period / (2 * math.pi), variance, pyro_kernel.period)
+        # Pyro's Matérn kernels are radial, so they are ours only in one dimension.
+        if d == 1 and (nu := {"Exponential": 0.5, "Matern32": 1.5, "Matern52": 2.5}.get(name)):
+            return MaternKernel(lengthscale, variance, nu)
+    return FunctionKernel(pyro_kernel, X)
+
+
+def plain_function(
+    kernel: Callable[[Tensor, Tensor], Tensor], device: torch.device
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """A copy of a module with constants for parameters: a Pyro module would put them in the global store."""
+    if not isinstance(kernel, torch.nn.Module):
+        return kernel
+    kernel = copy.deepcopy(kernel)
+    for module in kernel.modules():
+        for name in [*getattr(module, "_pyro_params", ()), *module._parameters]:
+            if hasattr(module, name) and not name.endswith("_unconstrained"):
+                value = getattr(module, name).detach().to(device, torch.float64)
+                delattr(module, name)
+                vars(module)[name] = value
+    return kernel
+
+
+def with_function(kernel: Kernel, function: Callable[[Tensor, Tensor], Tensor]) -> Kernel:
+    """A loaded kernel, with the function that its file could not hold."""
+    if not isinstance(kernel, FunctionKernel):
+        return kernel
+    return kernel._replace(function=plain_function(function, kernel.lengthscale.device))
+
+
+add_rule(FunctionKernel, GridRule(Basis))

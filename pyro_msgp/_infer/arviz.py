@@ -1,0 +1,228 @@
+"""Whatever holds a fit, as ArviZ data and as a diagnosis."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from pyro.distributions.util import scale_and_mask
+from pyro.infer import MCMC
+from pyro.infer.autoguide import AutoDelta, AutoGuide
+from pyro.infer.autoguide.initialization import InitMessenger
+
+from .._core.isolation import RandomState, isolated, spawn_seeds
+from .._core.parameter import Values
+from .._predict.joint import choose_draws
+from .._runtime.arviz_data import InferenceData
+from .._runtime.checks import whole_number
+from .._runtime.diagnosis import Diagnosis, judge
+from .bound import bind
+from .density import BoundModel, LogDensity, Model
+from .draws import over_draws, replay
+from .result import Result, by_chain
+from .svi import draw_from_guide
+
+MAX_POINTWISE = 10**8
+"""The limit on draws × observations, for the groups that hold a number for each."""
+
+_MAP_DRAWS = 1000
+_PRIOR_DRAWS = 1000
+
+
+@runtime_checkable
+class HoldsResult(Protocol):
+    """A fitted estimator."""
+
+    def __msgp_result__(self, with_model: bool) -> Result:
+        """Its fit. That has a model to run only on request, and if the estimator has kept its rows."""
+
+
+def to_arviz(
+    fit: object,
+    *args: object,
+    model: Model | None = None,
+    num_samples: int = 1000,
+    random_state: RandomState = 0,
+    **kwargs: object,
+) -> InferenceData:
+    """A fit as ArviZ data, in the user's units.
+
+    The groups are ``posterior``, ``sample_stats`` (for NUTS), ``log_likelihood``, ``posterior_predictive``,
+    ``prior``, ``prior_predictive``, ``observed_data``, and ``predictions``, which holds each function's values
+    at up to 100 training rows. A MAP fit is one draw or, if its weights were integrated out, 1,000 exact draws
+    of those with all else held at the fit.
+
+    Args:
+        fit: The result of ``run_map``, ``run_svi`` or ``run_nuts``; a fitted estimator; a Pyro ``MCMC`` that
+            has run; or a guide that has been fitted.
+        args, kwargs: The model's arguments. Only a guide needs them, and a loaded estimator.
+        model: The model, for a guide that is not an autoguide.
+        num_samples: The number of draws to take from a guide.
+        random_state: Seeds the draws that are made for an ``MCMC`` or a guide. A result has its own seed.
+
+    Returns:
+        An ``InferenceData``, or from ArviZ 1.0 a ``DataTree``. Its arrays have the shape (chain, draw, ...).
+
+    Example:
+        >>> to_arviz(run_map(MultiscaleModel(X, 1), X, y))["posterior"]["sigma"].dims
+        ('chain', 'draw', 'basis', 'feature')
+    """
+    if hasattr(fit, "to_arviz"):
+        return fit.to_arviz(*args, **kwargs)
+    if isinstance(fit, MCMC):
+        result = _from_mcmc(fit, args, kwargs, random_state)
+    elif callable(fit):
+        result = _from_guide(
+            BoundModel(fit, args, kwargs), model, whole_number("num_samples", num_samples), random_state
+        )
+    elif isinstance(fit, Result) and not (args or kwargs):
+        result = fit
+    else:
+        raise TypeError(
+            "to_arviz takes the result of run_map, run_svi or run_nuts alone, an MCMC, or a guide with the "
+            f"model's arguments; got {type(fit).__name__}."
+        )
+
+    density = result.density
+    if density is None:
+        return result.as_data(result.groups(result.draws))
+    with isolated(result.seed, result.store):
+        collapsed = "" in result.posteriors and result.posterior.precision_tril is not None
+        draws = choose_draws(result.posterior, _MAP_DRAWS).draws if collapsed else result.draws
+        groups = result.groups(draws)
+        count = len(next(iter(draws.values())))
+        pointwise = (
+            max(count, _PRIOR_DRAWS) * sum(value.numel() for value in result.observed.values()) <= MAX_POINTWISE
+        )
+        if pointwise:
+            scored = over_draws(density, partial(_score, result, density), draws, count)
+            for group in ("log_likelihood", "posterior_predictive"):
+                groups[group] = by_chain({n: scored[f"{group}/{n}"] for n in result.observed}, result.num_chains)
+        else:
+            warnings.warn(
+                f"log_likelihood and the predictive groups are left out: draws × observations exceeds "
+                f"{MAX_POINTWISE:,}.",
+                stacklevel=2,
+            )
+        if prior := prior_draws(result, predictive=pointwise):
+            groups["prior_predictive"] = by_chain({n: prior.pop(n) for n in result.observed if n in prior}, 1)
+            groups["prior"] = by_chain(result.shown(prior), 1)
+    return result.as_data(groups)
+
+
+def diagnose(fit: object) -> Diagnosis:
+    """R-hat, effective sample sizes and divergences, in plain words, with what to try next.
+
+    Predictions and widths are judged apart, because predictions often converge where the widths do not.
+
+    Args:
+        fit: ArviZ data; a ``Result``; a fitted estimator; or an ``MCMC``.
+
+    Returns:
+        A ``Diagnosis``. Print it to read it.
+
+    Example:
+        >>> diagnose(run_map(MultiscaleModel(X, 1), X, y)).ok
+        True
+    """
+    result = find_result(fit)
+    return judge(fit) if result is None else result.judged()
+
+
+def find_result(fit: object, with_model: bool = False) -> Result | None:
+    """The result that ``fit`` is or holds, or None for ArviZ data."""
+    if isinstance(fit, Result):
+        return fit
+    if isinstance(fit, HoldsResult):
+        return fit.__msgp_result__(with_model)
+    if isinstance(fit, MCMC):
+        return _from_mcmc(fit, (), {}, random_state=0)
+    if hasattr(fit, "posterior"):
+        return None
+    raise TypeError(
+        "Expected ArviZ data, a fitted estimator, an MCMC, or the result of run_map, run_svi or run_nuts; "
+        f"got {type(fit).__name__}."
+    )
+
+
+def prior_draws(result: Result, predictive: bool) -> Values:
+    """Draws from the prior, of the sites that the result has; none if the prior cannot be sampled."""
+    density = result.density
+    if density is None:
+        return {}
+    names = [*result.draws, *(result.observed if predictive else ())]
+
+    def draw(values: Values) -> Values:
+        sites = replay(density, values, observe=False)
+        return {name: sites[name]["value"] for name in names if name in sites}
+
+    # Our own priors are fixed, so they can be drawn in bulk.
+    bulk = {name: prior.sample(torch.Size([_PRIOR_DRAWS])) for name, prior in density.fixed_priors.items()}
+    try:
+        return over_draws(density, draw, bulk, _PRIOR_DRAWS, skip_failures=True)
+    except NotImplementedError:
+        return {}
+
+
+def _score(result: Result, density: LogDensity, draw: Values) -> Values:
+    """Each observation's log likelihood given the weights, and a replicate of it."""
+    sites = replay(density, {name: value for name, value in draw.items() if name in result.samples})
+    scored = {}
+    for name in result.observed:
+        fn, value = sites[name]["fn"], sites[name]["value"]
+        scored[f"log_likelihood/{name}"] = scale_and_mask(
+            fn.log_prob(value), mask=density.sites.get(name, {}).get("mask")
+        )
+        scored[f"posterior_predictive/{name}"] = fn.expand(scored[f"log_likelihood/{name}"].shape).sample()
+    return scored
+
+
+def _from_mcmc(
+    mcmc: MCMC, args: tuple[object, ...], kwargs: Mapping[str, object], random_state: RandomState
+) -> Result:
+    model = getattr(mcmc.kernel, "model", None)
+    if model is None or mcmc._samples is None:
+        raise ValueError("The MCMC must have been run, with a kernel that was given a model.")
+    bound = bind(model, args, kwargs) if args or kwargs else bind(model, mcmc._args, mcmc._kwargs)
+    seed, later_seed = spawn_seeds(random_state, 2)
+    with isolated(seed):
+        density, latent = LogDensity.of(bound, jacobian=True), mcmc.get_samples()
+        if missing := [name for name in density.blocks if name not in latent]:
+            raise ValueError(f"The MCMC did not save {missing}; run it without save_params.")
+        shape = (mcmc.num_chains, mcmc.num_samples)
+        diverging = np.zeros(shape, dtype=bool)
+        for chain, diagnostics in enumerate(mcmc._diagnostics):
+            diverging[chain, diagnostics.get("divergences", [])] = True
+
+        def score(values: Values) -> Values:
+            return {"lp": density(density.pack(values))}
+
+        lp = over_draws(density, score, latent, diverging.size)["lp"].reshape(shape).cpu().numpy()
+        return Result.collect(
+            "nuts", density, latent, later_seed, shape=shape, stats={"diverging": diverging, "lp": lp}
+        )
+
+
+def _from_guide(guide: BoundModel, model: Model | None, num_samples: int, random_state: RandomState) -> Result:
+    if model is None:
+        model = _model_of(guide.model)
+    if getattr(guide.model, "prototype_trace", True) is None:
+        raise ValueError("The guide has not been fitted.")
+    seed, later_seed = spawn_seeds(random_state, 2)
+    method, count = ("map", 1) if isinstance(guide.model, AutoDelta) else ("svi", num_samples)
+    with isolated(seed):
+        density = LogDensity.of(bind(model, guide.args, guide.kwargs))
+        return Result.collect(
+            method, density, draw_from_guide(density, guide, count), later_seed, shape=(1, count)
+        )
+
+
+def _model_of(guide: Model) -> Model:
+    if not isinstance(guide, AutoGuide):
+        raise ValueError("Only an autoguide knows its model. Pass it too: to_arviz(guide, *args, model=model).")
+    model = guide.model
+    # Autoguides wrap their model in a handler that would give collapsed weights a starting value, not a draw.
+    wrapped: Sequence[Model] = getattr(model, "args", ())
+    return wrapped[1] if len(wrapped) == 2 and isinstance(wrapped[0], InitMessenger) else model

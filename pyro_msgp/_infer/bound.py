@@ -1,0 +1,103 @@
+"""What a ``MultiscaleModel`` can tell the drivers beyond any other model: above all, where to start."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch import Tensor
+
+from .._core.dataset import Dataset
+from .._core.isolation import seeded
+from .._core.parameter import Values
+from .._model.function_prior import FunctionPrior
+from .._model.model import MultiscaleModel
+from .._predict.posterior import Posterior
+from .density import BoundModel, LogDensity, Model
+from .starts import fit_pilot, fresh_starts
+
+
+def bind(model: Model, args: tuple[object, ...], kwargs: Mapping[str, object]) -> BoundModel:
+    if isinstance(model, MultiscaleModel):
+        return BoundMultiscale(model, args, kwargs)
+    return BoundModel(model, args, kwargs)
+
+
+def log_density(model: Model, *args: object, jacobian: bool = False, **kwargs: object) -> LogDensity:
+    """A Pyro model's log joint density over one unconstrained vector, for a method of your own.
+
+    Args:
+        model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
+        jacobian: Whether to include the log Jacobian of the map from the vector to the sites, as a sampler must.
+
+    Returns:
+        A ``LogDensity``. Its ``start`` is at or near the medians of the priors.
+
+    Example:
+        >>> density = log_density(MultiscaleModel(X, 2), X, y)
+        >>> value, gradient = density.value_and_gradient(density.start)
+        >>> gradient.shape, density.values(density.start)["centers"].shape
+        (torch.Size([7]), torch.Size([2, 1]))
+    """
+    with seeded(0):
+        return LogDensity.of(bind(model, args, kwargs).prepared(for_sampling=jacobian), jacobian=jacobian)
+
+
+@dataclass(frozen=True)
+class BoundMultiscale(BoundModel):
+    """Its arguments are X, y and the known noise; or one ``Dataset``, which keeps work between evaluations."""
+
+    model: MultiscaleModel
+
+    @cached_property
+    def data(self) -> Dataset:
+        given = self.args[0] if self.args else None
+        data = given if isinstance(given, Dataset) else self.model.read(*self.args, **self.kwargs)  # type: ignore[arg-type]
+        if data is None:
+            raise ValueError("A MultiscaleModel needs targets to infer from: pass X and y.")
+        return data
+
+    def prepared(self, for_sampling: bool) -> BoundModel:
+        data = self.data
+        if data.X.requires_grad or data.y.requires_grad:
+            data = replace(data, X=data.X.detach(), y=data.y.detach())
+        # A chain must not depend on the work that another has left. A subclass expects the usual arguments.
+        plain = for_sampling or type(self.model) is not MultiscaleModel
+        return BoundMultiscale(self.model, (data.X, data.y, data.known_std) if plain else (data,))
+
+    def prototype(self) -> BoundModel:
+        return (
+            self._on_few_rows
+            if self.model.collapsed and isinstance(self.args[0] if self.args else None, Dataset)
+            else self
+        )
+
+    def row_counts(self) -> list[int]:
+        return super().row_counts() or [len(self.data)]
+
+    def shared(self, z: Tensor) -> Tensor:
+        return self.args[0].shared(z) if self.args and isinstance(self.args[0], Dataset) else z
+
+    def starts(self, seed: int) -> list[Values]:
+        return fresh_starts(self.model, self.data, fit_pilot(self.model, self.data, seed), seed)
+
+    def tolerance(self, n_latent: int, for_sampling: bool) -> float:
+        """A parameter gains about half a nat by fitting noise alone, so slow gains across many are overfitting.
+
+        With very many rows the limit is patience: a thousandth of a nat a row changes the error by a thousandth.
+        """
+        n_rows = self.data.count
+        return 2e-4 * n_rows if for_sampling else max(0.01 * n_latent, 1e-3 * n_rows if n_rows > 20_000 else 0)
+
+    def posterior(self, function: FunctionPrior, draws: Values) -> Posterior:
+        return self.model.posterior(draws) if function is self.model.function else function.posterior(draws)
+
+    def posterior_at(self, latent: Values) -> tuple[Posterior, float]:
+        return self.model.posterior_at(self.data, latent)
+
+    def check_minibatches(self) -> None:
+        if self.model.collapsed:
+            raise ValueError("Minibatches need explicit weights: use MultiscaleModel(..., collapsed=False).")
+
+    @cached_property
+    def _on_few_rows(self) -> BoundModel:
+        return BoundModel(self.model, (self.data.few(256, 0, self.model.function.device),))

@@ -1,0 +1,46 @@
+"""The curvature at the mode, which scales the sampler and the guides."""
+
+import math
+
+import pyro
+import torch
+from torch import Tensor
+
+from .._model.prior import MultiscalePrior
+from .density import LogDensity
+
+MAX_DENSE = 500
+"""With more latent numbers than this, the metric is diagonal."""
+
+
+def laplace_covariance(density: LogDensity, point: Tensor) -> Tensor:
+    """The inverse curvature at ``point``, bounded in flat directions; a vector beyond ``MAX_DENSE`` numbers.
+
+    It takes differences of gradients, since the fast path has no second derivatives.
+    """
+    step = max(torch.finfo(block.dtype).eps for block in density.blocks.values()) ** 0.35
+    step = max([step, *(100 * prior.support.resolution for prior in density.fixed_priors.values())])
+
+    def curvature_along(direction: Tensor) -> Tensor:
+        with pyro.validation_enabled(False):
+            ahead, behind = (density.value_and_gradient(point + sign * step * direction) for sign in (1, -1))
+        return direction if math.isnan(ahead[0] + behind[0]) else (behind[1] - ahead[1]) / (2 * step)
+
+    if len(point) > MAX_DENSE:
+        signs = torch.randint(2, (50, len(point)), device=point.device).to(point) * 2 - 1
+        curvature = torch.stack([sign * curvature_along(sign) for sign in signs]).mean(0).abs()
+        return 1 / curvature.maximum(_widest(density, curvature) ** -2)
+    hessian = torch.stack([curvature_along(axis) for axis in torch.diag(torch.ones_like(point))])
+    widest = _widest(density, hessian.diagonal())
+    units = widest[:, None] * widest
+    values, vectors = torch.linalg.eigh(units * (hessian + hessian.mT) / 2)
+    return units * (vectors / values.abs().clamp(1, 1e12) @ vectors.mT)
+
+
+def _widest(density: LogDensity, curvature: Tensor) -> Tensor:
+    """The largest standard deviation to believe: 1 for our standardized sites, and more for a user's wide one."""
+    widest = torch.where(curvature > 1e-16, curvature.rsqrt(), 1.0).clamp(min=1)
+    for name in density.labels.keys() & density.blocks.keys():
+        if not isinstance(density.sites[name]["fn"], MultiscalePrior):
+            widest[density.blocks[name].part] = 1
+    return widest

@@ -1,0 +1,169 @@
+"""From values of the latent sites to complete draws."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import config_enumerate, infer_discrete
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
+from pyro.poutine.uncondition_messenger import UnconditionMessenger
+from pyro.poutine.util import site_is_subsample
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from .._core.handlers import sample_sites
+from .._core.isolation import seeded
+from .._core.parameter import Values
+from .._core.sites import LABEL
+from .._model.function_prior import FunctionPrior
+from .._rkhs.features import WEIGHTS, WHITE_WEIGHTS, by_output
+from .density import LogDensity, is_deterministic, is_whole
+
+
+def over_draws(
+    density: LogDensity,
+    function: Callable[[Values], Values],
+    draws: Values,
+    count: int,
+    *,
+    skip_failures: bool = False,
+) -> Values:
+    """Apply ``function`` to each of the ``count`` draws along the first dimension, and stack the results.
+
+    ``vmap`` does that for many draws at once, whether or not the model is written to broadcast. A model that
+    it cannot run, such as one that branches on its values, is run once for each draw.
+    """
+    # The size of a draw and its observations stands in for that of the model's unseen intermediate values.
+    chunk = min(256, 2**17 // (density.n_rows + 10 * len(density.start)))
+    with torch.no_grad(), pyro.validation_enabled(False):
+        if min(chunk, count) > 1:
+            try:
+                # The index gives ``vmap`` its size where there are no latent sites.
+                each = torch.vmap(lambda _, draw: function(draw), randomness="different", chunk_size=chunk)
+                return each(torch.arange(count, device="cpu"), draws)
+            except Exception:  # A real fault is raised again below, with a plain traceback.
+                pass
+        results = []
+        for k in range(count):
+            with contextlib.suppress(*[torch.linalg.LinAlgError] * skip_failures):
+                results.append(function({name: value[k] for name, value in draws.items()}))
+        return stack(results)
+
+
+def values_at(density: LogDensity, points: Tensor) -> Values:
+    """The latent sites' values at each row of ``points``."""
+    return over_draws(density, lambda draw: density.values(draw["z"]), {"z": points}, len(points))
+
+
+def stack(draws: list[Values]) -> Values:
+    return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]} if draws else {}
+
+
+def replay(
+    density: LogDensity, values: Mapping[str, Tensor], *, at_mode: bool = False, observe: bool = True
+) -> dict[str, Any]:
+    """The sample sites of one run with these values. The other latent sites are drawn, or take their means."""
+    # The mask, which ``Predictive`` also sets, asks a collapsed model for its weights.
+    with (
+        poutine.trace() as tracer,
+        _Fill(at_mode),
+        poutine.condition(data=dict(values)),
+        poutine.mask(mask=False),
+    ):
+        (density.bound if observe else _Simulate()(density.bound))()
+    return sample_sites(tracer.trace)
+
+
+def complete(density: LogDensity, values: Values, *, at_mode: bool = False) -> Values:
+    """One draw of the continuous latent sites, with the discrete, collapsed and deterministic ones added."""
+    if missing := [name for name in density.discrete if name not in values]:
+        model = config_enumerate(poutine.condition(density.bound, values))
+        model = infer_discrete(model, first_available_dim=-1 - density.plate_nesting, temperature=int(not at_mode))
+        nodes = poutine.trace(model).get_trace().nodes
+        values = values | {name: nodes[name]["value"] for name in missing}
+    return {
+        name: site["value"].detach()
+        for name, site in replay(density, values, at_mode=at_mode).items()
+        if name in values or not site["is_observed"] or (is_deterministic(site) and is_kept(site))
+    }
+
+
+@torch.no_grad()
+def completed(density: LogDensity, values: Values) -> Values:
+    """``complete``, out of sight of enclosing handlers, and without using up random numbers."""
+    with poutine.block(hide_types=["sample", "observe"]), seeded(0):
+        return complete(density, values, at_mode=True)
+
+
+def is_factor(site: Message) -> bool:
+    return bool((site["infer"] or {}).get("is_auxiliary"))
+
+
+def is_kept(site: Any) -> bool:
+    """False for a minibatch, and for our own values per row, which the draws of the basis imply."""
+    per_row = LABEL in site["infer"] and site["infer"][LABEL].per_row
+    return not per_row and is_whole(site)
+
+
+class _Fill(Messenger):
+    def __init__(self, at_mode: bool) -> None:
+        super().__init__()
+        self.at_mode = at_mode
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["value"] is None and not site_is_subsample(msg):
+            # Pyro would call ``rsample``, which mostly works in place, and ``vmap`` refuses that.
+            msg["value"] = msg["fn"].mean if self.at_mode and LABEL in msg["infer"] else msg["fn"].sample()
+
+
+class _Simulate(UnconditionMessenger):
+    def _pyro_sample(self, msg: Any) -> None:
+        if not (is_deterministic(msg) or is_factor(msg)):
+            super()._pyro_sample(msg)
+
+
+def match_basis_functions(function: FunctionPrior, draws: Values) -> Values:
+    """Renumber each draw's basis functions to agree with the others. Every draw stays the same function.
+
+    Each basis function is summarized as a normal over its center and log width. Draws are assigned to those
+    summaries and the summaries refitted, until no assignment changes.
+    """
+    posterior = function.posterior(draws)
+    points = torch.cat(
+        [(posterior.centers - posterior.centers[0, 0]) / function.spread, posterior.sigma.log()], -1
+    )
+    order = torch.from_numpy(_orders(points.cpu().double().numpy())).to(points.device)
+    draw = torch.arange(len(order), device=order.device)[:, None]
+    matched = {}
+    for key, parameter in posterior.parameters.items():
+        if key in posterior.draws and "basis" in parameter.axes:
+            dim = 1 if parameter.axes[0] == "basis" else -1
+            matched[key] = posterior.draws[key].movedim(dim, 1)[draw, order].movedim(1, dim)
+    if WHITE_WEIGHTS.name in matched:
+        # Whitening depends on the order of the basis, so those weights cannot simply be permuted.
+        groups = function.family.feature_maps(posterior.draws | matched)
+        white = [by_output(part[WEIGHTS.name]) @ feature_map.precision_tril for feature_map, part in groups]
+        matched[WHITE_WEIGHTS.name] = torch.cat(white).view(posterior.weights.shape)
+    return draws | {function.prefix + key: value.to(function.dtype) for key, value in matched.items()}
+
+
+def _orders(points: np.ndarray) -> np.ndarray:
+    """For points (draws, m, k): which basis function of each draw takes each number, (draws, m)."""
+    order = np.argsort(points[..., 0], axis=1)
+    mean, variance = points[0, order[0]], np.ones_like(points[0]) * points.var((0, 1))
+    for _ in range(20):
+        scale = variance + 1e-12
+        previous = order
+        order = np.stack(
+            [linear_sum_assignment(((p - mean[:, None]) ** 2 / scale[:, None]).sum(-1))[1] for p in points]
+        )
+        matched = np.take_along_axis(points, order[..., None], 1)
+        mean, variance = matched.mean(0), matched.var(0)
+        if (order == previous).all():
+            break
+    return order[:, np.argsort(mean[:, 0])]

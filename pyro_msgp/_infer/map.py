@@ -1,0 +1,204 @@
+"""Finding the mode of a model: the MAP fit, and the start of SVI and NUTS."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.isolation import RandomState, isolated, spawn_seeds
+from .._core.parameter import Values
+from .._runtime.checks import whole_number
+from .bound import bind
+from .density import BoundModel, Init, LogDensity, Model
+from .draws import completed
+from .optimize import NOT_FINITE, Descent, Maximizer, Optimizer, lbfgs
+from .progress import Callback, Monitor, progress_bar, warn_not_converged
+from .result import Result
+from .weight_reparam import fit_reparams
+
+MAX_ITER = 3000
+
+STOPPED_EARLY = (
+    "L-BFGS stopped at max_iter={} while the fit was still improving. The best point so far is used; raise "
+    "max_iter for a better one."
+)
+
+_REPARAM_ROUNDS = 3
+
+Starts = Init | Sequence[Init] | Result | None
+
+
+def run_map(
+    model: Model,
+    *args: object,
+    init: Starts = None,
+    max_iter: int = MAX_ITER,
+    tol: float | None = None,
+    optimizer: Optimizer = lbfgs,
+    callback: Callback | None = None,
+    random_state: RandomState = None,
+    verbose: bool | None = None,
+    warn_unconverged: bool = True,
+    **kwargs: object,
+) -> Result:
+    """Maximize a Pyro model's log joint density, over its latent sites and its parameters.
+
+    As with ``AutoDelta``, the density is that of the sites' own values, without a Jacobian. Weights that a
+    ``MultiscaleModel`` integrated out are returned at their posterior mean.
+
+    Args:
+        model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
+        init: Starting values for latent sites; a list of rival ones, of which the best after a short trial goes
+            on; or an earlier result. By default a ``MultiscaleModel`` starts from the data, and any other model
+            near the medians of its priors.
+        max_iter: The limit on iterations.
+        tol: Stop when 20 iterations gain fewer nats than this. By default 0.01 for each latent number of a
+            ``MultiscaleModel``, or 0.001 for each of over 20,000 rows if that is more; otherwise 0.0001.
+        optimizer: By default L-BFGS. Your own is called as ``optimizer(loss, z, step)``, where ``loss(z)`` gives
+            a number and its gradient. It calls ``step()`` after each iteration, and returns once that is True.
+        callback: Called after each iteration with a ``Step``. If it returns True, the fit ends there.
+        random_state: Seeds the starting values: an integer, a NumPy generator, or None for a fresh seed.
+        verbose: Whether to show progress. By default it is shown once the work has taken two seconds.
+        warn_unconverged: Whether reaching ``max_iter`` gives a ``ConvergenceWarning``.
+
+    Returns:
+        A ``Result`` with one draw: the best point seen.
+
+    Example:
+        >>> result = run_map(MultiscaleModel(X, 1), X, y, random_state=0)
+        >>> result.converged, result.samples["sigma"].numpy().round(1)
+        (True, array([[[0.5]]]))
+    """
+    max_iter, (seed, later_seed) = whole_number("max_iter", max_iter), spawn_seeds(random_state, 2)
+    with isolated(seed), progress_bar("MAP", None, verbose) as bar:
+        density, starts, search_bases = _begin(bind(model, args, kwargs), init, seed, for_sampling=False)
+        density.require_all_rows("run_map")
+        tol = density.bound.tolerance(len(density.start), False) if tol is None else tol
+        maximizer = Maximizer(density.with_params(), max_iter, tol, Monitor(bar, callback), _describe, optimizer)
+        starts = [maximizer.density.extended(start) for start in starts]
+        found = (
+            maximizer.finish(_try_greedy_bases(maximizer, maximizer.trial(starts), seed))
+            if search_bases
+            else maximizer.run(starts)
+        )
+        latent = {name: value[None] for name, value in maximizer.density.values(found.point).items()}
+        result = Result.collect(
+            "map", density, latent, later_seed, losses=np.array(found.losses[1:]), converged=found.converged
+        )
+    if warn_unconverged and not (found.converged or maximizer.monitor.stopped):
+        warn_not_converged(STOPPED_EARLY.format(max_iter))
+    return result
+
+
+def run_quietly(
+    model: Model,
+    starts: list[Values],
+    max_iter: int,
+    callback: Callback,
+    seed: int,
+    tol: float | None,
+    *args: object,
+) -> Result:
+    """``run_map`` as one stage of a longer fit, which shows the progress and gives any warning itself."""
+    options: dict[str, Any] = {
+        "init": starts,
+        "max_iter": max_iter,
+        "tol": tol,
+        "callback": callback,
+        "random_state": seed,
+    }
+    # The model would hold on to the rows, and to the memory of their evaluation.
+    return replace(run_map(model, *args, verbose=False, warn_unconverged=False, **options), density=None)
+
+
+def find_mode(
+    bound: BoundModel, init: Starts, seed: int, verbose: bool | None, max_iter: int = MAX_ITER
+) -> tuple[LogDensity, Tensor]:
+    """The density that a sampler or guide is to see, and its mode.
+
+    Parameters stay as they are, and so do sites that another site's prior depends on. The joint mode of a
+    hierarchy is often a spike where a scale has collapsed, which no chain would leave.
+    """
+    with progress_bar("Start", None, verbose) as bar:
+        density, starts, search_bases = _begin(bound, init, seed, for_sampling=True)
+        if density.subsampled:
+            return density, density.start
+        whitened = all(function.whiten for function in density.functions)
+        held = [name for name in density.hyperparameters() if not (whitened and name in density.labels)]
+        tol = density.bound.tolerance(len(density.start), True)
+        maximizer = Maximizer(density.holding(held), max_iter, tol, Monitor(bar))
+        best = maximizer.trial(starts)
+        best = _try_greedy_bases(maximizer, best, seed) if search_bases else best
+        # Fit the weights' coordinates and find the mode in them, in turn. That mode approximates the one with the
+        # weights integrated out, which overfits less than the joint one.
+        for _ in range(_REPARAM_ROUNDS * math.isfinite(best.losses[-1])):
+            reparams, z = fit_reparams(maximizer.density, best.point, density.functions), best.point.clone()
+            for name in reparams:
+                z[density.blocks[name].part] = 0
+            rival = replace(
+                maximizer,
+                density=replace(maximizer.density, reparams=reparams),
+                max_iter=max_iter // _REPARAM_ROUNDS,
+            )
+            if not (reparams and rival.is_possible(z)):
+                break
+            maximizer, best = rival, rival.run([z])
+        best = best if maximizer.density.reparams else maximizer.finish(best)
+    return maximizer.density.holding([]), best.point
+
+
+def rival_inits(init: Starts) -> list[Init]:
+    """The user's starting values, or the medians of an earlier result's latent sites."""
+    if isinstance(init, Result) and init.density is not None:
+        return [{name: init.samples[name].median(0).values for name in init.density.blocks}]
+    if not isinstance(init, Mapping | Sequence | None) or not all(
+        isinstance(each, Mapping) for each in _listed(init)
+    ):
+        raise TypeError(f"init must be a dict of starting values, a list of such, or a result; got {init!r}.")
+    return _listed(init)
+
+
+def _listed(init: Init | Sequence[Init] | None) -> list[Init]:
+    return [] if not init else [init] if isinstance(init, Mapping) else list(init)
+
+
+def _begin(
+    bound: BoundModel, init: Starts, seed: int, for_sampling: bool
+) -> tuple[LogDensity, list[Tensor], bool]:
+    """The density, the possible ones of its rival starts, and whether its functions still need a good basis."""
+    bound, given = bound.prepared(for_sampling), rival_inits(init)
+    starts = given or bound.starts(seed)
+    densities: list[LogDensity] = []
+    # A proposed basis may be impossible, as when a grid cannot resolve it. The priors' medians come last.
+    for start in [*(starts or ()), None]:
+        if start is not None or not (densities or (isinstance(init, Mapping | Result) and given)):
+            with contextlib.suppress(torch.linalg.LinAlgError):
+                densities.append(LogDensity.of(bound, start, jacobian=for_sampling))
+    if not densities:
+        raise ValueError(NOT_FINITE)
+    return densities[0], [density.start for density in densities], starts is None
+
+
+def _try_greedy_bases(maximizer: Maximizer, best: Descent, seed: int) -> Descent:
+    """Offer each function of a user's model a greedy basis, and keep those that do better."""
+    density = maximizer.density
+    for function in density.functions if math.isfinite(best.losses[-1]) else ():
+        for name, reparam in fit_reparams(density, best.point, [function]).items():
+            if not maximizer.monitor.stopped and (proposal := reparam.greedy_start(best.point, seed)):
+                z = density.pack(density.values(best.point) | proposal)
+                # In the reparam's coordinates, zero is the best weights for the new basis.
+                z[density.blocks[name].part] = 0
+                z = density.pack(replace(density, reparams={name: reparam}).values(z))
+                best = min(best, maximizer.trial([z]), key=lambda trial: trial.losses[-1])
+    return best
+
+
+def _describe(density: LogDensity, z: Tensor) -> Values:
+    latent = density.values(z)
+    found = density.bound.posterior_at(latent)
+    return completed(density, latent) if found is None else found[0].draw(0)

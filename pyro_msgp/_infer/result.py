@@ -1,0 +1,203 @@
+"""The one record of a fit."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+import pyro
+import torch
+from pyro.params.param_store import StateDict
+from torch import Tensor
+
+from .. import __version__
+from .._core.isolation import isolated, stored_params
+from .._core.parameter import Values
+from .._core.sites import LABEL
+from .._model.function_prior import own_draws, site_prefix
+from .._predict.posterior import Posterior
+from .._predict.summary import summary_html
+from .._rkhs.features import INTERCEPT
+from .._runtime.arviz_data import Axis, InferenceData, inference_data
+from .._runtime.diagnosis import Diagnosis, judge, judge_optimizer
+from .density import LogDensity, is_deterministic
+from .draws import complete, is_factor, is_kept, match_basis_functions, over_draws, replay
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """What ``run_map``, ``run_svi`` and ``run_nuts`` return.
+
+    Attributes:
+        method: "map", "svi" or "nuts".
+        samples: Site values with the draws along the first dimension, chain after chain, ready for
+            ``Predictive(model, result.samples)``. MAP has one draw. The user's own deterministic sites are
+            left to ``to_arviz``, since ``Predictive`` would hold them fixed.
+        params: The values of the model's ``pyro.param`` sites. Pyro's parameter store does not get them.
+        num_chains: 1 for MAP and SVI.
+        losses: The negative log joint density (MAP) or ELBO (SVI) at each iteration; empty for NUTS.
+        converged: Whether MAP or SVI met its stopping rule; None for NUTS, which ``diagnose`` judges.
+    """
+
+    method: str
+    draws: Values
+    """Of every site."""
+    posteriors: dict[str, Posterior]
+    """By the name of each function. A ``MultiscaleModel``'s is ""."""
+    num_chains: int = 1
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    converged: bool | None = None
+    interrupted: bool = False
+    log_objective: float = math.nan
+    """Of a collapsed MAP fit, without the priors."""
+    stats: dict[str, np.ndarray] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+    seed: int = 0
+    """For the draws that ``to_arviz`` makes."""
+    density: LogDensity | None = None
+    """The model, to run it again. A saved fit has none."""
+    params: Values = field(default_factory=dict)
+    store: StateDict | None = None
+
+    def __post_init__(self) -> None:
+        sites = {} if self.density is None else self.density.sites
+        users = {name for name, site in sites.items() if is_deterministic(site) and LABEL not in site["infer"]}
+        self.samples = {name: value for name, value in self.draws.items() if name not in users}
+
+    @classmethod
+    def collect(
+        cls,
+        method: str,
+        density: LogDensity,
+        latent: Values,
+        seed: int,
+        shape: tuple[int, int] = (1, 1),
+        **fields: Any,
+    ) -> Self:
+        # From (chains, draws of each) of the latent sites. It draws random numbers, and reads the parameter store.
+        fields |= {
+            "num_chains": shape[0],
+            "seed": seed,
+            "density": density,
+            "store": stored_params(density.param_names),
+        }
+        fields["params"] = {name: pyro.get_param_store()[name].detach().clone() for name in density.param_names}
+        if method == "map" and (
+            found := density.bound.posterior_at({name: value[0] for name, value in latent.items()})
+        ):
+            return cls(method, found[0].draws, {"": found[0]}, log_objective=found[1], **fields)
+        draws = over_draws(density, partial(complete, density, at_mode=method == "map"), latent, math.prod(shape))
+        for function in density.functions:
+            if method == "nuts" and function.is_exchangeable():
+                draws = match_basis_functions(function, draws)
+        result = cls(
+            method, draws, {f.name: density.bound.posterior(f, draws) for f in density.functions}, **fields
+        )
+        # A model may read variables of a notebook, which will not stay as they are.
+        _ = result.observed
+        return result
+
+    @classmethod
+    def of(cls, posterior: Posterior, method: str = "map", **fields: Any) -> Self:
+        return cls(method, posterior.draws, {"": posterior}, **fields)
+
+    @property
+    def posterior(self) -> Posterior:
+        return self.posteriors[""]
+
+    def with_posterior(self, posterior: Posterior) -> Self:
+        return replace(self, draws=posterior.draws, posteriors={"": posterior})
+
+    @property
+    def n_draws(self) -> int:
+        return len(next(iter(self.draws.values()), [None]))
+
+    @cached_property
+    def observed(self) -> Values:
+        return {
+            name: site["value"].detach().clone()
+            for name, site in self._sites.items()
+            if site["is_observed"] and name not in self.draws and is_kept(site)
+            if not (is_deterministic(site) or is_factor(site))
+        }
+
+    def judged(self) -> Diagnosis:
+        if self.diagnosis is None:
+            sampled = self.method == "nuts"
+            self.diagnosis = (
+                judge(self.as_data(self.groups(self.draws)))
+                if sampled
+                else judge_optimizer(self.method, self.converged)
+            )
+        return self.diagnosis
+
+    @torch.no_grad()
+    def groups(self, draws: Values) -> dict[str, dict[str, np.ndarray]]:
+        # The ArviZ groups that need no run of the model.
+        predictions = {}
+        for function in self.density.functions if self.density else ():
+            posterior = function.posterior(draws)
+            values = [
+                posterior.values(feature_map, part, function.probes) for feature_map, part in posterior.groups
+            ]
+            predictions[function.predictions_name] = torch.cat(values)
+        return {
+            "posterior": by_chain(self.shown(draws), self.num_chains),
+            "predictions": by_chain(predictions, self.num_chains),
+            "sample_stats": {name: values.copy() for name, values in self.stats.items()},
+            "observed_data": {name: value.cpu().numpy().copy() for name, value in self.observed.items()},
+        }
+
+    def shown(self, draws: Values) -> Values:
+        # Without the sites that only serve the computation, and with each function's width deviation.
+        hidden, added = set(), {}
+        for name, posterior in self.posteriors.items():
+            prefix = site_prefix(name)
+            hidden |= {prefix + key for key, parameter in posterior.parameters.items() if not parameter.shown}
+            added[f"{prefix}width_deviation"] = replace(
+                posterior, draws=own_draws(draws, prefix)
+            ).width_deviation()
+        return {name: value for name, value in draws.items() if name not in hidden} | added
+
+    def as_data(self, groups: Mapping[str, Mapping[str, np.ndarray]]) -> InferenceData:
+        axes = {name: _plate_axes(site) for name, site in self._sites.items()}
+        for name, posterior in self.posteriors.items():
+            own = {site_prefix(name) + key: labels for key, labels in posterior.axes().items()}
+            axes |= {site: labels for site, labels in own.items() if site in self.draws}
+        for function in self.density.functions if self.density else ():
+            outputs = self.posteriors[function.name].axes()[INTERCEPT.name]
+            axes[function.predictions_name] = (*outputs, ("row", function.probe_rows))
+        # The plots need each function's kind of kernel and basis.
+        families = json.dumps({name: posterior.family.describe() for name, posterior in self.posteriors.items()})
+        attrs: dict[str, str | int] = {"inference_library": "pyro_msgp", "inference_library_version": __version__}
+        attrs |= {"method": self.method, "functions": families}
+        return inference_data(
+            groups, axes, attrs if self.converged is None else attrs | {"converged": int(self.converged)}
+        )
+
+    @cached_property
+    def _sites(self) -> dict[str, Any]:
+        """Of one run of the whole model, at the first draw."""
+        if self.density is None:
+            return {}
+        with isolated(self.seed, self.store), torch.no_grad():
+            return replay(self.density, {name: value[0] for name, value in self.samples.items()})
+
+    def _repr_html_(self) -> str:
+        return summary_html(f"Result of run_{self.method}", self.judged(), self.draws, self.posteriors)
+
+    def __repr__(self) -> str:
+        size = f"{self.num_chains} chain(s) of {self.n_draws // self.num_chains} draw(s)"
+        return f"Result({self.method!r}, {size}, sites {list(self.samples)})"
+
+
+def by_chain(draws: Mapping[str, Tensor], chains: int) -> dict[str, np.ndarray]:
+    return {name: value.unflatten(0, (chains, -1)).cpu().numpy().copy() for name, value in draws.items()}
+
+
+def _plate_axes(site: Any) -> tuple[Axis, ...]:
+    frames = sorted((frame for frame in site["cond_indep_stack"] if frame.vectorized), key=lambda frame: frame.dim)
+    return tuple((frame.name, range(frame.size)) for frame in frames)

@@ -1,0 +1,115 @@
+"""Starting values for a ``MultiscaleModel``, from the data or from an earlier fit."""
+
+from dataclasses import replace
+
+import torch
+
+from .._core.cells import cell_centers
+from .._core.dataset import Dataset
+from .._core.parameter import Values
+from .._core.sites import factor, make_site
+from .._families.gaussian import GaussianKernel
+from .._model.greedy import MANY_ROWS, further_values, greedy_basis, match_priors
+from .._model.model import MultiscaleModel
+from .._objectives.gaussian_noise import collapse, exact_log_evidence
+from .._objectives.likelihoods import NOISE_STD
+from .._rkhs.basis import CENTERS
+from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
+from .._rkhs.kernel import LENGTHSCALE
+from .density import BoundModel, LogDensity
+from .optimize import Maximizer
+
+
+def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
+    """An exact GP on some rows, which finds the scales and the inputs that matter; no values if that fails.
+
+    From plain starts, a fit in many dimensions explains everything as noise.
+    """
+    function = model.function
+    if not function.family.decays:
+        return {}
+    # Telling the inputs that matter from the others takes more rows as d grows.
+    few = data.few(min(1200, 300 + 50 * function.n_features), seed, function.device)
+    y, scales = model.likelihood.as_regression(few.y), replace(function.scales(0.3 * model.size), size=model.size)
+    noise = model.other_sites.get(NOISE_STD.name) or make_site(NOISE_STD, None, scales)
+
+    def exact_gp() -> None:
+        # Other kernels' scales are close enough to the Gaussian one's, which is the quickest.
+        kernel = GaussianKernel(*(function.sites[p.name].sample() for p in GaussianKernel.parameters))
+        noise_std = noise.sample() if few.known_std is None else noise.sample().hypot(few.known_std)
+        factor("evidence", exact_log_evidence(kernel, few.X, y - y.mean(0), noise_std))
+
+    try:
+        density = LogDensity.of(BoundModel(exact_gp), jacobian=True)
+    except torch.linalg.LinAlgError:
+        return {}  # The noise is held so low that only the sparse model can be factored.
+    maximizer = Maximizer(density, max_iter=100, tol=1.0)
+    if not density.blocks or not maximizer.is_possible(density.start):
+        return {}
+    return density.values(maximizer.run([density.start]).point)
+
+
+def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values, seed: int) -> list[Values]:
+    """Rival values for the latent sites: a basis that is spread evenly, a greedy one, and the priors' own."""
+    function = model.function
+    medians = {name: site.start for name, site in (function.sites | model.other_sites).items()}
+    values, few = medians | pilot, _as_regression(model, data, seed)
+    starts = [values]
+    if function.may_place_centers:
+        # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
+        spread_out = {CENTERS.name: cell_centers(data.X, function.n_basis, values[LENGTHSCALE.name], seed)}
+        greedy = greedy_basis(function, few, function.family.kernel_at(values), seed)
+        starts = [values | match_priors(function, basis) for basis in (spread_out, greedy) if basis]
+        if not function.is_exchangeable():
+            # Where each center has a prior of its own, the best mode is often the one nearest to the priors.
+            starts += [values, medians]
+    rows = data.few(MANY_ROWS, seed, function.device)
+    starts = [model.latent_only(start | _fit_weights(model, rows, start)) for start in starts]
+    # These rows may cover only part of the inputs, but the model's anchors cover all.
+    return data.agreed(starts + [model.latent_only(pilot)] * (len(data) < data.count), function.device)
+
+
+def continued_starts(model: MultiscaleModel, data: Dataset, earlier: Values, seed: int) -> list[Values]:
+    """An earlier fit's values, for a model that may have another kind of basis, and more functions.
+
+    The new ones are chosen greedily: among the widths that the kernel permits and, as a rival, among all.
+    """
+    function, count = model.function, len(earlier[CENTERS.name])
+    earlier = {name: value.to(function.device) for name, value in earlier.items() if name != WHITE_WEIGHTS.name}
+    kernel = function.family.kernel_at(earlier)
+    present = further_values(function, count, seed) | function.family.basis_in(earlier)
+    bases = [function.family.as_latent(present, kernel)] if count == function.n_basis else []
+    if count < function.n_basis:
+        few = _as_regression(model, data, seed)
+        wide, any_width = (greedy_basis(function, few, kernel, seed, present, narrow) for narrow in (False, True))
+        same = wide and any_width and torch.equal(wide[CENTERS.name], any_width[CENTERS.name])
+        bases = [basis for basis in ([wide] if same else [wide, any_width]) if basis]
+    return data.agreed([model.latent_only(earlier | basis) for basis in bases], function.device)
+
+
+def _as_regression(model: MultiscaleModel, data: Dataset, seed: int) -> Dataset:
+    few = data.few(MANY_ROWS, seed, model.function.device)
+    return replace(few, y=model.likelihood.as_regression(few.y))
+
+
+def _fit_weights(model: MultiscaleModel, data: Dataset, start: Values) -> Values:
+    """The best weights for a proposed basis, and the noise that they leave, which exceeds the exact GP's."""
+    has_noise, function = NOISE_STD.name in model.other_sites, model.function
+    if WEIGHTS.name in start or (model.collapsed and not has_noise):
+        return {}
+    feature_map, intercept = function.family.feature_map(function.filled(start)), start[INTERCEPT.name]
+    try:
+        if not has_noise:
+            values = model.likelihood.sample(model.other_sites, data.X) | {INTERCEPT.name: intercept}
+            weights = model.collapse(feature_map, data, values).posterior()[0]
+            return {WHITE_WEIGHTS.name: weights.view(function.weight_shape) @ feature_map.precision_tril}
+        data, noise_std = replace(data, y=model.likelihood.as_regression(data.y)), start[NOISE_STD.name]
+        weights = collapse(feature_map, data, noise_std, "evidence", intercept).posterior()[0]
+    except torch.linalg.LinAlgError:
+        return {}
+    known = 0 if data.known_std is None else data.known_std.square().mean()
+    error = ((data.y - intercept - feature_map.evaluate(weights, data.X)).square().mean() - known).clamp(min=0)
+    return {
+        WHITE_WEIGHTS.name: weights @ feature_map.precision_tril,
+        NOISE_STD.name: error.sqrt().maximum(noise_std),
+    }

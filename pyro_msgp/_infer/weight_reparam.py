@@ -1,0 +1,116 @@
+"""Coordinates in which explicit weights are nearly as easy to sample as collapsed ones.
+
+Once data pin a function down, its weights must follow every move of the centers and widths along a thin,
+curved ridge, and NUTS crawls. So the likelihood is approximated by a Gaussian in the function's values,
+exp(bᵀf − ½ fᵀdiag(h) f), under which the whitened weights have the posterior N(B⁻¹Ψb, B⁻¹) with
+B = I + Ψ diag(h) Ψᵀ. The sampler moves ε, and the weights are that posterior's mean plus B^-½ ε.
+
+This is a change of variables with its Jacobian. A poor approximation costs speed, never correctness.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._core.dataset import Dataset
+from .._core.parameter import Values
+from .._model.function_prior import FunctionPrior
+from .._model.greedy import MANY_ROWS, greedy_basis, match_priors
+from .._rkhs.features import WHITE_WEIGHTS, solve_transposed
+from .._rkhs.kernel import LENGTHSCALE
+from .density import LogDensity
+
+_MAX_COUPLED = 50
+_STEP = 1e-3
+
+
+@dataclass(frozen=True)
+class WeightReparam:
+    function: FunctionPrior
+    rows: Tensor
+    precision: Tensor
+    """h, for each row."""
+    shift: Tensor
+    """b, for each row."""
+    coupled: Tensor
+    """Positions of the model's other latent numbers, such as an intercept, which b follows linearly."""
+    coupling: Tensor
+
+    def __call__(self, z: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
+        """The whitened weights for ε = ``free``, and the log Jacobian."""
+        features = self.function.design(self.function.current_features(), self.rows)
+        factor = torch.linalg.cholesky(
+            (features * self.precision) @ features.mT + torch.diag(z.new_ones(len(free)))
+        )
+        pull = features @ self.shift_at(z)
+        half = torch.linalg.solve_triangular(factor, pull[:, None], upper=False)[:, 0]
+        return solve_transposed(factor, half + free).to(free), -factor.diagonal().log().sum()
+
+    def shift_at(self, z: Tensor) -> Tensor:
+        return self.shift + self.coupling @ z[self.coupled]
+
+    def greedy_start(self, z: Tensor, seed: int) -> Values:
+        """A greedy basis for the function, from this stand-in for its data."""
+        function, lengthscale = self.function, self.function.sites[LENGTHSCALE.name]
+        if not function.may_place_centers or not self.precision.any():
+            return {}
+        # A row with next to no curvature would get a wild target.
+        precision = self.precision.clamp(min=0.05 * self.precision.mean())
+        data = Dataset(self.rows, self.shift_at(z) / precision, weight=precision).few(
+            MANY_ROWS, seed, function.device
+        )
+        kernel = function.family.kernel_at(
+            {LENGTHSCALE.name: (0.3 if lengthscale.is_latent else 1) * lengthscale.start.double()}
+        )
+        start = {
+            key: value.to(function.dtype)
+            for key, value in match_priors(function, greedy_basis(function, data, kernel, seed)).items()
+        }
+        return {function.prefix + key: value for key, value in start.items() if function.sites[key].accepts(value)}
+
+
+def fit_reparams(density: LogDensity, z: Tensor, functions: Sequence[FunctionPrior]) -> dict[str, WeightReparam]:
+    """One for each function with whitened weights, expanded around ``z``, by the name of their site."""
+    names = {function.prefix + WHITE_WEIGHTS.name: function for function in functions}
+    names = {
+        name: function
+        for name, function in names.items()
+        if name in density.blocks and len(density.blocks[name].shape) == 1
+    }
+    if not names:
+        return {}
+    values, plain = density.values(z), replace(density, reparams={}, jacobian=False)
+    z = plain.pack(values)
+    found = {name: _fit(plain, z, function, values[name]) for name, function in names.items()}
+    return {name: reparam for name, reparam in found.items() if reparam}
+
+
+def _fit(density: LogDensity, z: Tensor, function: FunctionPrior, white: Tensor) -> WeightReparam | None:
+    seen = density.slopes(z, function)
+    if seen is None:
+        return None
+    feature_map, rows, slope = seen
+    if function.zero_mean_over is not None and torch.equal(rows, function.zero_mean_over):
+        rows = function.zero_mean_over  # The basis is then evaluated once for both.
+    f = white.double() @ function.design(feature_map, rows)
+
+    def change(z: Tensor, nudge: float, step: float) -> Tensor:
+        moved = density.slopes(z, function, nudge)
+        return ((moved[2] - slope) / step).nan_to_num(0, 0, 0) if moved else torch.zeros_like(slope)
+
+    # One difference gives every row's curvature, if each row has a likelihood term of its own.
+    step = _STEP * float(feature_map.kernel.variance.sqrt().minimum(f.std(correction=0) + 1e-3))
+    precision = (-change(z, step, step)).clamp(min=0)
+
+    functions = tuple(site.name for each in density.functions for site in each.sites.values())
+    others = [block.part for name, block in density.blocks.items() if name not in functions]
+    coupled = [k for part in others for k in range(part.start, part.stop)][:_MAX_COUPLED]
+    axes = torch.zeros(len(coupled), len(z), dtype=z.dtype, device=z.device)
+    axes[range(len(coupled)), coupled] = _STEP
+    coupling = torch.stack([slope, *(change(z + axis, 0.0, _STEP) for axis in axes)], 1)[:, 1:]
+    positions = torch.tensor(coupled, dtype=torch.long, device=z.device)
+    return WeightReparam(
+        function, rows, precision, slope + precision * f - coupling @ z[positions], positions, coupling
+    )

@@ -1,1 +1,0 @@
-"""Layer 3: MAP, SVI and NUTS for any Pyro model; the estimators' search; kernel machines; prediction."""

@@ -1,0 +1,184 @@
+"""A random function for use inside any Pyro model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from numpy.typing import ArrayLike
+from pyro import poutine
+from pyro.distributions import TorchDistribution
+from pyro.infer.reparam.reparam import ReparamMessage
+from torch import Tensor
+
+from .._core.handlers import announce_values, density_only, is_simulating, is_supplied, memo, outside_plate_of
+from .._core.inputs import read_inputs
+from .._core.parameter import Priors
+from .._core.sites import Site, over_plates, report, sample
+from .._rkhs.basis import BasisLike
+from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from .._rkhs.kernel import KernelLike
+from .._runtime.checks import column_names
+from .function_prior import FunctionPrior
+from .prior import MultiscalePrior, WhitenReparam
+
+
+class MultiscaleFunction:
+    """f = Σ weightsᵢ uᵢ, with a prior on the weights, the centers, the widths and the kernel.
+
+    Call it inside a model: ``f(X)`` has shape (n,). Its sites are "<name>.centers", ".lengthscale",
+    ".variance", ".log_width", any that the kernel or basis adds, and the deterministic ".sigma" and
+    ".sigma_ratio". The site ".weights" has a ``MultiscalePrior``, whitened to ".white_weights".
+
+    Values are in the user's units, and weights are heights, in the units of f.
+    Guides and samplers see standardized values, with zero as a sound start.
+
+    Args:
+        name: The prefix of the site names. Two functions in one model need two names.
+        X: Rows (n, d) that set the scaling and the default priors. Sites and values take its device, and are
+            float32 if it is a float32 tensor. The algebra is always float64.
+        n_basis: m. By default the number of ``centers`` given, or 50.
+        kernel: "gaussian", "matern12", "matern32", "matern52" or "rational_quadratic"; a kernel, whose values
+            become the medians of the default priors; or a ``pyro.contrib.gp`` kernel or covariance function.
+            One lengthscale is shared among the dimensions. With a name, f is expected to be of order 1.
+        basis: "axis" for Gaussians with a width in every dimension; "rotated" for full covariances; "tied" for
+            σᵢ = lengthscale²; "kernel" for copies of the kernel; "spline", "wrapped" or "polynomial"; a class of
+            basis; or a basis, from whose centers and widths inference starts.
+        priors: Distributions, or values to hold fixed, for any of "weights", "centers", "lengthscale",
+            "variance", the kernel's and the basis's others, and "sigma" or "log_width". By default each center
+            has a prior around its own part of ``X``; ``{"centers": "exchangeable"}`` gives
+            them all one broad prior.
+        centers: (m, d). Where the centers start, and their default priors lie; by default k-means of X.
+        zero_mean: Whether to subtract the function's mean over the rows of ``X``, so that it does not compete
+            with an intercept of the model's. The constant that does so is the site "<name>.intercept".
+        feature_names: Names for the columns of ``X``. A DataFrame brings its own.
+        whiten: Whether to apply ``WhitenReparam``. Without it ".weights" is itself latent, which can suit a
+            sampler when the basis is held fixed. A MAP fit over a free basis then degenerates.
+
+    Example:
+        >>> f = MultiscaleFunction("f", X, n_basis=3)
+        >>> trace = pyro.poutine.trace(f).get_trace(X)
+        >>> type(trace.nodes["f.weights"]["fn"]).__name__, trace.nodes["_RETURN"]["value"].shape
+        ('MultiscalePrior', torch.Size([40]))
+    """
+
+    def __init__(
+        self,
+        name: str,
+        X: ArrayLike,
+        n_basis: int | None = None,
+        *,
+        kernel: str | KernelLike = "gaussian",
+        basis: BasisLike = "axis",
+        priors: Priors | None = None,
+        centers: ArrayLike | None = None,
+        zero_mean: bool = False,
+        feature_names: Sequence[str] | None = None,
+        whiten: bool = True,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"The first argument is the function's name, a string; got {type(name).__name__}.")
+        self.name = name
+        names = column_names(X) if feature_names is None else tuple(feature_names)
+        rows = read_inputs(X, len(names) if names else None, names)
+        self._prior = FunctionPrior(
+            name, rows, names, n_basis, kernel, basis, priors, centers, zero_mean=zero_mean, whiten=whiten
+        )
+
+    def __repr__(self) -> str:
+        return f"MultiscaleFunction({self.name!r}, n_basis={self._prior.n_basis})"
+
+    def __call__(self, X: ArrayLike) -> Tensor:
+        """f at the rows of ``X``: (n,), or (..., n) inside plates over particles or outputs.
+
+        Under inference or ``Predictive``, all calls in one run of the model evaluate the same function.
+        Outside them every call is a new draw; ``sample`` gives one to keep.
+        """
+        rows = self._prior.read(X)
+        with outside_plate_of(len(rows)):
+            return self._draw().at(rows)
+
+    def sample(self) -> Callable[[ArrayLike], Tensor]:
+        """Sample the sites, and return that one function, which takes rows (n, d) to (n,)."""
+        return self._draw()
+
+    def _draw(self) -> "Draw":
+        drawn = memo()
+        if self not in drawn:
+            drawn[self] = sample_function(self._prior)
+        return cast(Draw, drawn[self])
+
+
+def sample_function(function: FunctionPrior) -> "Draw":
+    feature_map = function.sample_features()
+    weights = sample_weights(function, feature_map)
+    if function.zero_mean_over is None:
+        return Draw(function, feature_map, weights)
+    intercept = -(weights * function.zero_mean_values(feature_map)[1]).sum(-1)
+    function.report(INTERCEPT, intercept)
+    return Draw(function, feature_map, weights, intercept)
+
+
+def sample_weights(function: FunctionPrior, feature_map: FeatureMap) -> Tensor:
+    """In float64: from the ``MultiscalePrior``, unless the user has given them another."""
+    if WEIGHTS.name in function.sites:
+        return function.sites[WEIGHTS.name].sample()
+    name, white = function.prefix + WEIGHTS.name, function.sites[WHITE_WEIGHTS.name]
+    prior = weights_prior(function, feature_map)
+    # Weights that are given leave nothing to whiten.
+    if not function.whiten or (is_supplied(name) and not is_supplied(white.name)):
+        return sample(name, prior).double()
+    found = _WhitenTo(white).apply({"name": name, "fn": prior, "value": None, "is_observed": False})
+    weights = cast(Tensor, found["value"])
+    if is_simulating():
+        report(name, weights.to(function.dtype), prior.event_dim)
+    elif not density_only():
+        # ``poutine.reparam`` would leave a ``Delta`` here. Masked, the prior itself can stay in the trace.
+        with poutine.mask(mask=False):
+            sample(name, prior, over_plates(weights, prior.event_dim).to(function.dtype), _deterministic=True)
+    return weights
+
+
+def weights_prior(function: FunctionPrior, feature_map: FeatureMap) -> TorchDistribution:
+    prior = MultiscalePrior.of(feature_map)
+    return prior if function.n_outputs is None else prior.for_outputs(function.n_outputs)
+
+
+@dataclass
+class _WhitenTo(WhitenReparam):
+    """To a site that is built once, and standardized like all of ours."""
+
+    site: Site
+
+    def _sample_white(self, msg: ReparamMessage, prior: MultiscalePrior, event_dim: int) -> Tensor:
+        return self.site.sample()
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One function."""
+
+    function: FunctionPrior
+    feature_map: FeatureMap
+    weights: Tensor
+    intercept: Tensor | None = None
+
+    def __call__(self, X: ArrayLike) -> Tensor:
+        return self.at(self.function.read(X))
+
+    def at(self, rows: Tensor) -> Tensor:
+        if self.function.n_outputs:
+            assert self.intercept is not None
+            values = self.feature_map.evaluate_outputs(self.weights, rows) + self.intercept[..., None]
+            return values.squeeze(-3) if values.ndim > 3 else values
+        values = announce_values(
+            self.function, self.feature_map, rows, self.feature_map.evaluate(self.weights, rows)
+        )
+        if self.intercept is not None:
+            values = values + self.intercept[..., None]
+        return over_rows(values).to(self.function.dtype)
+
+
+def over_rows(values: Tensor) -> Tensor:
+    """(..., 1, n) as (..., n): sites keep the last batch dimension free for the plate over the rows."""
+    return torch.squeeze(values, -2) if values.ndim > 2 else values

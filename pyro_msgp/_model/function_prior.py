@@ -1,0 +1,257 @@
+"""The sites of one multiscale function: which are latent, under which priors, and where inference starts."""
+
+import copy
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Self, cast
+
+import pyro.distributions as dist
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .._core.cells import cell_centers, count_distinct, some_rows
+from .._core.handlers import density_only, memo
+from .._core.inputs import read_inputs
+from .._core.parameter import Parameter, Priors, Scales, Values
+from .._core.sites import Label, Site, check_keys, make_site, report
+from .._core.units import spread
+from .._families.catalog import find_family
+from .._predict.posterior import Posterior
+from .._rkhs.basis import CENTERS, Basis, BasisLike
+from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from .._rkhs.kernel import LENGTHSCALE, KernelLike
+from .._rkhs.widths import Widths
+from .._runtime.checks import Names, one_of, whole_number
+
+DEFAULT_N_BASIS = 50
+
+MAX_GRAM_TERMS = 10**8
+"""The limit on m²·d, or m²·d² for rotated bases. The inner products may hold several arrays of that size."""
+MAX_BASIS = 5000
+
+_PROBES = 100
+"""The number of training rows at which diagnostics look at the function."""
+
+
+def site_prefix(name: str) -> str:
+    return f"{name}." if name else ""
+
+
+def own_draws(draws: Mapping[str, Tensor], prefix: str) -> Values:
+    """One function's draws in float64, without the prefix. Their intercept is 0 if the function has none."""
+    own = {name.removeprefix(prefix): value.double() for name, value in draws.items() if name.startswith(prefix)}
+    return {INTERCEPT.name: torch.zeros_like(own[WEIGHTS.name][..., 0])} | own
+
+
+class FunctionPrior:
+    """A site for each parameter that the ``family`` declares.
+
+    The arguments are ``MultiscaleFunction``'s. ``other_keys`` of ``priors`` belong to the model around it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        X: Tensor,
+        feature_names: Names,
+        n_basis: int | None,
+        kernel: str | KernelLike,
+        basis: BasisLike,
+        priors: Priors | None,
+        centers: ArrayLike | None,
+        *,
+        zero_mean: bool = False,
+        whiten: bool = True,
+        n_outputs: int | None = None,
+        other_keys: Sequence[str] = (),
+    ) -> None:
+        if not len(X):
+            raise ValueError("X has no rows.")
+        self.name, self.prefix, self.feature_names = name, site_prefix(name), feature_names
+        self.kernel_given, self.n_outputs, self.whiten = not isinstance(kernel, str), n_outputs, whiten
+        self.n_features, self.dtype, self.device = X.shape[1], X.dtype, X.device
+
+        X = X.detach().double()
+        self.spread, self.zero_mean_over = spread(X), X.clone() if zero_mean else None
+        self.probe_rows = some_rows(X, _PROBES).tolist()
+        self.probes, self.predictions_name = X[self.probe_rows], f"{self.prefix}values" if name else "mean"
+        self.family = find_family(kernel, basis, X, self.spread)
+        self.priors = check_keys(priors, [*self.family.prior_keys, *other_keys])
+        given = basis if isinstance(basis, Basis) else None
+        anchors = self._given_centers(given.centers if given is not None and centers is None else centers)
+        self.centers_given, self.n_basis = anchors is not None, self._count(X, n_basis, anchors)
+        anchors = cell_centers(X, self.n_basis, self.spread) if anchors is None else anchors
+        self.cell = self.spread * self.n_basis ** (-1 / self.n_features)
+        if not self.kernel_given:
+            # The width of a cell; longer in many dimensions, where distances grow as √d.
+            self.family = self.family.with_kernel(
+                {LENGTHSCALE.name: self.cell * math.sqrt(max(12, self.n_features))}
+            )
+
+        self.sites: dict[str, Site] = {}
+        self._add_basis(anchors, X.mean(0), given, tied=isinstance(basis, str) and basis.lower() == "tied")
+        self.add(
+            WEIGHTS if WEIGHTS.name in self.priors else WHITE_WEIGHTS, self.spread.new_zeros(self.weight_shape)
+        )
+        self._check_start()
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return (self.n_basis,) if self.n_outputs is None else (self.n_outputs, self.n_basis)
+
+    @property
+    def max_basis(self) -> int:
+        return min(MAX_BASIS, math.isqrt(MAX_GRAM_TERMS // self.family.rule.gram_terms(1, self.n_features)))
+
+    @property
+    def needs_lengthscales(self) -> bool:
+        """Whether the basis would be another if a kernel told which inputs matter."""
+        return not self.kernel_given and self.family.rule.chooses_inputs(self.n_features)
+
+    @property
+    def may_place_centers(self) -> bool:
+        return self.sites[CENTERS.name].is_latent and not self.centers_given
+
+    @property
+    def basis_sites(self) -> dict[str, Site]:
+        """Those that shape the basis functions."""
+        others = [p.name for p in (*self.family.kernel_parameters, WEIGHTS, WHITE_WEIGHTS)]
+        return {key: site for key, site in self.sites.items() if key not in others}
+
+    def scales(self, given: Tensor) -> Scales:
+        return Scales(
+            self.spread, self.cell, self.family.kernel.variance.sqrt(), given.to(self.device, self.dtype)
+        )
+
+    def add(self, parameter: Parameter, start: Tensor) -> None:
+        given, names = self.priors.get(parameter.name), self.feature_names if "feature" in parameter.axes else None
+        self.sites[parameter.name] = make_site(parameter, given, self.scales(start), self.prefix, names)
+
+    def with_width_prior(self, std: float) -> Self:
+        changed = copy.copy(self)
+        changed.widths = self.widths.with_prior_std(std)
+        changed.sites = self.sites | changed.widths.sites
+        return changed
+
+    def read(self, X: ArrayLike) -> Tensor:
+        """New rows, checked against the training rows' columns."""
+        rows = read_inputs(X, self.n_features, self.feature_names, check=not density_only())
+        return rows.to(self.device, torch.float64)
+
+    def sample_features(self) -> FeatureMap:
+        """Sample every site but those of the weights."""
+        family = self.family
+        values = {p.name: self.sites[p.name].sample() for p in (*family.kernel_parameters, CENTERS)}
+        values[family.rule.widths_parameter.name] = self.widths.sample(family.kernel_at(values))
+        values |= {p.name: self.sites[p.name].sample() for p in family.further_parameters}
+        if not density_only():
+            for key, value in family.report(values).items():
+                self.report(family.parameters[key], value)
+        feature_map = memo()[self] = family.feature_map(values)
+        return feature_map
+
+    def current_features(self) -> FeatureMap:
+        """What this run of the model has sampled."""
+        return cast(FeatureMap, memo()[self])
+
+    def filled(self, values: Mapping[str, Tensor]) -> Values:
+        """Latent values, with the other sites at their fixed or starting ones: all that the ``family`` needs."""
+        own = {
+            key: (values[key] if site.is_latent and key in values else site.start)
+            for key, site in self.sites.items()
+        }
+        return {key: value.double() for key, value in own.items()} | self.widths.held()
+
+    def report(self, parameter: Parameter, value: Tensor) -> None:
+        event_dim = len(parameter.axes) - ("output" in parameter.axes and self.n_outputs is None)
+        report(self.prefix + parameter.name, value.to(self.dtype), event_dim, Label(self))
+
+    def design(self, feature_map: FeatureMap, rows: Tensor) -> Tensor:
+        """What the whitened weights multiply to give the function's values."""
+        if self.zero_mean_over is None:
+            return feature_map.features(rows)
+        values, means = self.zero_mean_values(feature_map)
+        return feature_map.whiten(
+            (values if rows is self.zero_mean_over else feature_map.values(rows)) - means[..., None]
+        )
+
+    def zero_mean_values(self, feature_map: FeatureMap) -> tuple[Tensor, Tensor]:
+        """The basis values at the rows over which the function has mean zero, and their means."""
+        known = memo()
+        if feature_map not in known:
+            assert self.zero_mean_over is not None
+            values = feature_map.values(self.zero_mean_over)
+            known[feature_map] = values, values.mean(-1)
+        return cast(tuple[Tensor, Tensor], known[feature_map])
+
+    def posterior(self, draws: Mapping[str, Tensor]) -> Posterior:
+        """From the draws of a model that it is part of."""
+        return Posterior(self.family, own_draws(draws, self.prefix), self.feature_names, self.spread)
+
+    def is_exchangeable(self) -> bool:
+        """Whether the centers are latent and no prior tells one basis function from another."""
+        if self.n_basis == 1 or not self.sites[CENTERS.name].is_latent or not self.widths.is_exchangeable():
+            return False
+        per_basis = [p for p in (CENTERS, WEIGHTS, *self.family.further_parameters) if "basis" in p.axes]
+        return all(self.sites[p.name].is_exchangeable() for p in per_basis if p.name in self.sites)
+
+    def _given_centers(self, centers: ArrayLike | None) -> Tensor | None:
+        held = self.priors.get(CENTERS.name)
+        if held is not None and not isinstance(held, Distribution | str):
+            if centers is not None:
+                raise ValueError("Give starting centers, or fixed ones in priors, but not both.")
+            centers = held
+        if centers is None:
+            return None
+        rows = read_inputs(centers, self.n_features, self.feature_names, CENTERS.name)
+        return rows.detach().to(self.spread, copy=True)
+
+    def _count(self, X: Tensor, n_basis: int | None, centers: Tensor | None) -> int:
+        default = DEFAULT_N_BASIS if centers is None else len(centers)
+        m = whole_number("n_basis", default if n_basis is None else n_basis)
+        if centers is not None and len(centers) != m:
+            raise ValueError(f"n_basis is {m}, but {len(centers)} centers were given.")
+        if centers is None and (distinct := count_distinct(X, m)) < m:
+            warnings.warn(
+                f"X has only {distinct} distinct row(s), so {distinct} basis function(s) are used, not {m}.",
+                stacklevel=4,
+            )
+            m = distinct
+        if m > self.max_basis:
+            raise ValueError(
+                f"With {self.n_features} feature(s), memory allows {self.max_basis} basis functions of this "
+                f"kind, not {m}. The limits are {MAX_BASIS:,}, and {MAX_GRAM_TERMS:,} for n_basis² × features, or "
+                "× features² if they rotate."
+            )
+        return m
+
+    def _add_basis(self, anchors: Tensor, middle: Tensor, given: Basis | None, tied: bool) -> None:
+        family, centers = self.family, CENTERS
+        for parameter in family.kernel_parameters:
+            self.add(parameter, getattr(family.kernel, parameter.name))
+        if isinstance(self.priors.get(CENTERS.name), str):
+            one_of("priors['centers']", self.priors.pop(CENTERS.name), ["exchangeable"])
+            centers = replace(CENTERS, prior=lambda scales: dist.Normal(middle, 2 * scales.spread))
+        self.add(centers, anchors)
+        self.widths = Widths.of(
+            family, self.priors, self.scales(anchors), self.prefix, self.feature_names, tied, given
+        )
+        self.sites |= self.widths.sites | {LENGTHSCALE.name: self.widths.capped(self.sites[LENGTHSCALE.name])}
+        for parameter in family.further_parameters:
+            start = (
+                family.typical(parameter, self.scales(anchors))
+                if given is None
+                else getattr(given, parameter.name)
+            )
+            self.add(parameter, start.detach().clone())
+
+    def _check_start(self) -> None:
+        """Inference would only see a failed factorization, where the rule can give the reason."""
+        all_held = self.widths.fixed is not None and not self.sites[LENGTHSCALE.name].is_latent
+        if all_held or self.family.rule.is_numerical:
+            start = self.family.feature_map(self.filled({}))
+            self.family.rule.check(start.kernel, start.basis)

@@ -1,0 +1,339 @@
+"""One multiscale function, an intercept and a likelihood."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Self, cast
+
+import pyro
+import pyro.distributions as dist
+import torch
+from numpy.typing import ArrayLike
+from pyro import poutine
+from pyro.distributions import TorchDistribution
+from torch import Tensor
+from torch.distributions import Normal
+
+from .._core.dataset import Dataset
+from .._core.handlers import density_only, is_simulating, is_supplied, sample_sites
+from .._core.inputs import read_amounts, read_inputs, read_targets
+from .._core.parameter import Parameter, Priors, Values
+from .._core.sites import Label, Site, check_keys, factor, make_site, report, sample
+from .._objectives.gaussian_noise import OBJECTIVES, Collapsed, collapse, exact_log_evidence, penalty
+from .._objectives.laplace import Laplace, laplace
+from .._objectives.likelihoods import NOISE_STD, LikelihoodLike, find_likelihood
+from .._predict.posterior import Posterior
+from .._rkhs.basis import BasisLike
+from .._rkhs.features import COEFFICIENTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap, solve_transposed
+from .._rkhs.kernel import VARIANCE, KernelLike
+from .._runtime.checks import column_names, one_of
+from .function import Draw, over_rows, sample_function, weights_prior
+from .function_prior import FunctionPrior
+from .prior import PrecisionNormal
+
+
+class MultiscaleModel:
+    """y ~ likelihood(intercept + f(X)). Call it as ``model(X, y)`` to infer, and as ``model(X)`` to predict.
+
+    The sites are those of ``MultiscaleFunction`` without a prefix, "intercept", the likelihood's, and "obs".
+    Under ``Predictive``, "mean" is intercept + f(X). Everything is float64, on the device of ``X``.
+
+    Args:
+        X, n_basis, kernel, basis, centers, feature_names, whiten: As for ``MultiscaleFunction``.
+        y: The training targets (n,), which scale the default priors. If they are left out, the model takes the
+            ones that it is called with, and until then expects targets of order 1.
+        likelihood: "gaussian" (site "noise_std"); "student_t" ("noise_std" is its scale, and "df"); "poisson"
+            (f is the log rate); "bernoulli" (log odds); "categorical" (a function for each class, on one
+            basis); or a function from f to a Pyro distribution, which may sample parameters of its own.
+        priors: As for ``MultiscaleFunction``, and "intercept" and the likelihood's. An intercept of 0 is none.
+        collapsed: Whether to integrate out the weights, and the intercept if its prior is normal. Inference
+            then sees neither, and ``Predictive`` draws them from their posterior. For Gaussian noise that is
+            exact, and the default unless ``priors`` has "weights". Otherwise it is Laplace's approximation.
+        objective: "evidence" is the model as stated; "fitc", "vfe" and "tight" approximate the exact GP.
+
+    Example:
+        >>> model = MultiscaleModel(X, n_basis=1)
+        >>> samples = run_map(model, X, y, random_state=0).samples
+        >>> pyro.infer.Predictive(model, samples)(X[:5])["mean"].shape
+        torch.Size([1, 5])
+    """
+
+    def __init__(
+        self,
+        X: ArrayLike,
+        n_basis: int | None = None,
+        *,
+        y: ArrayLike | None = None,
+        kernel: str | KernelLike = "gaussian",
+        basis: BasisLike = "axis",
+        likelihood: LikelihoodLike = "gaussian",
+        priors: Priors | None = None,
+        centers: ArrayLike | None = None,
+        collapsed: bool | None = None,
+        objective: str = "evidence",
+        feature_names: Sequence[str] | None = None,
+        whiten: bool = True,
+    ) -> None:
+        self.likelihood, own_weights = find_likelihood(likelihood), WEIGHTS.name in check_keys(priors)
+        self.collapsed = self.is_gaussian and not own_weights if collapsed is None else collapsed
+        if self.collapsed and own_weights:
+            raise ValueError("Weights with a prior or value of your own need collapsed=False.")
+        self.objective, self.is_exact = self._checked(objective), False
+
+        names = column_names(X) if feature_names is None else tuple(feature_names)
+        self._X = read_inputs(X, len(names) if names else None, names).detach().to(torch.float64, copy=True)
+        y = None if y is None else self._targets(y, self._X).detach().clone()
+        self.function = FunctionPrior(
+            "",
+            self._X,
+            names,
+            n_basis,
+            kernel,
+            basis,
+            priors,
+            centers,
+            whiten=whiten,
+            n_outputs=self.likelihood.n_outputs(y),
+            other_keys=[p.name for p in (INTERCEPT, *self.likelihood.parameters)],
+        )
+        self._data = None if y is None else Dataset(self._X, y)
+        self._y_given, self._several_data = y is not None, False
+        self._scale_to(self._X.new_tensor([-1.0, 1.0]) + (self.likelihood.link == "exp") if y is None else y)
+
+    def __repr__(self) -> str:
+        return (
+            f"MultiscaleModel(n_basis={self.function.n_basis}, likelihood={self.likelihood.name!r}, "
+            f"collapsed={self.collapsed}, objective={self.objective!r})"
+        )
+
+    def __call__(
+        self, X: ArrayLike | Dataset, y: ArrayLike | None = None, known_std: ArrayLike | None = None
+    ) -> None:
+        """Run the model on rows ``X`` (n, d), with targets ``y`` (n,) or without.
+
+        With Gaussian noise, ``known_std`` (n,) adds each row's known noise to the fitted noise.
+        """
+        data = X if isinstance(X, Dataset) else self.read(X, y, known_std)
+        # ``Predictive`` masks the density: then draws are wanted, not the evidence.
+        if self.collapsed and data is not None and pyro.poutine.get_mask() is not False:
+            return factor("log_objective", self._log_objective(data))
+        if self.collapsed:
+            feature_map, values = self.function.sample_features(), self._sample_others()
+            draw = self._draw_collapsed(feature_map, values, data)
+        else:
+            draw, values = sample_function(self.function), self._sample_others()
+            draw = replace(draw, intercept=values[INTERCEPT.name])
+        if data is not None:
+            data = data.to(self.function.device)
+            return self._observe(data.X, data.y, data.known_std, draw, values)
+        rows = self.function.read(cast(ArrayLike, X))
+        return self._observe(rows, None, self._known_std(known_std, rows), draw, values)
+
+    # What inference and the estimators ask of a model.
+
+    @property
+    def is_gaussian(self) -> bool:
+        return self.likelihood.name == "gaussian"
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return self.function.family.parameters | {p.name: p for p in self.likelihood.parameters}
+
+    @property
+    def sites(self) -> dict[str, Site]:
+        """Those that inference sees, fixed ones included."""
+        sites = self.function.sites | self.other_sites
+        if self.collapsed or not self.function.whiten:
+            sites.pop(WHITE_WEIGHTS.name, None)
+        if self.collapsed and self._intercept_prior is not None:
+            del sites[INTERCEPT.name]
+        return sites
+
+    def latent_only(self, values: Values) -> Values:
+        """Those ``values`` from which the latent sites can start."""
+        sites = self.sites
+        return {
+            k: v
+            for k, v in values.items()
+            if k in sites and v.shape == sites[k].start.shape and sites[k].accepts(v)
+        }
+
+    def variant(self, objective: str, width_std: float, exact: bool = False) -> Self:
+        """With another objective and sd of the default prior on the widths; ``exact`` if each row has a center."""
+        model = copy.copy(self)
+        model.objective, model.is_exact = self._checked(objective), exact
+        model.function = self.function.with_width_prior(width_std)
+        return model
+
+    def read(self, X: ArrayLike, y: ArrayLike | None = None, known_std: ArrayLike | None = None) -> Dataset | None:
+        # It also takes note of training data that the constructor was not given.
+        if y is None or is_simulating():
+            return None
+        X = self.function.read(X)
+        data = Dataset(X, self._targets(y, X), self._known_std(known_std, X))
+        if density_only():
+            return data
+        known = self._data is not None and torch.equal(data.y, self._data.y) and torch.equal(X, self._data.X)
+        if not known:
+            self._several_data = self._data is not None
+            # Test rows and minibatches must not move the priors.
+            if self._data is None or (not self._y_given and torch.equal(X, self._X)):
+                self._data, known = Dataset(X.detach().clone(), data.y.detach().clone()), True
+                self._scale_to(self._data.y)
+        if known and self._data is not None:
+            self._data = replace(self._data, known_std=data.known_std)
+        return data
+
+    def collapse(self, feature_map: FeatureMap, data: Dataset, values: Values) -> Collapsed | Laplace:
+        """Integrate out the weights, and the intercept unless it is among the ``values``."""
+        offset, std = self._intercept(values)
+        if self.is_gaussian:
+            return collapse(feature_map, data, values[NOISE_STD.name], self.objective, offset, std)
+        if feature_map.precision_tril.ndim > 2:
+            raise NotImplementedError("Laplace's approximation takes one draw at a time; use collapsed=False.")
+        derivatives = partial(self.likelihood.derivatives, y=data.y.to(offset), values=values)
+        return laplace(feature_map, data, derivatives, self.objective, offset.reshape(-1), std)
+
+    def posterior(self, draws: Values) -> Posterior:
+        return replace(self.function.posterior(draws), likelihood=self.likelihood, objective=self.objective)
+
+    @torch.no_grad()
+    def posterior_at(self, data: Dataset, latent: Values) -> tuple[Posterior, float]:
+        """At one value of the latent sites: the posterior of what was integrated out, and the log objective."""
+        function, tril, log_objective = self.function, None, math.nan
+        with (
+            poutine.block(hide_types=["sample", "observe"]),
+            poutine.trace() as tracer,
+            poutine.condition(data=latent),
+        ):
+            feature_map = function.sample_features() if self.collapsed else sample_function(function).feature_map
+            others = self._sample_others()
+        values = latent | {name: site["value"] for name, site in sample_sites(tracer.trace).items()}
+        if self.collapsed:
+            collapsed = self.collapse(feature_map, data, others)
+            (mean, tril), log_objective = collapsed.posterior(), float(collapsed.log_objective)
+            mean = mean.view(*function.weight_shape[:-1], -1)
+            values[WEIGHTS.name] = mean[..., : function.n_basis]
+            if INTERCEPT.name not in others:
+                values[INTERCEPT.name] = self._intercept(others)[0] + mean[..., -1]
+        draws = {name: value.detach().clone()[None] for name, value in values.items()}
+        return replace(self.posterior(draws), precision_tril=tril), log_objective
+
+    def _checked(self, objective: str) -> str:
+        objective = one_of("objective", objective, OBJECTIVES)
+        if not self.is_gaussian and objective not in ("evidence", *("vfe", "tight") * self.collapsed):
+            raise ValueError(
+                f"objective={objective!r} needs Gaussian noise, or for 'vfe' and 'tight' collapsed=True."
+            )
+        return objective
+
+    def _targets(self, y: ArrayLike, X: Tensor) -> Tensor:
+        y = read_targets(y, X, check=not density_only()).to(X)
+        if not len(y):
+            raise ValueError("X and y have no rows.")
+        if not density_only():
+            self.likelihood.check(y)
+        return y
+
+    def _known_std(self, known_std: ArrayLike | None, X: Tensor) -> Tensor | None:
+        self.likelihood.check_known_std(known_std)
+        return (
+            None if known_std is None else read_amounts(known_std, X, "known_std", check=not density_only()).to(X)
+        )
+
+    def _scale_to(self, y: Tensor) -> None:
+        (level, self.size), function = self.likelihood.scale(y), self.function
+        if not function.kernel_given:
+            function.add(VARIANCE, self.size.square())
+        starts = self.likelihood.typical(self.size) | {INTERCEPT.name: level.expand(function.weight_shape[:-1])}
+        self.other_sites = {
+            p.name: make_site(
+                p, function.priors.get(p.name), replace(function.scales(starts[p.name]), size=self.size)
+            )
+            for p in (*self.likelihood.parameters, INTERCEPT)
+        }
+        prior = getattr(self.other_sites[INTERCEPT.name].prior, "base", None)
+        self._intercept_prior = prior if isinstance(prior, Normal) and len(prior.scale.unique()) == 1 else None
+
+    def _intercept(self, values: Values) -> tuple[Tensor, Tensor | None]:
+        """Its value; or, if it is to be integrated out, its prior mean and standard deviation."""
+        prior = None if INTERCEPT.name in values else self._intercept_prior
+        return (values[INTERCEPT.name], None) if prior is None else (prior.loc, prior.scale.max())
+
+    def _sample_others(self) -> Values:
+        """The likelihood's parameters, and the intercept unless it is integrated out."""
+        values = self.likelihood.sample(self.other_sites, self._X)
+        if not self.collapsed or self._intercept_prior is None:
+            values[INTERCEPT.name] = self.other_sites[INTERCEPT.name].sample()
+        return values
+
+    def _log_objective(self, data: Dataset) -> Tensor:
+        feature_map, values = self.function.sample_features(), self._sample_others()
+        if not self.is_exact:
+            return self.collapse(feature_map, data, values).log_objective
+        # The same number, at a tenth of the cost.
+        data, (offset, std), noise_std = (
+            data.to(self.function.device),
+            self._intercept(values),
+            values[NOISE_STD.name],
+        )
+        noise_std = noise_std if data.known_std is None else noise_std.hypot(data.known_std)
+        return exact_log_evidence(feature_map.kernel, data.X, data.y - offset, noise_std, std)
+
+    def _draw_collapsed(self, feature_map: FeatureMap, values: Values, data: Dataset | None) -> Draw:
+        """What was integrated out: as a handler supplies it, from its posterior, or else from its prior."""
+        function, intercept = self.function, values.get(INTERCEPT.name)
+        supplied = is_supplied(WEIGHTS.name) and (
+            data is None or intercept is not None or is_supplied(INTERCEPT.name)
+        )
+        data = None if supplied else self._data_behind_samples() if data is None else data
+        if data is None:
+            intercept = self.other_sites[INTERCEPT.name].sample() if intercept is None else intercept
+            return Draw(
+                function, feature_map, sample(WEIGHTS.name, weights_prior(function, feature_map)), intercept
+            )
+        (mean, tril), level = self.collapse(feature_map, data, values).posterior(), self._intercept(values)[0]
+        if function.n_outputs:
+            joint = sample(COEFFICIENTS.name, PrecisionNormal(mean, tril)).view(function.n_outputs, -1)
+            intercept = report(INTERCEPT.name, level + joint[:, -1], 1) if intercept is None else intercept
+            return Draw(function, feature_map, report(WEIGHTS.name, joint[:, : function.n_basis], 2), intercept)
+        if intercept is None:
+            expected = level + mean[..., -1]
+            intercept = sample(INTERCEPT.name, dist.Normal(expected, 1 / tril[..., -1, -1], validate_args=False))
+            shift = solve_transposed(tril[..., :-1, :-1], tril[..., -1, :-1] * (intercept - expected)[..., None])
+            mean, tril = mean[..., :-1] - shift, tril[..., :-1, :-1]
+        return Draw(function, feature_map, sample(WEIGHTS.name, PrecisionNormal(mean, tril)), intercept)
+
+    def _data_behind_samples(self) -> Dataset | None:
+        """The training data, if handlers supply a posterior draw that lacks the collapsed weights."""
+        latent = [name for name, site in self.sites.items() if site.is_latent]
+        if not latent or not all(map(is_supplied, latent)) or is_simulating():
+            return None
+        if self._several_data:
+            raise ValueError(
+                "These samples have no weights, and the model has seen several data sets, so it cannot tell "
+                "which one to draw them from. Draw them first, with "
+                "samples |= Predictive(model, samples, return_sites=['weights', 'intercept'])(X, y)."
+            )
+        return self._data
+
+    def _observe(self, X: Tensor, y: Tensor | None, known_std: Tensor | None, draw: Draw, values: Values) -> None:
+        mean, cost = draw.at(X), None
+        values = values | {p.name: over_rows(values[p.name][..., None]) for p in self.likelihood.parameters}
+        if self.is_gaussian and (known_std is not None or self.objective != "evidence"):
+            variance = values[NOISE_STD.name].square() + (0 if known_std is None else known_std.square())
+            if self.objective != "evidence":
+                residual = over_rows(draw.feature_map.residuals(X))
+                if self.objective == "fitc" or (y is None and not (is_supplied("obs") or density_only())):
+                    variance = variance + residual
+                else:
+                    cost = penalty(self.objective, residual, variance)
+            values[NOISE_STD.name] = variance.sqrt()
+        with pyro.plate("data", len(X), dim=-1):
+            outputs = int(self.function.n_outputs is not None)
+            report("mean", mean.mT if outputs else mean, outputs, Label(per_row=True))
+            if cost is not None:
+                factor("penalty", -0.5 * cost)
+            pyro.sample("obs", cast(TorchDistribution, self.likelihood.distribution(mean, values)), obs=y)

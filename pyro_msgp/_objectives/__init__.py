@@ -1,0 +1,1 @@
+"""How well a function fits the data: the likelihoods, and the objectives that integrate its weights out."""

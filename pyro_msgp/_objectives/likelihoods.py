@@ -1,0 +1,268 @@
+"""How targets depend on the function: the observed distribution, its own parameters, and its moments."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import cast
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import Message
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .._core.distributions import Truncated
+from .._core.parameter import Parameter, Values
+from .._core.sites import Site
+from .._core.units import spread
+from .._runtime.checks import one_of
+
+NOISE_FLOOR = 1e-4
+"""The default prior keeps the noise above this share of the targets' standard deviation."""
+
+NOISE_STD = Parameter(
+    "noise_std",
+    (),
+    lambda scales: Truncated(dist.LogNormal(scales.given.log(), 2.0), NOISE_FLOOR * scales.size),
+    y_power=1,
+    positive=True,
+)
+# Above 2 the noise has a variance, and so predictions have a standard deviation.
+DF = Parameter(
+    "df",
+    (),
+    lambda scales: Truncated(dist.LogNormal(scales.given.log(), 0.5), scales.given.new_tensor(2.1)),
+    positive=True,
+)
+
+LikelihoodLike = str | Callable[[Tensor], Distribution]
+
+
+class Likelihood:
+    """``values`` holds its parameters, shaped to broadcast against ``f``."""
+
+    name: str
+    parameters: tuple[Parameter, ...] = ()
+    output_dim = "output"
+    """What ArviZ data call the axis of its outputs."""
+    link = "identity"
+    """What takes f to the mean of y."""
+
+    @property
+    def has_classes(self) -> bool:
+        return self.link in ("logistic", "softmax")
+
+    def n_outputs(self, y: Tensor | None) -> int | None:
+        """The number of functions, or None for one without a dimension of its own."""
+        return None
+
+    def scale(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The typical level of f, and its typical size around that."""
+        return y.new_tensor(0.0), y.new_tensor(1.0)
+
+    def typical(self, size: Tensor) -> Values:
+        """The medians of its parameters' default priors, for a function of this size."""
+        return {}
+
+    def sample(self, sites: Mapping[str, Site], like: Tensor) -> Values:
+        return {parameter.name: sites[parameter.name].sample() for parameter in self.parameters}
+
+    def check(self, y: Tensor) -> None:
+        """Raise a ``ValueError`` for targets that cannot occur."""
+
+    def check_known_std(self, known_std: object) -> None:
+        if known_std is not None and self.name != "gaussian":
+            raise ValueError("known_std needs the Gaussian likelihood.")
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        """Of the targets, for ``f`` of shape (..., n), or (..., k, n) with several functions."""
+        raise NotImplementedError
+
+    def as_regression(self, y: Tensor) -> Tensor:
+        """Numbers that are roughly f plus noise, (n,) or (n, k), from which to find starting values."""
+        return y
+
+    def derivatives(self, f: Tensor, y: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        """See ``laplace.Derivatives``."""
+        keep = torch.is_grad_enabled()
+        with torch.enable_grad():
+            f = f if f.requires_grad else f.detach().requires_grad_()
+            total = self.distribution(f[0], values).log_prob(y).sum()
+            (slope,) = torch.autograd.grad(total, f, create_graph=True)
+            (second,) = torch.autograd.grad(slope.sum(), f, create_graph=keep, materialize_grads=True)
+        found = total, slope, -second[None]
+        return found if keep else (total.detach(), slope.detach(), found[2])
+
+    def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        """For a normal f: the mean and the variance of E[y | f], and the mean of var[y | f]."""
+        f, weights = quadrature(mean, variance)
+        given = self.distribution(f, values)
+        level = (weights * given.mean).sum(0)
+        return level, (weights * (given.mean - level).square()).sum(0), (weights * given.variance).sum(0)
+
+
+def quadrature(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """Gauss-Hermite nodes and weights for a normal, along a new first dimension."""
+    nodes, weights = (
+        mean.new_tensor(a).view(-1, *[1] * mean.ndim) for a in np.polynomial.hermite_e.hermegauss(40)
+    )
+    return mean + (variance + torch.finfo(mean.dtype).tiny).sqrt() * nodes, weights / weights.sum()
+
+
+class Gaussian(Likelihood):
+    name = "gaussian"
+    parameters: tuple[Parameter, ...] = (NOISE_STD,)
+
+    def scale(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y.mean(), spread(y)
+
+    def typical(self, size: Tensor) -> Values:
+        return {NOISE_STD.name: 0.3 * size}
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        return dist.Normal(f, values["noise_std"], validate_args=False)
+
+    def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        return mean, variance, self.distribution(mean, values).variance
+
+
+class StudentT(Gaussian):
+    name, parameters = "student_t", (NOISE_STD, DF)
+
+    def scale(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y.median(), spread(self.as_regression(y))
+
+    def typical(self, size: Tensor) -> Values:
+        return super().typical(size) | {DF.name: size.new_tensor(4.0)}
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        return dist.StudentT(values["df"], f, values["noise_std"], validate_args=False)
+
+    def as_regression(self, y: Tensor) -> Tensor:
+        low, high = y.sort().values[[len(y) // 10, -1 - len(y) // 10]]
+        return y.clamp(low - 0.25 * (high - low), high + 0.25 * (high - low)) if high > low else y
+
+
+class Poisson(Likelihood):
+    name, link = "poisson", "exp"
+
+    def scale(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return (y.mean() + 0.5 / len(y)).log(), y.new_tensor(1.0)
+
+    def check(self, y: Tensor) -> None:
+        _require_whole(y, math.inf, "counts (0, 1, 2, ...)")
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        return dist.Poisson(f.exp(), validate_args=False)
+
+    def as_regression(self, y: Tensor) -> Tensor:
+        return (y + 0.5).log()
+
+    def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        rate = (mean + 0.5 * variance).exp()
+        return rate, rate.square() * variance.expm1(), rate
+
+
+class Bernoulli(Likelihood):
+    name, link = "bernoulli", "logistic"
+
+    def scale(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y.new_tensor(0.0), y.new_tensor(3.0)
+
+    def check(self, y: Tensor) -> None:
+        _require_whole(y, 1, "0 or 1")
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        return dist.Bernoulli(logits=f, validate_args=False)
+
+    def as_regression(self, y: Tensor) -> Tensor:
+        return 6 * y - 3
+
+    def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        # MacKay's approximation of the logistic function's mean under a normal.
+        level = self._probability(mean / (1 + math.pi / 8 * variance).sqrt())
+        return level, torch.zeros_like(level), level * (1 - level)
+
+    def _probability(self, f: Tensor) -> Tensor:
+        return f.sigmoid()
+
+
+class Categorical(Bernoulli):
+    name, link, output_dim = "categorical", "softmax", "class"
+
+    def n_outputs(self, y: Tensor | None) -> int:
+        if y is None:
+            raise ValueError("A categorical model needs y= when it is built, to count the classes.")
+        return max(2, int(y.max()) + 1)
+
+    def check(self, y: Tensor) -> None:
+        _require_whole(y, 999, "class numbers from 0 to 999")
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        return dist.Categorical(logits=f.mT, validate_args=False)
+
+    def as_regression(self, y: Tensor) -> Tensor:
+        return super().as_regression((y[:, None] == y.unique()).to(y))
+
+    def derivatives(self, f: Tensor, y: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        log_p, classes = f.log_softmax(0), torch.arange(len(f), device=f.device)
+        p, chosen, same = log_p.exp(), (classes[:, None] == y).to(f), (classes[:, None] == classes).to(f)
+        return (chosen * log_p).sum(), chosen - p, p[:, None] * (same[..., None] - p)
+
+    def _probability(self, f: Tensor) -> Tensor:
+        return f.softmax(-2)
+
+
+class Own(Likelihood):
+    """The user's function from f to a distribution. It may sample parameters of its own."""
+
+    name, link = "own", "own"
+
+    def __init__(self, function: Callable[[Tensor], Distribution]) -> None:
+        self.function = function
+
+    def sample(self, sites: Mapping[str, Site], like: Tensor) -> Values:
+        seen = _Record()
+        with seen:
+            made = self.function(like.new_zeros(1))
+        if not isinstance(made, Distribution):
+            raise TypeError(f"The likelihood must return a Pyro distribution; it returned {type(made).__name__}.")
+        return seen.values
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        # Its sites were sampled once for this run, and outside the plate over the rows.
+        with poutine.block(hide_types=["sample", "observe"]), poutine.condition(data=dict(values)):
+            return self.function(f)
+
+    def as_regression(self, y: Tensor) -> Tensor:
+        return (y - y.mean()) / spread(y)
+
+
+class _Record(Messenger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: Values = {}
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        self.values[str(msg["name"])] = cast(Tensor, msg["value"])
+
+
+LIKELIHOODS = {kind.name: kind for kind in (Gaussian, StudentT, Poisson, Bernoulli, Categorical)}
+
+
+def find_likelihood(likelihood: LikelihoodLike) -> Likelihood:
+    if isinstance(likelihood, type) and issubclass(likelihood, Distribution):
+        raise TypeError("likelihood must be a name, or a function of f, such as lambda f: dist.Laplace(f, 0.1).")
+    if callable(likelihood):
+        return Own(cast(Callable, likelihood))
+    name = likelihood.replace("-", "_") if isinstance(likelihood, str) else likelihood
+    return LIKELIHOODS[one_of("likelihood", name, LIKELIHOODS)]()
+
+
+def _require_whole(y: Tensor, largest: float, wanted: str) -> None:
+    wrong = ((y < 0) | (y > largest) | (y != y.round())).nonzero()
+    if len(wrong):
+        row = int(wrong[0, 0])
+        raise ValueError(f"This likelihood needs y to be {wanted}; row {row} (counting from 0) has {y[row]:g}.")

@@ -1,0 +1,79 @@
+"""How far a point is from the training data, as the least variance that a prediction there should have.
+
+A sparse model's own variance falls to nothing where no basis function reaches. So a small ordinary GP is
+conditioned on where the rows are, and its ratio ρ of posterior to prior variance measures distance:
+
+    floor(x) = var(y) · [max(0, ρ(x) − ρ₀) / (1 − ρ₀)]²
+
+ρ₀ is the 95th percentile of ρ on the training rows, so that near the data the floor is 0.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._core.cells import cell_centers, count_distinct
+from .._core.dataset import Dataset
+from .._core.units import Units
+from .._families.gaussian import GaussianKernel
+
+_ANCHORS = 128
+_NOISE = 0.1
+"""The small GP's noise variance, over its prior variance."""
+_MAX_RANGES = 2
+"""Its lengthscale is at most this many ranges of the data, so that ρ grows along every input."""
+
+
+@dataclass(frozen=True)
+class VarianceFloor:
+    """ρ(x) = 1 − ‖root · k(anchors, x)‖², for a Gaussian kernel k of unit variance."""
+
+    anchors: Tensor
+    lengthscale: Tensor
+    root: Tensor
+    threshold: Tensor
+    variance: Tensor
+
+    def __call__(self, X: Tensor) -> Tensor:
+        excess = (_ratio(self.root, self.correlation(self.anchors, X)) - self.threshold) / (1 - self.threshold)
+        return self.variance * excess.clamp(min=0).square()
+
+    def in_users_units(self, units: Units) -> "VarianceFloor":
+        lengthscale, variance = units.x.unit * self.lengthscale, units.y.unit**2 * self.variance
+        return replace(self, anchors=units.x.users(self.anchors), lengthscale=lengthscale, variance=variance)
+
+    def correlation(self, X: Tensor, other: Tensor) -> Tensor:
+        return GaussianKernel(self.lengthscale)(X, other)
+
+
+def measure_floor(X: Tensor, widths: Tensor, spread: Tensor, variance: Tensor, data: Dataset) -> VarianceFloor:
+    """From a sample ``X`` of the ``data``, and the basis functions' ``widths`` (m, d), for a lengthscale."""
+    ends = data.pooled(torch.stack([X.amin(0), X.amax(0)]))
+    longest = _MAX_RANGES * (ends.amax(0) - ends.amin(0)).maximum(spread)
+    lengthscale = widths.quantile(0.25, 0).sqrt().minimum(longest)
+    anchors = cell_centers(X, count_distinct(X, max(1, _ANCHORS * len(data) // data.count)), lengthscale)
+    # Rounding keeps a lone training row out of saved models.
+    anchors = ends[0] + ((anchors - ends[0]) / lengthscale * 64 + 0.25).round().sub(0.25) * lengthscale / 64
+    anchors = data.pooled(anchors)
+
+    def percentile(values: Tensor) -> Tensor:
+        return data.pooled(values.quantile(0.95)[None]).max()
+
+    # The anchors must reach nearly all rows.
+    distances = torch.cdist((X - ends[0]) / lengthscale, (anchors - ends[0]) / lengthscale).amin(1)
+    kernel = GaussianKernel((lengthscale * percentile(distances).clamp(min=1)).minimum(longest))
+    identity = torch.diag(X.new_ones(len(anchors)))
+    whitener = torch.linalg.solve_triangular(
+        torch.linalg.cholesky(kernel(anchors) + 1e-6 * identity), identity, upper=False
+    )
+    covariances = kernel(anchors, X)
+    features = whitener @ covariances
+    information, directions = torch.linalg.eigh(data.total(features @ features.mT))
+    root = (information.clamp(min=0) / (information + _NOISE)).sqrt()[:, None] * (directions.mT @ whitener)
+    threshold = percentile(_ratio(root, covariances)).clamp(max=0.9)
+    return VarianceFloor(anchors, kernel.lengthscale, root, threshold, variance)
+
+
+def _ratio(root: Tensor, covariances: Tensor) -> Tensor:
+    return 1 - (root @ covariances).square().sum(0)

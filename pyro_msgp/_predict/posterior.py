@@ -1,0 +1,291 @@
+"""Prediction from draws of one function, without the training rows."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.dataset import Dataset, row_chunks
+from .._core.parameter import Parameter, Values
+from .._core.units import Units
+from .._objectives.likelihoods import NOISE_STD, Gaussian, Likelihood, quadrature
+from .._rkhs.basis import CENTERS, SIGMA
+from .._rkhs.family import Family
+from .._rkhs.features import INTERCEPT, WEIGHTS, FeatureMap, by_output, solve_transposed
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE
+from .._runtime.arviz_data import Axis
+from .._runtime.checks import Names
+from .floor import VarianceFloor
+
+
+class Moments(NamedTuple):
+    """Each is (n,), or (k, n) for k outputs."""
+
+    mean: Tensor
+    variance: Tensor
+    """Of the function, without the floor."""
+    noise: Tensor
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """A mixture over draws. For a MAP fit there is one draw, whose collapsed weights keep their covariance."""
+
+    family: Family
+    draws: Values
+    feature_names: Names
+    spread: Tensor
+    """The standard deviation of each input."""
+    likelihood: Likelihood = field(default_factory=Gaussian)
+    objective: str = "evidence"
+    precision_tril: Tensor | None = None
+    """Of each function's weights and then its intercept, if that was integrated out."""
+    output_names: Sequence[object] | None = None
+    function_scale: float = 1.0
+    """This and the next two change predictions alone; see "Error bars" in docs/method.md."""
+    noise_scale: float = 1.0
+    floor: VarianceFloor | None = None
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return self.family.parameters | {parameter.name: parameter for parameter in self.likelihood.parameters}
+
+    @property
+    def centers(self) -> Tensor:
+        """(draws, m, d)"""
+        return self.draws[CENTERS.name]
+
+    @property
+    def sigma(self) -> Tensor:
+        """(draws, m, d)"""
+        return self.draws[SIGMA.name]
+
+    @property
+    def weights(self) -> Tensor:
+        """(draws, m), or (draws, k, m) for k outputs."""
+        return self.draws[WEIGHTS.name]
+
+    @property
+    def intercept(self) -> Tensor:
+        """(draws,) or (draws, k)"""
+        return self.draws[INTERCEPT.name]
+
+    @property
+    def n_draws(self) -> int:
+        return len(self.centers)
+
+    @property
+    def n_basis(self) -> int:
+        return self.centers.shape[1]
+
+    @property
+    def n_features(self) -> int:
+        return self.centers.shape[2]
+
+    @property
+    def sharpness(self) -> float:
+        """What multiplies f. A class is chosen by f plus logistic noise, so less noise is the same as more f."""
+        return self.noise_scale**-0.5 if self.likelihood.has_classes else 1.0
+
+    @cached_property
+    def groups(self) -> list[tuple[FeatureMap, Values]]:
+        return list(self.family.feature_maps(self.draws))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "groups"}
+
+    def draw(self, index: int) -> Values:
+        return {name: value[index] for name, value in self.draws.items()}
+
+    def medians(self) -> dict[str, np.ndarray]:
+        """Of the parameters that are shown."""
+        shown = (name for name, parameter in self.parameters.items() if parameter.shown and name in self.draws)
+        return {name: np.median(self.draws[name].cpu().numpy(), axis=0) for name in shown}
+
+    def width_deviation(self) -> Tensor:
+        """For each draw, the mean of (σᵢ − σ)² with the inputs standardized."""
+        own = self.draws[LENGTHSCALE.name][:, None].square()
+        return ((self.sigma - own) / self.spread.square()).square().mean((-2, -1))
+
+    def axes(self) -> dict[str, tuple[Axis, ...]]:
+        """Each parameter's dimensions and their coordinates."""
+        features = self.feature_names or range(self.n_features)
+        known: dict[str, Axis] = {name: (name, features) for name in ("feature", "other_feature")}
+        known["basis"] = "basis", range(self.n_basis)
+        if self.weights.ndim == 3:
+            known["output"] = self.likelihood.output_dim, self.output_names or range(self.weights.shape[1])
+        return {
+            name: tuple(known[axis] for axis in p.axes if axis in known) for name, p in self.parameters.items()
+        }
+
+    def in_chunks(self, function: Callable[[Tensor], Tensor], X: Tensor) -> Tensor:
+        """``function`` of the rows, a few at a time, so that memory grows with neither rows nor draws."""
+        like, result = self.centers, None
+        for rows in self._chunks(len(X)):
+            part = function(X[rows].to(like))
+            result = part.new_empty(*part.shape[:-1], len(X)) if result is None else result
+            result[..., rows] = part
+        assert result is not None
+        return result
+
+    def latent(self, X: Tensor) -> Tensor:
+        """The posterior mean of intercept + f."""
+        return sum(self.values(feature_map, draws, X).sum(0) for feature_map, draws in self.groups) / self.n_draws  # type: ignore[return-value]
+
+    def mean(self, X: Tensor) -> Tensor:
+        """The posterior mean of y."""
+        return self.latent(X) if self.likelihood.link == "identity" else self.moments(X).mean
+
+    def moments(self, X: Tensor) -> Moments:
+        """From the spread between the draws, and the mean variance within one."""
+        shift, sums = None, X.new_zeros(())
+        for mean, variance, values in self._components(X):
+            level, spread, noise = torch.broadcast_tensors(*self.likelihood.moments(mean, variance, values))
+            shift = level[0].detach() if shift is None else shift
+            sums = sums + torch.stack([level - shift, (level - shift).square() + spread, noise]).sum(1)
+        first, second, noise = sums / self.n_draws
+        variance = (second - first.square()).clamp(min=0) if self.n_draws > 1 else spread[0]
+        return Moments(shift + first, variance, self.noise_scale * noise)
+
+    def mean_and_std(self, X: Tensor, include_noise: bool) -> Tensor:
+        mean, variance, noise = self.moments(X)
+        variance = variance + self.shortfall(X, variance) + (noise if include_noise else 0)
+        return torch.stack([mean, variance.sqrt()])
+
+    def shortfall(self, X: Tensor, variance: Tensor) -> Tensor:
+        """What the function's ``variance`` lacks of the floor, away from the data."""
+        if self.floor is None:
+            return torch.zeros_like(variance)
+        return (self.floor(X) - variance).clamp(min=0)
+
+    def log_density(self, data: Dataset) -> Tensor:
+        """log p(y | x) for each row."""
+        parts = [self._log_density(data[part].to(self.centers.device)) for part in self._chunks(len(data))]
+        return torch.cat(parts)
+
+    def values(self, feature_map: FeatureMap, draws: Values, X: Tensor) -> Tensor:
+        """intercept + f for a group of draws: (draws, n), or (draws, k, n)."""
+        values = feature_map.evaluate_outputs(by_output(draws[WEIGHTS.name]), X)
+        return values.view(*draws[INTERCEPT.name].shape, len(X)) + draws[INTERCEPT.name][..., None]
+
+    def scalars(self, draws: Values) -> Values:
+        """The draws' scalar sites as columns. A kernel machine has no noise."""
+        found = {NOISE_STD.name: torch.zeros_like(draws[VARIANCE.name])} | draws
+        return {key: value[:, None] for key, value in found.items() if value.ndim == 1}
+
+    def noise_variances(self) -> Tensor:
+        """Each draw's, for a likelihood whose noise does not depend on f."""
+        zeros = torch.zeros_like(self.draws[VARIANCE.name][:, None])
+        return self.likelihood.moments(zeros, zeros, self.scalars(self.draws))[2][:, 0]
+
+    def white_design(self, feature_map: FeatureMap, X: Tensor) -> Tensor:
+        """B (k, p, n), such that the collapsed weights give function j the covariance BⱼᵀBⱼ."""
+        assert self.precision_tril is not None
+        k = by_output(self.weights).shape[1]
+        values = feature_map.values(X)[0]
+        design = torch.cat([values, torch.ones_like(values[:1])])[: len(self.precision_tril) // k]
+        if k == 1:
+            return torch.linalg.solve_triangular(self.precision_tril, design, upper=False)[None]
+        return self.contrast_roots @ design
+
+    @property
+    def contrast_roots(self) -> Tensor:
+        """(k, p, p/k). Only differences between the outputs matter, so their common part is taken out."""
+        assert self.precision_tril is not None
+        identity = torch.diag(torch.ones_like(self.precision_tril[0]))
+        inverse = torch.linalg.solve_triangular(self.precision_tril, identity, upper=False)
+        roots = inverse.unflatten(1, (by_output(self.weights).shape[1], -1)).transpose(0, 1)
+        return roots - roots.mean(0) if len(roots) > 1 else roots
+
+    def _log_density(self, data: Dataset) -> Tensor:
+        X, y, likelihood = data.X, data.y, self.likelihood
+        if likelihood.has_classes:
+            p = self.mean(X)
+            p = torch.stack([1 - p, p]) if p.ndim == 1 else p
+            return p.gather(0, y.long()[None])[0].clamp(min=1e-300).log()
+        identity = likelihood.link == "identity" and self.floor is not None
+        extra, parts = self.shortfall(X, self.moments(X).variance) if identity else 0.0, []
+        for mean, variance, values in self._components(X):
+            if likelihood.name == "gaussian":
+                known = 0 if data.known_std is None else data.known_std.square()
+                total = variance + extra + self.noise_scale * values[NOISE_STD.name].square() + known
+                terms = likelihood.distribution(mean, {NOISE_STD.name: total.sqrt()}).log_prob(y)
+            else:
+                f, weights = quadrature(mean, variance + extra)
+                terms = (likelihood.distribution(f, values).log_prob(y) + weights.log()).logsumexp(0)
+            parts.append(terms.logsumexp(0))
+        return torch.stack(parts).logsumexp(0) - math.log(self.n_draws)
+
+    def _components(self, X: Tensor) -> Iterator[tuple[Tensor, Tensor, Values]]:
+        """For each group of draws: the mean and the variance of f within a draw, and the scalar sites."""
+        for feature_map, draws in self.groups:
+            mean = self.values(feature_map, draws, X)
+            variance = torch.zeros_like(mean)
+            if self.objective != "evidence":
+                # These objectives stand for the exact GP, which also varies outside the span of the basis.
+                residual = feature_map.residual_variance(X, feature_map.features(X))
+                variance = variance + (residual[:, None] if mean.ndim == 3 else residual)
+            if self.precision_tril is not None:
+                variance = variance + self.white_design(feature_map, X).square().sum(1)
+            yield self.sharpness * mean, self.sharpness**2 * self.function_scale * variance, self.scalars(draws)
+
+    def _chunks(self, n_rows: int) -> Iterator[slice]:
+        return row_chunks(n_rows, self.groups[0][1][WEIGHTS.name].numel(), self.centers.device)
+
+
+def in_users_units(posterior: Posterior, units: Units) -> Posterior:
+    """A posterior that was found in standard ones."""
+    posterior = _moved(posterior, (units.x.users(posterior.centers) - units.x.origin) / units.x.unit)
+    tril, floor = posterior.precision_tril, posterior.floor
+    return replace(
+        posterior,
+        draws=units.users(posterior.draws, posterior.parameters),
+        spread=units.x.unit * posterior.spread,
+        precision_tril=None if tril is None else tril / units.y.unit,
+        floor=floor and floor.in_users_units(units),
+    )
+
+
+def _moved(posterior: Posterior, centers: Tensor) -> Posterior:
+    """Onto centers that a large offset has rounded.
+
+    Weights can be large and cancel, so keeping them would change the function. Keeping the whitened ones does not.
+    """
+    draws = posterior.draws | {CENTERS.name: centers}
+    if ((centers - posterior.centers).abs() <= 1e-12 * posterior.sigma.sqrt()).all():
+        return posterior
+    moved, weights, tril = replace(posterior, draws=draws), [], posterior.precision_tril
+    for (old, part), (new, _) in zip(posterior.groups, moved.groups, strict=True):
+        weights.append(new.unwhiten(by_output(part[WEIGHTS.name]) @ old.precision_tril))
+    if tril is not None:
+        blocks = tril.unflatten(0, (weights[0].shape[1], -1)).clone()
+        m = weights[0].shape[2]
+        blocks[:, :m] = new.precision_tril @ old.whiten(blocks[:, :m])
+        tril = blocks.flatten(0, 1)
+    return replace(
+        moved, draws=draws | {WEIGHTS.name: torch.cat(weights).view_as(posterior.weights)}, precision_tril=tril
+    )
+
+
+@torch.no_grad()
+def updated(posterior: Posterior, data: Dataset) -> Posterior:
+    """With more rows in the weights. The earlier posterior is their prior; whitening by it keeps every digit."""
+    ((feature_map, draws),), tril = posterior.groups, posterior.precision_tril
+    assert tril is not None
+    information, pull = torch.diag(torch.ones_like(tril[0])), torch.zeros_like(tril[0])
+    for chunk in data.chunks(len(tril), tril.device):
+        white = posterior.white_design(feature_map, chunk.X)[0]
+        variance = draws[NOISE_STD.name].square() + (0 if chunk.known_std is None else chunk.known_std.square())
+        if posterior.objective == "fitc":
+            variance = variance + feature_map.residuals(chunk.X)[0]
+        information += (white / variance) @ white.mT
+        pull += (white / variance) @ (chunk.y - posterior.latent(chunk.X))
+    factor = torch.linalg.cholesky(information)
+    step, m = solve_transposed(tril, torch.cholesky_solve(pull[:, None], factor)[:, 0]), posterior.n_basis
+    moved = {WEIGHTS.name: posterior.weights + step[:m], INTERCEPT.name: posterior.intercept + step[m:].sum()}
+    return replace(posterior, draws=draws | moved, precision_tril=tril @ factor)

@@ -1,0 +1,137 @@
+"""A kind of kernel with a kind of basis: all that the rest of the package asks about either."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.isolation import seeded
+from .._core.parameter import Parameter, Scales, Values
+from .._core.sites import adopt
+from .basis import CENTERS, COVARIANCE, SIGMA
+from .features import COEFFICIENTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from .gram import LOG_WIDTH, SIGMA_RATIO, GramRule, find_rule, known_rules, registered_type
+from .kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Family:
+    """It lists the parameters, and goes between their values and a ``FeatureMap``."""
+
+    kernel: Kernel
+    rule: GramRule
+
+    def __str__(self) -> str:
+        return f"a {type(self.kernel).__name__} and a {self.rule.basis_type.__name__}"
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # A worker process, or one that reads a pickle, has not run the user's call of ``register_pair``.
+        vars(self).update(state)
+        known_rules().setdefault((type(self.kernel), self.rule.basis_type), self.rule)
+
+    @property
+    def kernel_parameters(self) -> tuple[Parameter, ...]:
+        return self.kernel._declared()
+
+    @property
+    def further_parameters(self) -> tuple[Parameter, ...]:
+        """The basis's, beyond its centers and widths."""
+        return self.rule.basis_type.parameters[2:]
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        """All that a draw of a function may hold."""
+        widths = LOG_WIDTH, SIGMA, SIGMA_RATIO, self.rule.widths_parameter
+        weights = WEIGHTS, WHITE_WEIGHTS, INTERCEPT, COEFFICIENTS
+        return {p.name: p for p in (*self.kernel_parameters, CENTERS, *widths, *self.further_parameters, *weights)}
+
+    @property
+    def prior_keys(self) -> list[str]:
+        """The entries that ``priors`` may have."""
+        return [
+            p.name for p in (WEIGHTS, CENTERS, SIGMA, LOG_WIDTH, *self.kernel_parameters, *self.further_parameters)
+        ]
+
+    @property
+    def decays(self) -> bool:
+        """Whether correlations fall with distance, much as under the Gaussian kernel."""
+        return self.kernel._decays
+
+    @property
+    def is_stationary(self) -> bool:
+        return self.kernel._is_stationary
+
+    def typical(self, parameter: Parameter, scales: Scales) -> Tensor:
+        """A start for a further parameter: the median of a few draws. ``scales.given`` holds the centers."""
+        sizes = dict(zip(CENTERS.axes, scales.given.shape, strict=True))
+        zeros = scales.given.new_zeros(parameter.shape(sizes))
+        with seeded(0):
+            prior = adopt(parameter.name, parameter.default_prior(replace(scales, given=zeros)), zeros)
+            return prior.sample(torch.Size([15])).median(0).values
+
+    def with_kernel(self, values: Mapping[str, Tensor]) -> "Family":
+        return Family(self.kernel_at(values), self.rule)
+
+    def kernel_at(self, values: Mapping[str, Tensor]) -> Kernel:
+        return self.kernel._replace(**{p.name: values[p.name] for p in self.kernel_parameters if p.name in values})
+
+    def feature_map(self, values: Mapping[str, Tensor]) -> FeatureMap:
+        """From values that hold the widths in full, or as ``log_width``."""
+        kernel, rule = self.kernel_at(values), self.rule
+        key = rule.widths_parameter.name
+        widths = values[key] if key in values else rule.widths(kernel, values[LOG_WIDTH.name])
+        further = {p.name: values[p.name] for p in self.further_parameters}
+        return FeatureMap(kernel, rule.basis(kernel, values[CENTERS.name], widths, **further))
+
+    def feature_maps(self, draws: Mapping[str, Tensor]) -> Iterator[tuple[FeatureMap, Values]]:
+        """The draws in groups that are small enough to handle at once, each with its batch of feature maps."""
+        count, m, d = draws["centers"].shape
+        size = max(1, min(128, 2**12 // m, 2**22 // self.rule.gram_terms(m, d)))
+        for first in range(0, count, size):
+            part = {name: value[first : first + size] for name, value in draws.items()}
+            yield self.feature_map(part), part
+
+    def report(self, values: Mapping[str, Tensor]) -> Values:
+        """What describes the widths to the user, from the values that ``feature_map`` takes."""
+        kernel, key = self.kernel_at(values), self.rule.widths_parameter.name
+        return self.rule.report(
+            kernel, values[key] if key in values else self.rule.widths(kernel, values[LOG_WIDTH.name])
+        )
+
+    def basis_in(self, values: Mapping[str, Tensor]) -> Values:
+        """The basis in one draw, perhaps of another family, with the widths as this one has them."""
+        full = values.get(COVARIANCE.name, values[SIGMA.name])
+        kept = {p.name: values[p.name] for p in (CENTERS, *self.further_parameters) if p.name in values}
+        return kept | {self.rule.widths_parameter.name: self.rule.from_sigma(full)}
+
+    def as_latent(self, basis: Values, kernel: Kernel) -> Values:
+        """The values of the latent sites that give ``basis`` under ``kernel``."""
+        key = self.rule.widths_parameter.name
+        rest = {name: value for name, value in basis.items() if name != key}
+        return rest | {LOG_WIDTH.name: self.rule.log_width(kernel, basis[key])}
+
+    def select(self, values: Values, index: list[int], dim: int = 0) -> Values:
+        """For those basis functions alone, in that order. They lie along ``dim``: 0 in one draw, 1 in several."""
+        declared = self.parameters
+        return values | {
+            name: value[(slice(None),) * dim + (index,)]
+            for name, value in values.items()
+            if name in declared and declared[name].axes[:1] == ("basis",)
+        }
+
+    def describe(self) -> dict[str, object]:
+        """As JSON data."""
+        settings = {
+            key: value for key, value in self.kernel._settings().items() if isinstance(value, int | float | str)
+        }
+        kinds = {"kernel": type(self.kernel).__name__, "basis": self.rule.basis_type.__name__}
+        return {**kinds, "parameters": self.kernel._further, "settings": settings}
+
+    @classmethod
+    def described(cls, description: Mapping[str, Any]) -> "Family":
+        kernel: Kernel = object.__new__(registered_type(description["kernel"]))
+        Kernel.__init__(kernel, 1.0, **dict.fromkeys(description["parameters"], 1.0))
+        vars(kernel).update(description["settings"])
+        return cls(kernel, find_rule(type(kernel), registered_type(description["basis"])))

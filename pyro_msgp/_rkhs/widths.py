@@ -1,0 +1,153 @@
+"""The widths of a function's basis: tied, held fixed, or latent through ``log_width``.
+
+σᵢ is never itself a latent site. Its lower bound moves with the lengthscale, and NUTS and most guides freeze a
+site's support at its first value, which would give a wrong posterior without a word.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, constraints
+
+from .._core.distributions import BaseDistribution, Shape, StandardizedPrior, Truncated
+from .._core.parameter import Priors, Scales, Values
+from .._core.sites import Site, adopt, fixed_value, is_exchangeable, is_positive, make_site, sample
+from .._runtime.checks import Names
+from .basis import SIGMA, Basis
+from .family import Family
+from .gram import LOG_WIDTH, GramRule
+from .kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Widths:
+    rule: GramRule
+    site: Site
+    """Of ``log_width``."""
+    is_default: bool = False
+    """Whether that is latent, under the default prior."""
+    fixed: Tensor | None = None
+    """σᵢ, if it is held whatever the lengthscale."""
+    sigma_prior: Distribution | None = None
+    """The user's prior on σᵢ itself, which is cut to the values that the lengthscale permits."""
+
+    @classmethod
+    def of(
+        cls,
+        family: Family,
+        priors: Priors,
+        scales: Scales,
+        prefix: str,
+        names: Names,
+        tied: bool,
+        given: Basis | None,
+    ) -> "Widths":
+        """``scales.given`` holds the centers. Inference starts from the widths of the ``given`` basis, if any."""
+        rule, sigma, prior = family.rule, priors.get(SIGMA.name), priors.get(LOG_WIDTH.name)
+        tied = tied or not rule.has_widths
+        sources = [f"priors[{p.name!r}]" for p in (SIGMA, LOG_WIDTH) if p.name in priors] + ["basis='tied'"] * tied
+        if len(sources) > 1:
+            raise ValueError(f"{' and '.join(sources)} each set the widths; give only one.")
+        if sigma is not None and rule.widths_parameter is not SIGMA:
+            raise ValueError("Rotated basis functions have more than sigma; give a prior for 'log_width' instead.")
+        start = scales.given.new_zeros(rule.width_shape(*scales.given.shape))
+        if not isinstance(sigma, Distribution | None):
+            unused = Site(prefix + LOG_WIDTH.name, start, None, shown=False)
+            return cls(rule, unused, fixed=fixed_value(SIGMA.name, sigma, start, True, names))
+        if given is not None:
+            rule.check(family.kernel, given)
+            widths = getattr(given, rule.widths_parameter.name).detach().to(scales.spread)
+            start = rule.log_width(family.kernel, widths).to(start)
+        site = make_site(LOG_WIDTH, 0.0 if tied else prior, replace(scales, given=start), prefix)
+        return cls(
+            rule, site, not sources, sigma_prior=None if sigma is None else _elementwise_prior(sigma, start)
+        )
+
+    @property
+    def is_free(self) -> bool:
+        """Whether a search for starting values may choose them."""
+        return self.site.is_latent and self.sigma_prior is None
+
+    @property
+    def sites(self) -> dict[str, Site]:
+        return {LOG_WIDTH.name: self.site}
+
+    def sample(self, kernel: Kernel) -> Tensor:
+        if self.fixed is not None:
+            return self.fixed.double()
+        if self.sigma_prior is None:
+            return self.rule.widths(kernel, self.site.sample())
+        prior = _LogWidthPrior(self.rule, kernel, self.sigma_prior, self.site.start)
+        return self.rule.widths(kernel, sample(self.site.name, prior).double())
+
+    def held(self) -> Values:
+        """What a ``Family`` needs besides the sites' values."""
+        return {} if self.fixed is None else {SIGMA.name: self.fixed.double()}
+
+    def with_prior_std(self, std: float) -> "Widths":
+        """Under a default prior of another standard deviation."""
+        if not self.is_default:
+            return self
+        prior = StandardizedPrior(dist.Normal(torch.zeros_like(self.site.start), std), self.site.start)
+        return replace(self, site=replace(self.site, prior=prior))
+
+    def departure(self, values: Values) -> float:
+        """The mean square of ``log_width``: how far a fit's widths are from the kernel's own."""
+        return float(values[LOG_WIDTH.name].square().mean())
+
+    def is_exchangeable(self) -> bool:
+        if self.fixed is not None:
+            return bool((self.fixed == self.fixed[0]).all())
+        return self.site.is_exchangeable() if self.sigma_prior is None else is_exchangeable(self.sigma_prior)
+
+    def capped(self, lengthscale: Site) -> Site:
+        """Fixed widths bound a latent lengthscale from above."""
+        if self.fixed is None or lengthscale.prior is None or not self.rule.min_ratio:
+            return lengthscale
+        narrowest = self.fixed.amin(0) if len(lengthscale.start) > 1 else self.fixed.min()[None]
+        high, support = (narrowest / self.rule.min_ratio).sqrt(), lengthscale.prior.base.support
+        low = torch.zeros_like(high) + getattr(support, "lower_bound", 0.0)
+        high = high.minimum(torch.zeros_like(high) + getattr(support, "upper_bound", math.inf))
+        if (high <= low).any():
+            raise ValueError("The prior for 'lengthscale' allows no value that the fixed 'sigma' permits.")
+        start = lengthscale.start.minimum(low + 0.7 * (high - low))
+        return Site(
+            lengthscale.name, start, StandardizedPrior(Truncated(lengthscale.prior.base, low, high), start)
+        )
+
+
+def _elementwise_prior(prior: Distribution, like: Tensor) -> Distribution:
+    while isinstance(prior, torch.distributions.Independent):
+        prior = prior.base_dist
+    prior = adopt(SIGMA.name, prior, like.double())
+    from_zero = is_positive(prior) and not torch.as_tensor(getattr(prior.support, "lower_bound", 1)).any()
+    if prior.event_shape or not from_zero or hasattr(prior.support, "upper_bound"):
+        raise ValueError(
+            "A prior for 'sigma' must cover all positive numbers, one width at a time, as LogNormal and "
+            "Gamma do. For any other, give a prior for 'log_width'."
+        )
+    return prior
+
+
+class _LogWidthPrior(BaseDistribution):
+    """The distribution of ``log_width`` when σᵢ has the truncated ``prior``."""
+
+    support = constraints.independent(constraints.real, 2)
+
+    def __init__(self, rule: GramRule, kernel: Kernel, prior: Distribution, like: Tensor) -> None:
+        self.rule, self.kernel, self.dtype = rule, kernel, like.dtype
+        self.floor = rule.min_ratio * rule.kernel_sigma(kernel, like.double())
+        self.sigma = dist.Independent(Truncated(prior, self.floor), 2, validate_args=False)
+        super().__init__(self.sigma.batch_shape, self.sigma.event_shape, validate_args=False)
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        return (
+            self.rule.log_width(self.kernel, self.sigma.sample(torch.Size(sample_shape))).detach().to(self.dtype)
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        sigma = self.rule.widths(self.kernel, value.double())
+        return (self.sigma.log_prob(sigma) + (sigma - self.floor).log().sum((-2, -1))).to(self.dtype)

@@ -1,0 +1,1 @@
+"""What needs NumPy alone, and never imports torch: the predictor, files, ArviZ's container and its diagnosis."""

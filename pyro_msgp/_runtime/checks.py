@@ -1,0 +1,113 @@
+"""Checks on what users pass: options, arrays and DataFrames."""
+
+from collections.abc import Collection, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Names = tuple[str, ...] | None
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """The choice that ``value`` names, in any letter case."""
+    if isinstance(value, str) and value.lower() in choices:
+        return value.lower()
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= minimum:
+        return int(value)
+    raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}.")
+
+
+def column_names(table: object) -> Names:
+    """A DataFrame's column names. Other input, and columns that are only numbered, have none."""
+    columns = getattr(table, "columns", None)
+    if columns is None or not all(isinstance(name, str) for name in columns):
+        return None
+    return tuple(columns)
+
+
+def read_numbers(table: Any, what: str, names: Names = None) -> np.ndarray:
+    """``table`` as float64, with missing values as NaN, and its columns in the order of ``names``."""
+    if hasattr(table, "toarray"):
+        raise TypeError(f"{what} is a sparse matrix; pass a dense one, {what}.toarray().")
+    if not hasattr(table, "iloc"):
+        return _read_array(table, what)
+    if table.ndim == 1:
+        return _read_series(table, what)
+    found = column_names(table)
+    order = _align(found, names, what) if found and names else range(table.shape[1])
+    columns = [_read_series(table.iloc[:, j], f"Column {table.columns[j]!r} of {what}") for j in order]
+    return np.stack(columns, -1) if columns else np.empty(table.shape)
+
+
+def check_columns(shape: Sequence[int], n_features: int | None, who: str) -> None:
+    """The wording is scikit-learn's, which its users and its checks know."""
+    if len(shape) != 2:
+        raise ValueError(
+            f"X must have shape (rows, features); got {tuple(shape)}. Reshape your data: "
+            "X.reshape(-1, 1) for one feature, X.reshape(1, -1) for one row."
+        )
+    if n_features is None and not shape[1]:
+        raise ValueError(f"X has 0 feature(s) (shape={tuple(shape)}) while a minimum of 1 is required.")
+    if n_features not in (None, shape[1]):
+        raise ValueError(f"X has {shape[1]} features, but {who} is expecting {n_features} features as input.")
+
+
+def require_finite(values: np.ndarray, what: str, names: Names = None) -> None:
+    bad = np.argwhere(~np.isfinite(values))
+    if not len(bad):
+        return
+    row, *column = bad[0].tolist()
+    place = f"row {row}"
+    if column:
+        place += f", column {names[column[0]] if names else column[0]!r}"
+    value = "NaN" if np.isnan(values[tuple(bad[0])]) else "inf"
+    others = f", and in {len(bad) - 1} more places" if len(bad) > 1 else ""
+    raise ValueError(f"{what} has {value} in {place} (counting from 0){others}. Drop or fill those rows.")
+
+
+def _read_array(table: ArrayLike, what: str) -> np.ndarray:
+    array = np.asanyarray(table)
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {what} must be real.")
+    if array.dtype.kind not in "biufO":
+        raise ValueError(_not_numeric(what, array.dtype))
+    try:
+        return np.ma.filled(array.astype(np.float64, copy=False), np.nan).view(np.ndarray)
+    except (TypeError, ValueError) as error:
+        raise ValueError(_not_numeric(what, array.dtype)) from error
+
+
+def _read_series(series: Any, what: str) -> np.ndarray:
+    if series.dtype.kind not in "biufO" or series.dtype.name == "category":
+        raise ValueError(_not_numeric(what, series.dtype))
+    try:
+        return series.to_numpy(dtype=np.float64, na_value=np.nan)
+    except (TypeError, ValueError) as error:
+        raise ValueError(_not_numeric(what, series.dtype)) from error
+
+
+def _not_numeric(what: str, dtype: object) -> str:
+    return (
+        f"{what} does not hold real numbers (its type is {dtype}). Encode text and categories, for instance "
+        "with pandas.get_dummies, and give dates as the time since a fixed day."
+    )
+
+
+def _align(found: Sequence[str], wanted: Sequence[str], what: str) -> Sequence[int]:
+    """Positions in ``found`` of the ``wanted`` names. Letter case and padding count only if they must."""
+    if tuple(found) == tuple(wanted):
+        return range(len(found))
+    for spell in (str, lambda name: name.strip().casefold()):
+        positions = {spell(name): j for j, name in enumerate(found)}
+        if len(positions) == len(found) and sorted(positions) == sorted(map(spell, wanted)):
+            return [positions[spell(name)] for name in wanted]
+    missing = [name for name in wanted if name not in found]
+    unknown = [name for name in found if name not in wanted]
+    cause = f"missing {missing}, unexpected {unknown}" if missing or unknown else "some names are repeated"
+    raise ValueError(f"The columns of {what} do not match the training columns {list(wanted)}: {cause}.")

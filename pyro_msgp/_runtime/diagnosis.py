@@ -1,0 +1,177 @@
+"""Whether draws can be trusted, in plain words."""
+
+import textwrap
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .arviz_data import InferenceData, import_arviz
+
+if TYPE_CHECKING:
+    from xarray import DataArray
+
+MAX_DIVERGING = 0.01
+
+_LIMITS = {"predictions": (1.02, 200), "widths": (1.05, 100), "other": (1.05, 100)}
+"""The largest R-hat and the smallest effective sample size that pass."""
+_TITLES = {"predictions": "Predictions", "widths": "Widths", "other": "Other parameters"}
+_MAX_VALUES = 500
+"""Of a variable with more values than this, an even selection is checked."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """The worst R-hat and bulk effective sample size in a set of quantities, and whose they are."""
+
+    r_hat: float
+    ess: float
+    ok: bool
+    worst: str
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """Whether a fit can be trusted. Print it to read it.
+
+    Attributes:
+        ok, message: The verdict, and the reasons with what to try next.
+        predictions, widths, other: Each has the worst ``r_hat`` and ``ess``, ``ok``, and the name of the
+            ``worst`` quantity. It is None where there is nothing to check, as for MAP and SVI.
+        divergences: Their number.
+    """
+
+    ok: bool
+    message: str
+    predictions: Check | None = None
+    widths: Check | None = None
+    other: Check | None = None
+    divergences: int = 0
+
+    def __repr__(self) -> str:
+        return self.message
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{escape(self.message)}</pre>'
+
+
+def judge(data: InferenceData) -> Diagnosis:
+    """The diagnosis of an ``InferenceData`` or ``DataTree``."""
+    posterior = data["posterior"]
+    if posterior.attrs.get("method") in _OPTIMIZERS:
+        return judge_optimizer(posterior.attrs["method"], posterior.attrs.get("converged"))
+    chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
+    if draws < 8:
+        return Diagnosis(False, f"{draws} draw(s) of each chain are too few to judge. Raise num_samples.")
+
+    sets: dict[str, dict[str, DataArray]] = {kind: {} for kind in _LIMITS}
+    sets["predictions"] |= _group(data, "predictions")
+    for name, variable in _group(data, "posterior").items():
+        key = name.rpartition(".")[2]
+        kind = {"noise_std": "predictions", "sigma": "widths"}.get(key, "other")
+        sets[kind][name] = variable
+    checks = {kind: _check(variables, *_LIMITS[kind]) for kind, variables in sets.items()}
+    stats = _group(data, "sample_stats")
+    divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
+    diverged = divergences >= MAX_DIVERGING * chains * draws
+    failed = [kind for kind, check in checks.items() if check and not check.ok]
+
+    ok = not failed and not diverged
+    lines = [f"{'No sign of trouble in' if ok else 'Do not rely on'} these {chains} chain(s) of {draws} draws."]
+    for kind, check in checks.items():
+        if check:
+            verdict = "good" if check.ok else f"NOT converged; the worst is {check.worst}"
+            lines.append(
+                f"  {_TITLES[kind]}: R-hat up to {check.r_hat:.3f}, effective sample size at least "
+                f"{check.ess:.0f}: {verdict}."
+            )
+    if "diverging" in stats:
+        share = divergences / (chains * draws)
+        lines.append(f"  Divergences: {divergences} ({share:.1%}): {'TOO MANY' if diverged else 'good'}.")
+    lines += [textwrap.fill(line, 100) for line in _advice(checks, failed, diverged, chains)]
+    return Diagnosis(ok, "\n".join(lines), divergences=divergences, **checks)
+
+
+_OPTIMIZERS = {
+    "map": (
+        "The MAP fit",
+        "It is one point, so it says nothing about how well the data determine the widths.",
+    ),
+    "svi": (
+        "SVI",
+        "Its draws come from an approximation, whose intervals for the widths tend to be too narrow.",
+    ),
+}
+
+
+def judge_optimizer(method: str, converged: bool | None) -> Diagnosis:
+    name, caveat = _OPTIMIZERS[method]
+    state = "converged." if converged else "stopped before it converged; raise max_iter."
+    if converged is None:
+        state = "was run outside this library, so see for yourself that its loss settled."
+    return Diagnosis(
+        converged is None or bool(converged),
+        f"{name} {state}\n{caveat}\nR-hat and effective sample sizes need NUTS.",
+    )
+
+
+def _advice(checks: dict[str, Check | None], failed: list[str], diverged: bool, chains: int) -> list[str]:
+    advice = []
+    if failed and checks["predictions"] and "predictions" not in failed and not diverged:
+        subject = "a table of sigma means nothing yet" if "widths" in failed else "not every parameter"
+        advice.append(f"You can use the predictions, but {subject}.")
+    if any(check and check.r_hat > 1.1 for check in checks.values()):
+        remedy = (
+            "The data may not determine so many basis functions: try a smaller n_basis, give centers near the "
+            "features that you expect, or tighten the prior on log_width."
+            if checks["widths"]
+            else "Look at the trace plots for separate modes, or for parameters that only trade off."
+        )
+        advice.append(f"The chains disagree. Raise num_warmup and num_samples. {remedy}")
+    elif failed:
+        advice.append("The chains are close to agreeing, but too short: double num_samples.")
+    if diverged:
+        advice.append(
+            "Divergences mean that part of the posterior was missed. Raise target_accept, say to 0.97."
+            + " They often arise where two basis functions merge, so a smaller n_basis helps too."
+            * bool(checks["widths"])
+        )
+    if chains == 1:
+        advice.append("With one chain, R-hat only compares its parts and cannot see other modes. Run four.")
+    return advice
+
+
+def _group(data: InferenceData, name: str) -> dict[str, "DataArray"]:
+    return dict(data[name].data_vars) if name in data else {}
+
+
+def _check(variables: dict[str, "DataArray"], max_r_hat: float, min_ess: float) -> Check | None:
+    arviz = import_arviz()
+    import xarray
+
+    labels, columns = [], []
+    for name, variable in variables.items():
+        values = variable.values.reshape(*variable.shape[:2], -1)
+        # Fixed values have no R-hat.
+        varying = np.flatnonzero(values.max((0, 1)) != values.min((0, 1)))
+        for k in varying[:: 1 + len(varying) // _MAX_VALUES]:
+            index = np.unravel_index(k, variable.shape[2:])
+            place = ", ".join(str(variable[d].values[i]) for d, i in zip(variable.dims[2:], index, strict=True))
+            labels.append(f"{name}[{place}]" if place else name)
+            columns.append(values[..., k])
+    if not columns:
+        return None
+    draws = np.stack(columns, -1).astype(float)
+    if len(draws) == 1:
+        draws = draws[0, : draws.shape[1] // 2 * 2].reshape(2, -1, len(labels))
+    dims = ("chain", "draw", "value")
+    dataset = xarray.Dataset(
+        {"x": (dims, draws)}, coords=dict(zip(dims, map(np.arange, draws.shape), strict=True))
+    )
+    with np.errstate(all="ignore"):
+        r_hat = np.nan_to_num(arviz.rhat(dataset)["x"].values, nan=np.inf, posinf=np.inf)
+        ess = np.nan_to_num(arviz.ess(dataset)["x"].values, nan=0.0)
+    worst = r_hat.argmax() if r_hat.max() > max_r_hat else ess.argmin()
+    ok = bool(r_hat.max() <= max_r_hat and ess.min() >= min_ess)
+    return Check(float(r_hat.max()), float(ess.min()), ok, labels[worst])

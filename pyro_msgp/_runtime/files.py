@@ -1,0 +1,87 @@
+"""The container of saved models: a safetensors file whose header holds a JSON tree. See docs/deployment.md."""
+
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+FORMAT_VERSION = 1
+
+FilePath = str | os.PathLike[str]
+
+_LOADERS = {"model": "load", "predictor": "load_predictor"}
+
+
+def write_atomically(path: FilePath, content: bytes) -> None:
+    """A write that fails leaves any earlier file as it was."""
+    path = Path(path).resolve()
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {str(path)!r}: there is no such folder.")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_tree(path: FilePath, kind: str, tree: object) -> None:
+    """``tree`` is JSON data, with numeric arrays among its leaves."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def set_aside(array: np.ndarray) -> dict[str, str]:
+        arrays[str(len(arrays))] = np.require(array, requirements="C")
+        return {"array": str(len(arrays) - 1)}
+
+    header = {"pyro_msgp": kind, "format": str(FORMAT_VERSION), "tree": json.dumps(tree, default=set_aside)}
+    write_atomically(path, save(arrays, header))
+
+
+def read_tree(path: FilePath, kind: str) -> Any:
+    name = repr(os.fspath(path))
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file {name}.")
+    try:
+        with safe_open(path, "numpy") as file:
+            _check_header(name, file.metadata() or {}, kind)
+            return json.loads(
+                file.metadata()["tree"],
+                object_hook=lambda item: file.get_tensor(item["array"]) if item.keys() == {"array"} else item,
+            )
+    except (SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise ValueError(f"{name} is truncated or damaged, or was not saved by pyro_msgp ({error}).") from error
+
+
+def _check_header(name: str, header: dict[str, str], kind: str) -> None:
+    found = header.get("pyro_msgp")
+    if found is None:
+        raise ValueError(f"{name} is a safetensors file, but was not saved by pyro_msgp.")
+    if int(header["format"]) > FORMAT_VERSION:
+        raise ValueError(
+            f"{name} has format version {header['format']}, from a newer pyro_msgp; this one reads up to "
+            f"{FORMAT_VERSION}. Upgrade to open it."
+        )
+    if found != kind:
+        raise ValueError(f"{name} holds a {found}, not a {kind}. Open it with {_LOADERS[found]}.")
+
+
+def labels_to_tree(labels: np.ndarray | None) -> dict[str, object] | None:
+    if labels is None:
+        return None
+    items = labels.astype(str).tolist() if labels.dtype.kind in "SM" else labels.tolist()
+    items = [item.item() if isinstance(item, np.generic) else item for item in items]
+    if not all(isinstance(item, str | int | float) for item in items):
+        raise ValueError("Only class labels that are text, numbers or NumPy dates can be saved.")
+    return {"dtype": labels.dtype.str, "items": items}
+
+
+def labels_from_tree(tree: Any) -> np.ndarray | None:
+    return None if tree is None else np.array(tree["items"], dtype=tree["dtype"])

@@ -1,0 +1,58 @@
+"""Finding one function's draws in whatever the plots are given."""
+
+import json
+import math
+from collections.abc import Collection
+
+import numpy as np
+import torch
+
+from .._core.isolation import isolated
+from .._infer.arviz import HoldsResult, find_result, prior_draws
+from .._model.function_prior import own_draws, site_prefix
+from .._predict.posterior import Posterior
+from .._rkhs.basis import CENTERS
+from .._rkhs.family import Family
+from .._rkhs.gram import SIGMA_RATIO
+from .._runtime.arviz_data import InferenceData
+
+
+def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
+    if (result := find_result(fit)) is not None:
+        return result.posteriors[_choose(name, result.posteriors, fit)]
+    families, variables = json.loads(fit["posterior"].attrs.get("functions", "{}")), fit["posterior"].data_vars
+    name = _choose(name, families, fit)
+    draws = {key: torch.tensor(value.values).flatten(0, 1) for key, value in variables.items()}
+    centers = variables[site_prefix(name) + CENTERS.name]
+    features = centers[centers.dims[-1]].values.tolist()
+    names = tuple(features) if isinstance(features[0], str) else None
+    own = own_draws(draws, site_prefix(name))
+    # The data do not say how the inputs were spread, and no plot asks.
+    return Posterior(
+        Family.described(families[name]), own, names, torch.full_like(own[CENTERS.name][0, 0], math.nan)
+    )
+
+
+def prior_ratios(fit: InferenceData, name: str | None) -> np.ndarray | None:
+    """Prior draws of σᵢ/σ, (draws, m, d), if there are any."""
+    if (result := find_result(fit, with_model=True)) is None:
+        key = site_prefix(_choose(name, json.loads(fit["posterior"].attrs["functions"]), fit)) + SIGMA_RATIO.name
+        return np.concatenate(fit["prior"][key].values) if "prior" in fit else None
+    with isolated(result.seed, result.store):
+        draws = prior_draws(result, predictive=False)
+    return (
+        draws[site_prefix(_choose(name, result.posteriors, fit)) + SIGMA_RATIO.name].cpu().numpy()
+        if draws
+        else None
+    )
+
+
+def _choose(name: str | None, names: Collection[str], fit: object) -> str:
+    if not names:
+        raise ValueError("This fit holds no MultiscaleFunction or MultiscaleModel.")
+    # An estimator has one function, and a name is then only a label.
+    if (name is None and len(names) == 1) or isinstance(fit, HoldsResult):
+        return next(iter(names))
+    if name is None or name not in names:
+        raise ValueError(f"Say which function to plot: name must be one of {list(names)}; got {name!r}.")
+    return name
