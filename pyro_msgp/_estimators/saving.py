@@ -81,7 +81,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
         A fitted estimator of the class that was saved.
 
     Example:
-        >>> MultiscaleRegressor(1, objective="vfe", random_state=0).fit(X, y).save("model.safetensors")
+        >>> MultiscaleRegressor(1, objective="evidence").fit(X, y).save("model.safetensors")
         >>> load("model.safetensors").predict([[0.0]]).round(1)
         array([1.])
     """

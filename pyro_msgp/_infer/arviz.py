@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol, runtime_checkable
 
@@ -90,7 +91,10 @@ def to_arviz(
         return result.as_data(result.groups(result.draws))
     with isolated(result.seed, result.store):
         collapsed = "" in result.posteriors and result.posterior.precision_tril is not None
-        draws = choose_draws(result.posterior, _MAP_DRAWS).draws if collapsed else result.draws
+        draws = result.draws
+        if collapsed:
+            # These are the model's own draws, without an estimator's wider error bars.
+            draws = choose_draws(replace(result.posterior, function_scale=1.0), _MAP_DRAWS).draws
         groups = result.groups(draws)
         count = len(next(iter(draws.values())))
         pointwise = (

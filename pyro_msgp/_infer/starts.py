@@ -15,7 +15,7 @@ from .._objectives.gaussian_noise import collapse, exact_log_evidence
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
-from .._rkhs.kernel import LENGTHSCALE
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE
 from .density import BoundModel, LogDensity
 from .optimize import Maximizer
 
@@ -46,7 +46,14 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     maximizer = Maximizer(density, max_iter=100, tol=1.0)
     if not density.blocks or not maximizer.is_possible(density.start):
         return {}
-    return density.values(maximizer.run([density.start]).point)
+    found = maximizer.run([density.start])
+    values = function.filled(density.values(found.point))
+    if LENGTHSCALE.name in density.blocks and values[VARIANCE.name] < 0.15 * y.var(correction=0):
+        # From a long lengthscale, fine detail passes for noise. Try again from a short one.
+        short = density.start.clone()
+        short[density.blocks[LENGTHSCALE.name].part] -= 3
+        found = min(found, maximizer.trial([short]), key=lambda descent: descent.losses[-1])
+    return density.values(found.point)
 
 
 def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values, seed: int) -> list[Values]:

@@ -24,6 +24,8 @@ MANY_ROWS = 3000
 _PLACES = 400
 _SCALES = (0.125, 0.18, 0.25, 0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 8.0)
 """The greedy candidates' standard deviations, as multiples of a first guess."""
+_ROUNDS = 8
+"""Of the selection, where further parameters are drawn at random."""
 
 
 def greedy_basis(
@@ -40,28 +42,44 @@ def greedy_basis(
     """
     family, X = Family(kernel, function.family.rule), data.X
     narrow = narrow and function.sites[LENGTHSCALE.name].is_latent and family.decays
-    candidates = _candidates(function, family, X, present, narrow, seed)
-    values = Family(kernel, family.rule.aligned).feature_map(candidates).values(X)
-    taken = values[:0] if present is None else family.feature_map(present).values(X)
-    count = function.n_basis - len(taken)
-    chosen = forward_selection(
-        values, data.y, torch.ones_like(X[:, 0]) if data.weight is None else data.weight, count, taken
+    taken = X.new_zeros(0, len(X)) if present is None else family.feature_map(present).values(X)
+    precision, count = (
+        torch.ones_like(X[:, 0]) if data.weight is None else data.weight,
+        function.n_basis - len(taken),
     )
-    if present is not None:
-        # Where nothing new is left to add, more of the same keeps the fit as good as it was.
-        chosen += [k for k in range(len(values)) if k not in chosen][: count - len(chosen)]
-    if len(chosen) < count:
-        return {}
+    grid, picks = _grid(function, family, X, present, narrow, seed), None
+    size = len(grid[CENTERS.name])
+    for attempt in range(_ROUNDS if family.further_parameters else 1):
+        candidates = grid | further_values(function, size, seed + attempt)
+        if picks is not None:
+            # The earlier picks stay, and lend their further values to every other candidate.
+            lent = family.select(picks, [k % len(picks[CENTERS.name]) for k in range(size)])
+            mixed = family.select(
+                family.joined(candidates, lent | grid), [k + size * (k % 2) for k in range(size)]
+            )
+            candidates = family.joined(picks, mixed)
+        feature_map = Family(kernel, family.rule.aligned).feature_map(candidates)
+        values = feature_map.values_in_chunks(X)
+        chosen = forward_selection(values, data.y, precision, count, taken)
+        if present is not None:
+            # Where nothing new is left to add, more of the same keeps the fit as good as it was.
+            chosen += [k for k in range(len(values)) if k not in chosen][: count - len(chosen)]
+        if len(chosen) < count:
+            return {}
+        picks = family.select(candidates, chosen)
 
-    picks, lengthscale = family.select(candidates, chosen), kernel.lengthscale
+    assert picks is not None
+    lengthscale, basis = kernel.lengthscale, family.joined(present or {}, family.basis_in(picks))
     if narrow:
-        # The narrowest pick sets the lengthscale, so that all are permitted. It may grow only where the widths
-        # alone say how fast the functions change.
+        # The narrowest pick sets the lengthscale, so that all are permitted.
         shrink = (picks[SIGMA.name] / lengthscale.square()).min().sqrt()
-        lengthscale = lengthscale * (shrink.clamp(max=1) if present or family.further_parameters else shrink)
-    basis = family.basis_in(picks)
-    for name, value in (present or {}).items():
-        basis[name] = torch.cat([value, basis[name]]) if "basis" in family.parameters[name].axes else value
+        lengthscale = lengthscale * (shrink.clamp(max=1) if present else shrink)
+    if narrow and family.further_parameters:
+        # These functions may change faster than their widths say. Their norms tell which lengthscale suits them.
+        options = (lengthscale / 2**k for k in range(8))
+        lengthscale = min(
+            options, key=lambda each: family.feature_map(basis | {LENGTHSCALE.name: each}).log_size()
+        )
     return family.as_latent(basis, family.kernel_at({LENGTHSCALE.name: lengthscale})) | {
         LENGTHSCALE.name: lengthscale
     }
@@ -89,7 +107,7 @@ def match_priors(function: FunctionPrior, start: Values) -> Values:
     return function.family.select(start, linear_sum_assignment(distances.square().cpu().numpy())[1].tolist())
 
 
-def _candidates(
+def _grid(
     function: FunctionPrior, family: Family, X: Tensor, present: Values | None, narrow: bool, seed: int
 ) -> Values:
     places = X[some_rows(X, max(_PLACES, 2 * function.n_basis), seed)]
@@ -99,8 +117,7 @@ def _candidates(
     scales = X.new_tensor(_SCALES if function.widths.is_free else (1.0,))
     options = scales[:, None].square() * typical
     options = options if narrow else options[(options > 1.02 * family.rule.min_ratio * own).all(1) | (scales == 1)]
-    grid = {CENTERS.name: places.repeat(len(options), 1), SIGMA.name: options.repeat_interleave(len(places), 0)}
-    return grid | further_values(function, len(places) * len(options), seed)
+    return {CENTERS.name: places.repeat(len(options), 1), SIGMA.name: options.repeat_interleave(len(places), 0)}
 
 
 def forward_selection(candidates: Tensor, y: Tensor, precision: Tensor, count: int, present: Tensor) -> list[int]:

@@ -45,7 +45,7 @@ def _function_tables(name: str, posterior: Posterior) -> str:
     if m > _MAX_BASIS or d > _MAX_FEATURES:
         caption += f" Shown: the first {len(rows)}, along the {len(features)} input(s) of shortest lengthscale."
     lengthscales = [(str(names[j]), _estimate(lengthscale[:, j])) for j in features]
-    return f"<p>{escape(caption)}</p>{_table(['input', 'lengthscale'], lengthscales)}{_table(header, rows)}"
+    return f"<p>{escape(caption)}</p>{_table(['input', LENGTHSCALE.name], lengthscales)}{_table(header, rows)}"
 
 
 def _estimate(draws: Tensor) -> str:

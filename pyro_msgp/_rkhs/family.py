@@ -121,6 +121,11 @@ class Family:
             if name in declared and declared[name].axes[:1] == ("basis",)
         }
 
+    def joined(self, first: Values, second: Values) -> Values:
+        """The basis functions of one draw, followed by those of another."""
+        along = [name for name in first if self.parameters[name].axes[:1] == ("basis",)]
+        return second | first | {name: torch.cat([first[name], second[name]]) for name in along}
+
     def describe(self) -> dict[str, object]:
         """As JSON data."""
         settings = {

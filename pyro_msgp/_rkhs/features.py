@@ -1,5 +1,6 @@
 """The functions that a basis spans, under the kernel's prior."""
 
+import math
 from functools import cached_property
 
 import pyro.distributions as dist
@@ -64,6 +65,11 @@ class FeatureMap:
     def is_stationary(self) -> bool:
         return self.kernel._is_stationary
 
+    def log_size(self) -> float:
+        """The sum of the basis functions' log norms, which is infinite outside the RKHS."""
+        _, log_norm, permitted = inner_products(self.kernel, self.basis, validate=False)
+        return float(log_norm.sum()) if permitted else math.inf
+
     def expansion_about(self, origin: Tensor) -> Expansion | None:
         return self.basis._expansion(origin)
 
@@ -75,6 +81,14 @@ class FeatureMap:
         if self.expansion is None:
             return self.basis(X).mT
         return self.expansion.values(self.expansion.terms(X))
+
+    def values_in_chunks(self, X: Tensor) -> Tensor:
+        """The same, for a basis whose own code may build arrays of n × m × d numbers."""
+        if self.expansion is not None:
+            return self.values(X)
+        return torch.cat(
+            [self.values(X[rows]) for rows in row_chunks(len(X), self.basis.centers.numel(), X.device)], -1
+        )
 
     def evaluate(self, weights: Tensor, X: Tensor) -> Tensor:
         """f at the rows of ``X``, (..., n)."""

@@ -127,7 +127,7 @@ def load_predictor(path: FilePath) -> Predictor:
         A ``Predictor``.
 
     Example:
-        >>> MultiscaleRegressor(1, objective="vfe").fit(X, y).to_predictor().save("predictor.safetensors")
+        >>> MultiscaleRegressor(1, objective="evidence").fit(X, y).to_predictor().save("predictor.safetensors")
         >>> load_predictor("predictor.safetensors").predict([[0.0]]).round(1)
         array([1.])
     """
