@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, distributed
@@ -43,9 +44,12 @@ class Dataset:
     known_std: Tensor | None = None
     """Each row's known noise, which adds to the fitted noise."""
     weight: Tensor | None = None
+    """How many times each row counts."""
     names: Names = None
     is_shard: bool = False
     """Whether the other processes of ``torch.distributed`` hold more rows."""
+    groups: Tensor | None = None
+    """A number for each row, shared by those that are not independent."""
     scratch: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """What one evaluation on these rows leaves for the next: memory, or where an inner iteration ended."""
 
@@ -63,6 +67,15 @@ class Dataset:
         """The number of rows in all."""
         return sum(self.gather(len(self)))
 
+    @cached_property
+    def mass(self) -> float:
+        """That number, with each row counted by its weight."""
+        return self.count if self.weight is None else sum(self.gather(float(self.weight.sum())))
+
+    @cached_property
+    def n_groups(self) -> int:
+        return self.count if self.groups is None else sum(self.gather(len(self.groups.unique())))
+
     @property
     def is_small(self) -> bool:
         return self.X.numel() <= COPIED_VALUES and not self.is_shard
@@ -70,6 +83,10 @@ class Dataset:
     def to(self, device: torch.device) -> "Dataset":
         """In float64, on ``device``."""
         return self._map(lambda values: values.to(device, torch.float64))
+
+    def as_arguments(self) -> tuple[Tensor | None, ...]:
+        """Of a ``MultiscaleModel``."""
+        return (self.X, self.y, self.known_std) + (() if self.weight is None else (self.weight,))
 
     def chunk_length(self, width: int, device: torch.device) -> int:
         return min(len(self), next(iter(row_chunks(len(self), width, device))).stop)
@@ -86,6 +103,27 @@ class Dataset:
     def few(self, count: int, seed: int, device: torch.device) -> "Dataset":
         """Up to ``count`` random rows of those at hand, as a whole data set."""
         return replace(self[some_rows(self.X, count, seed)].to(device), is_shard=False)
+
+    @property
+    def n_minority(self) -> int:
+        """The number of rows outside the commonest class."""
+        return len(self) - int(self.y.unique(return_counts=True)[1].max())
+
+    def split(self, fold: int, folds: int, most: int, seed: int) -> tuple["Dataset", "Dataset"]:
+        """The rows to keep, and up to ``most`` to hold out: one of ``folds``, with no group on both sides."""
+        order = torch.from_numpy(np.random.default_rng(seed).permutation(self.n_groups)).to(self.X.device)
+        if self.groups is None:
+            size = min(len(self) // folds, most)
+            order = order.roll(-fold * size)
+            return self[order[size:]], self[order[:size]]
+        held = order[self.groups.unique(return_inverse=True)[1]] % folds == fold
+        return self[~held], self[held][some_rows(self.X[held], most, seed)]
+
+    def group_means(self, values: Tensor) -> Tensor:
+        if self.groups is None:
+            return values
+        _, place, sizes = self.groups.unique(return_inverse=True, return_counts=True)
+        return values.new_zeros(len(sizes)).index_add(0, place, values) / sizes
 
     def stand_in(self, n_basis: int, device: torch.device) -> "Dataset":
         """A few rows with the spread of all, the same in every process, from which to build a model."""
@@ -123,10 +161,8 @@ class Dataset:
         return _gather(local) if self.is_shard else [local]
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Dataset":
-        known_std, weight = (
-            None if values is None else function(values) for values in (self.known_std, self.weight)
-        )
-        return replace(self, X=function(self.X), y=function(self.y), known_std=known_std, weight=weight)
+        columns = {name: getattr(self, name) for name in ("X", "y", "known_std", "weight", "groups")}
+        return replace(self, **{name: function(values) for name, values in columns.items() if values is not None})  # type: ignore[arg-type]
 
 
 def read_dataset(
@@ -135,6 +171,7 @@ def read_dataset(
     names: Names,
     known_std: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
     *,
     skip_empty: bool = True,
 ) -> Dataset:
@@ -144,6 +181,7 @@ def read_dataset(
         None if each is None else read_amounts(each, inputs, what, check=False) for what, each in amounts.items()
     ]
     data = Dataset(inputs, read_targets(y, inputs, check=False), given[0], given[1], names)._map(Tensor.detach)
+    data = data if groups is None else replace(data, groups=_numbered(groups, inputs))
     empty = data.X.isnan().all(1) & data.y.isnan() if skip_empty and data.y.sum().isnan() else None
     if empty is not None:
         # They are filled for the checks below, so that an error gives the user's own row number.
@@ -154,6 +192,30 @@ def read_dataset(
         if values is not None:
             read_amounts(values, inputs, what)
     return data if empty is None else data[~empty]
+
+
+def with_repeats_grouped(data: Dataset, continuous: bool, fewest: int) -> Dataset:
+    """Rows with the same inputs as one group, if that leaves the ``fewest`` groups that are worth holding out.
+
+    Noise that is ``continuous`` never repeats itself. So where the targets are the same too, the rows are copies
+    of one measurement, and that is kept once.
+    """
+    if not data.is_small:
+        return data
+    _, first, place = np.unique(data.X.cpu().numpy(), axis=0, return_index=True, return_inverse=True)
+    original = torch.from_numpy(first[place.reshape(-1)]).to(data.X.device)
+    if len(first) == len(data):
+        return data
+    if continuous and data.known_std is None and data.weight is None and torch.equal(data.y, data.y[original]):
+        return data[original.unique()]
+    return replace(data, groups=original.double()) if data.groups is None and len(first) >= fewest else data
+
+
+def _numbered(groups: ArrayLike, rows: Tensor) -> Tensor:
+    """Each row's group, as the number of its first row."""
+    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups).astype(str)
+    _, first, place = np.unique(labels, return_index=True, return_inverse=True)
+    return read_amounts(first[place].reshape(labels.shape or (1,)), rows, "groups")
 
 
 def read_shard(read: Callable[[], Dataset]) -> Dataset:

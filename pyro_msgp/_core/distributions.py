@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to, constraints, transform_to
 from torch.distributions.transforms import AffineTransform, ComposeTransform
 
+from .handlers import guide_wants_prior_means
+
 Shape = Sequence[int]
 
 
@@ -107,6 +109,12 @@ class StandardizedPrior(BaseDistribution):
     @property
     def has_rsample(self) -> bool:  # type: ignore[override]
         return self.base.has_rsample
+
+    @property
+    def mean(self) -> Tensor:
+        # One guide needs a point to measure from, and asks for the mean. Others would start at a true mean, which
+        # lies far out in the tail of a broad log-normal.
+        return self._support.start if guide_wants_prior_means() else super().mean
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         return self.base.sample(torch.Size(sample_shape))

@@ -8,12 +8,18 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from pyro import poutine
+from pyro.contrib.autoname.scoping import ScopeMessenger
+from pyro.infer.autoguide import AutoHierarchicalNormalMessenger
 from pyro.poutine.condition_messenger import ConditionMessenger
-from pyro.poutine.messenger import Messenger
-from pyro.poutine.plate_messenger import PlateMessenger, block_plate
+from pyro.poutine.do_messenger import DoMessenger
+from pyro.poutine.mask_messenger import MaskMessenger
+from pyro.poutine.messenger import Messenger, block_messengers
+from pyro.poutine.plate_messenger import PlateMessenger
 from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import _PYRO_STACK
+from pyro.poutine.scale_messenger import ScaleMessenger
 from pyro.poutine.trace_messenger import TraceMessenger
 from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
@@ -24,17 +30,19 @@ _MEMOS: WeakKeyDictionary[Hashable, dict[Hashable, object]] = WeakKeyDictionary(
 
 
 class DensityRun(Messenger):
-    """A handler that supplies every latent site for one run of a model, and wants only the log density."""
+    """A handler that supplies every latent site for one run of a model, and wants at most the log density."""
 
-    def on_values(self, function: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:
-        """Sees, and may change, the values of a function at some rows."""
+    wants_density = True
+
+    def on_values(self, key: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:
+        """Sees, and may change, the values of the function with this key at some rows."""
         return values
 
 
-def announce_values(function: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:
+def announce_values(key: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:
     for handler in _PYRO_STACK:
         if isinstance(handler, DensityRun):
-            values = handler.on_values(function, feature_map, rows, values)
+            values = handler.on_values(key, feature_map, rows, values)
     return values
 
 
@@ -53,13 +61,27 @@ def memo() -> dict[Hashable, object]:
     return {}
 
 
+def values_only() -> bool:
+    """Whether only the latent sites' values are wanted."""
+    return any(isinstance(handler, DensityRun) and not handler.wants_density for handler in _PYRO_STACK)
+
+
 def is_supplied(name: str) -> bool:
     """Whether a handler will give the site its value, as ``Predictive`` does from posterior samples."""
-    return any(
-        (isinstance(handler, ConditionMessenger) and name in handler.data)
-        or (isinstance(handler, ReplayMessenger) and handler.trace is not None and name in handler.trace)
-        for handler in _PYRO_STACK
-    )
+    return _supplier(name)[0] is not None
+
+
+def is_intervened(name: str) -> bool:
+    return isinstance(_supplier(name)[0], DoMessenger)
+
+
+def imposed_value(name: str) -> Tensor | None:
+    """What ``condition`` or ``do`` says that the site is."""
+    handler, name = _supplier(name)
+    if not isinstance(handler, ConditionMessenger | DoMessenger):
+        return None
+    data = handler.data
+    return torch.as_tensor(data.nodes[name]["value"] if isinstance(data, poutine.Trace) else data[name])
 
 
 def sample_sites(trace: poutine.Trace) -> dict[str, Any]:
@@ -77,16 +99,55 @@ def plate_shape() -> tuple[int, ...]:
     return tuple(sizes.get(dim, 1) for dim in range(min(sizes, default=0), 0))
 
 
+def guide_wants_prior_means() -> bool:
+    return any(isinstance(handler, AutoHierarchicalNormalMessenger) for handler in _PYRO_STACK)
+
+
 @contextmanager
-def outside_plate_of(n_rows: int) -> Iterator[None]:
-    """Step out of the plate over the rows, if inside it: a function is drawn once, not once a row."""
-    if any(p.dim == -1 and p.subsample_size == n_rows and p.name not in _PARTICLE_PLATES for p in _plates()):
-        with block_plate(dim=-1):
-            yield
-    else:
-        yield
+def outside_rows(n_rows: int | None, output_plates: set[str]) -> Iterator[list[Tensor]]:
+    """Step out of the plates, masks and scales that are about the data: a function is drawn once, not once a row.
+
+    Those are the rightmost plate; a sequential one; another of ``n_rows``, unless it has had another size and is
+    among the ``output_plates``; whatever lies inside those; and masks and scales with a value for each row. It
+    gives what the latter would have multiplied a density by.
+    """
+    muted: list[Messenger] = []
+    amounts, inside = [], False
+    for handler in _PYRO_STACK:
+        if isinstance(handler, PlateMessenger) and handler.name not in _PARTICLE_PLATES:
+            if handler.dim not in (None, -1) and handler.subsample_size != n_rows:
+                output_plates.add(handler.name)
+            if handler.dim in (None, -1) or handler.name not in output_plates:
+                muted, inside = [*muted, handler], True
+        elif isinstance(handler, MaskMessenger | ScaleMessenger):
+            amount = handler.mask if isinstance(handler, MaskMessenger) else handler.scale
+            if inside or (
+                isinstance(amount, Tensor)
+                and amount.ndim
+                and amount.shape[-1] in (n_rows, max(2, amount.shape[-1]))
+            ):
+                muted, amounts = [*muted, handler], [*amounts, torch.as_tensor(amount)]
+    with block_messengers(lambda handler: handler in muted):
+        yield amounts
+
+
+def _supplier(name: str) -> tuple[Messenger | None, str]:
+    """The innermost handler with a value for the site, and the name by which it knows that."""
+    for handler in reversed(_PYRO_STACK):
+        if isinstance(handler, ScopeMessenger):
+            name = f"{handler.prefix}/{name}"
+        known = (
+            handler.data
+            if isinstance(handler, ConditionMessenger | DoMessenger)
+            else handler.trace
+            if isinstance(handler, ReplayMessenger)
+            else None
+        )
+        if known is not None and name in known:
+            return handler, name
+    return None, name
 
 
 def _plates() -> Iterator[PlateMessenger]:
-    # ``block_plate`` leaves a plain Messenger in the place of the plate that it blocks.
+    # ``block_messengers`` leaves a plain Messenger in the place of the plate that it blocks.
     return (handler for handler in _PYRO_STACK if isinstance(handler, PlateMessenger))

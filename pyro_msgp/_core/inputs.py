@@ -1,6 +1,8 @@
 """The one place that checks users' numbers, rows and targets, and makes tensors of them."""
 
+import math
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._runtime.checks import Names, check_columns, read_numbers, require_finite
+from .handlers import plate_shape
 
 Device = str | torch.device
 
@@ -17,6 +20,8 @@ def as_float(value: ArrayLike, what: str, names: Names = None) -> Tensor:
     if isinstance(value, Tensor):
         if value.is_complex():
             raise ValueError(f"{what} must be real; got {value.dtype}.")
+        # A tensor that was made in inference mode cannot be used where gradients are taken.
+        value = value.clone() if value.is_inference() else value
         return value if value.is_floating_point() else value.double()
     return torch.from_numpy(np.require(read_numbers(value, what, names), requirements=["C", "W"]))
 
@@ -29,8 +34,9 @@ def read_inputs(
     *,
     estimator: str | None = None,
     check: bool = True,
+    batched: bool = False,
 ) -> Tensor:
-    """Finite inputs (n, d), with their columns in the order of ``names``.
+    """Finite inputs (n, d), with their columns in the order of ``names``; or if ``batched``, (..., n, d).
 
     For a model, a vector counts as one column and a tensor keeps its gradient. For the named ``estimator``, the
     shape is as strict as in scikit-learn, and an array keeps its dtype and its memory.
@@ -40,8 +46,13 @@ def read_inputs(
         check_columns(rows.shape, n_features, estimator)
     else:
         given = as_float(X, what, names)
-        rows = given[:, None] if given.ndim == 1 else given
-        if rows.ndim != 2 or rows.shape[1] == 0 or n_features not in (None, rows.shape[1]):
+        vectors = batched and n_features == 1 and given.ndim > 1 and given.shape[-1] > 1 and bool(plate_shape())
+        rows = given[..., None] if given.ndim == 1 or vectors else given
+        if (
+            not 2 <= rows.ndim <= (math.inf if batched else 2)
+            or not rows.shape[-1]
+            or n_features not in (None, rows.shape[-1])
+        ):
             raise ValueError(
                 f"{what} must have shape (rows, {n_features or 'features'}); got {tuple(given.shape)}."
             )
@@ -52,7 +63,7 @@ def read_inputs(
 
 def read_targets(y: ArrayLike, rows: Tensor, *, check: bool = True) -> Tensor:
     """Finite targets (n,), on the device of ``rows``."""
-    targets = y if isinstance(y, Tensor) and y.is_floating_point() else _in_place(y, "y", None)
+    targets = as_float(y, "y") if isinstance(y, Tensor) else _in_place(y, "y", None)
     if targets.shape not in [(len(rows),), (len(rows), 1)]:
         raise ValueError(
             f"y must hold one value for each row of X; X has shape {tuple(rows.shape)} "
@@ -82,7 +93,26 @@ def read_amounts(amounts: ArrayLike, rows: Tensor, what: str, *, check: bool = T
 def check_finite(values: Tensor, what: str, names: Names = None) -> None:
     # Values with a gradient may depend on latent sites, where a NaN is the sampler's to reject.
     if values.is_floating_point() and not values.requires_grad and not values.sum().isfinite():
-        require_finite(values.cpu().double().numpy(), what, names)
+        require_finite((values.flatten(0, -2) if values.ndim > 2 else values).cpu().double().numpy(), what, names)
+
+
+def warn_of_sentinels(values: Tensor, what: str, names: Names = None) -> None:
+    """One code for "missing", such as 1e9 or −999, sets the scale of a whole column (of ``values``, (n, d))."""
+    sample = torch.cat([values[:: 1 + len(values) // 10_000], values.amin(0)[None], values.amax(0)[None]])
+    for j, column in enumerate(sample.double().cpu().numpy().T):
+        distinct = np.unique(column)
+        if len(distinct) < 8:
+            continue
+        # Up to two codes at each end.
+        low, high = distinct[2], distinct[-3]
+        if far := distinct[(distinct < low - 20 * (high - low)) | (distinct > high + 20 * (high - low))].tolist():
+            place = what if what == "y" else f"column {names[j] if names else j!r} of {what}"
+            warnings.warn(
+                f"There is a value of {max(far, key=abs):g} in {place}, whose others lie from about {low:g} to "
+                f"{high:g}. It can ruin the fit. If it stands for a missing value, drop or fill those rows; if "
+                "it is real, transform the column, say by a logarithm.",
+                stacklevel=4,
+            )
 
 
 def find_device(name: Device) -> torch.device:
@@ -104,6 +134,7 @@ def _in_place(values: ArrayLike, what: str, names: Names) -> Tensor:
     if isinstance(values, np.ndarray) and not np.ma.isMaskedArray(values):
         whole_steps = all(stride >= 0 and stride % values.itemsize == 0 for stride in values.strides)
         if whole_steps and values.dtype in (np.float32, np.float64, np.int16, np.int32, np.int64):
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                return torch.from_numpy(values)
+            # Torch warns of an array that cannot be written to, so it is shown one that claims it can.
+            interface = values.__array_interface__ | {"data": (values.ctypes.data, False)}
+            return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=values)))
     return as_float(values, what, names).detach()

@@ -1,26 +1,74 @@
-"""Running inference without a trace in Pyro's parameter store or torch's random state."""
+"""Running inference apart from the state of the process: the same in any thread, and leaving no trace."""
 
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import numpy as np
 import pyro
 import torch
 from pyro.params.param_store import StateDict
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 RandomState = int | np.random.Generator | np.random.RandomState | None
 
+PYRO_LOCK = threading.RLock()
+"""Pyro's handler stack and parameter store belong to the whole process, so our uses of them take turns."""
+
+_FUNCTIONS = "rand randn randint randperm normal bernoulli binomial multinomial poisson"
+_METHODS = "normal_ uniform_ exponential_ cauchy_ geometric_ log_normal_ random_ bernoulli_ bernoulli multinomial"
+_DRAWS = {getattr(torch, name) for name in _FUNCTIONS.split()} | {
+    getattr(Tensor, name) for name in _METHODS.split()
+}
+_DRAWS |= {torch._standard_gamma, torch._sample_dirichlet}
+_DRAWS_LIKE = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
+
+
+class seeded(TorchFunctionMode):
+    """Within it, this thread's random numbers come from generators of its own.
+
+    Pyro takes no generator, and torch's global one is shared with every other thread.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = cache(lambda device: torch.Generator(device).manual_seed(seed))
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        kwargs = kwargs or {}
+        if function in _DRAWS_LIKE:
+            like = {"dtype": args[0].dtype, "device": args[0].device}
+            function, args, kwargs = _DRAWS_LIKE[function], (args[0].shape,), like | kwargs
+        if function in _DRAWS and kwargs.get("generator") is None:
+            device = torch.device(
+                kwargs.get("device") or next((a.device for a in args if isinstance(a, Tensor)), "cpu")
+            )
+            kwargs = kwargs | {
+                "generator": self._generator(torch.device("cpu") if device.type == "meta" else device)
+            }
+        elif "dropout" in getattr(function, "__name__", ""):
+            # These take no generator, so the global one is borrowed for an instant.
+            with torch.random.fork_rng([args[0].device] if args[0].is_cuda else []):
+                torch.manual_seed(int(torch.randint(2**62, (), generator=self._generator(torch.device("cpu")))))
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Pyro draws from torch's global generators alone, so they are borrowed and then restored."""
-    # Touching a GPU's generator would start CUDA, even for work on the CPU.
-    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices, device_type="cuda"):
-        torch.default_generator.manual_seed(seed)
-        for device in devices:
-            torch.cuda.default_generators[device].manual_seed(seed)
+def not_drawing() -> Iterator[None]:
+    """Suspend ``seeded``, which slows every operation, around work that draws nothing."""
+    suspended = []
+    while isinstance(mode := _get_current_function_mode(), seeded):
+        suspended.append(mode)
+        mode.__exit__(None, None, None)
+    try:
         yield
+    finally:
+        for mode in reversed(suspended):
+            mode.__enter__()
 
 
 def spawn_seeds(random_state: RandomState, count: int) -> list[int]:
@@ -38,17 +86,18 @@ def spawn_seeds(random_state: RandomState, count: int) -> list[int]:
 
 @contextmanager
 def isolated(seed: int, params: StateDict | None = None) -> Iterator[None]:
-    """A seeded block with a parameter store of its own: ``params``, or else a copy of the present one."""
-    store = pyro.get_param_store()
-    if params is None:
-        params = store.get_state()
-        # A module's own parameters cannot be copied away from it. As under Pyro's SVI, they train in place.
-        params["params"] = {
-            name: value if isinstance(value, torch.nn.Parameter) else value.detach().clone().requires_grad_()
-            for name, value in params["params"].items()
-        }
-    with store.scope(params), seeded(seed), torch.enable_grad():
-        yield
+    """A seeded block with gradients and its own parameter store: ``params``, or a copy of the present one."""
+    with PYRO_LOCK, torch.inference_mode(False), torch.enable_grad():
+        store = pyro.get_param_store()
+        if params is None:
+            params = store.get_state()
+            # A module's own parameters cannot be copied away from it. As under Pyro's SVI, they train in place.
+            params["params"] = {
+                name: value if isinstance(value, torch.nn.Parameter) else value.detach().clone().requires_grad_()
+                for name, value in params["params"].items()
+            }
+        with store.scope(params), seeded(seed):
+            yield
 
 
 def stored_params(names: Collection[str]) -> StateDict:

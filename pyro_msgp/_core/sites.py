@@ -10,6 +10,7 @@ import pyro
 import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
+from pyro import poutine
 from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.poutine.runtime import InferDict
 from torch import Tensor
@@ -17,7 +18,7 @@ from torch.distributions import Distribution, Transform, biject_to, constraints
 
 from .._runtime.checks import Names
 from .distributions import StandardizedPrior
-from .handlers import density_only, plate_shape
+from .handlers import density_only, imposed_value, plate_shape
 from .inputs import as_float
 from .isolation import seeded
 from .parameter import Parameter, Priors, Scales
@@ -32,6 +33,8 @@ class Label:
 
     function: Any = None
     """The ``FunctionPrior`` that reports it, by which inference finds the functions in a model."""
+    key: str = ""
+    """Its name within that function. A handler may put more before it than the function's own prefix."""
     per_row: bool = False
 
 
@@ -51,6 +54,9 @@ class Site:
         """The site's value, in float64."""
         if self.prior is not None:
             return sample(self.name, self.prior).double()
+        imposed = None if density_only() or poutine.get_mask() is False else imposed_value(self.name)
+        if imposed is not None and not torch.allclose(imposed.to(self.start), self.start):
+            raise ValueError(f"{self.name!r} is held fixed by priors, so a handler cannot give it another value.")
         return (report(self.name, self.start, self.start.ndim) if self.shown else self.start).double()
 
     def is_exchangeable(self) -> bool:
@@ -150,12 +156,12 @@ def is_exchangeable(prior: Distribution) -> bool:
 
 
 def is_positive(prior: Distribution) -> bool:
-    lower = getattr(_elementwise(prior.support), "lower_bound", -math.inf)
+    lower = getattr(elementwise(prior.support), "lower_bound", -math.inf)
     return bool((torch.as_tensor(lower, device="cpu") >= 0).all())
 
 
 def is_unbounded(prior: Distribution) -> bool:
-    return isinstance(_elementwise(prior.support), type(constraints.real))
+    return isinstance(elementwise(prior.support), type(constraints.real))
 
 
 def check_keys(priors: Priors | None, known: Sequence[str] | None = None) -> dict[str, Distribution | ArrayLike]:
@@ -194,7 +200,7 @@ def _broadcasts(shape: torch.Size, target: torch.Size) -> bool:
     return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
 
 
-def _elementwise(support: constraints.Constraint | None) -> constraints.Constraint | None:
+def elementwise(support: constraints.Constraint | None) -> constraints.Constraint | None:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     return support
@@ -202,6 +208,7 @@ def _elementwise(support: constraints.Constraint | None) -> constraints.Constrai
 
 def _cast(item: Any, like: Tensor, copies: dict[int, object]) -> Any:
     if isinstance(item, Tensor):
+        item = item.clone() if item.is_inference() else item
         return item.to(like) if item.is_floating_point() else item.to(like.device)
     if isinstance(item, list):
         return [_cast(part, like, copies) for part in item]

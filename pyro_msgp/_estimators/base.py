@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from .._core.dataset import Dataset, read_dataset
-from .._core.inputs import find_device, read_inputs
+from .._core.inputs import find_device, read_inputs, warn_of_sentinels
 from .._infer.result import Result
 from .._predict.export import formulas_of
 from .._predict.posterior import Posterior
@@ -94,17 +94,21 @@ class Estimator(BaseEstimator):
         y: ArrayLike | None,
         known_std: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
     ) -> Dataset:
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
         names, device = column_names(X), find_device(self.device)
         data = read_dataset(
-            read_inputs(X, None, names, estimator="", check=False), y, names, known_std, sample_weight
+            read_inputs(X, None, names, estimator="", check=False), y, names, known_std, sample_weight, groups
         )
         if not len(data):
             raise ValueError(
                 f"X has no rows: 0 sample(s) (shape={tuple(data.X.shape)}) while a minimum of 1 is required."
             )
+        if data.weight is not None and not data.weight.any():
+            raise ValueError("Sample weights must contain at least one non-zero number.")
+        warn_of_sentinels(data.X if data.weight is None else data.X[data.weight > 0], "X", names)
         if data.is_small:
             return data[torch.arange(len(data), device=data.X.device)].to(device)
         return data if isinstance(X, np.memmap) or device.type == "cpu" else data.to(device)
@@ -115,6 +119,7 @@ class Estimator(BaseEstimator):
             X, posterior.n_features, posterior.feature_names, estimator=type(self).__name__, check=check
         )
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _compute(self, function: Callable[[Tensor], Tensor], X: ArrayLike) -> np.ndarray:
         """A function of the posterior's, with the rows along the last dimension."""

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._core.cells import count_distinct
-from .._core.dataset import SAMPLE, Dataset, T, read_dataset
-from .._core.inputs import Device, find_device, find_dtype
+from .._core.dataset import SAMPLE, Dataset, T, read_dataset, with_repeats_grouped
+from .._core.inputs import Device, find_device, find_dtype, warn_of_sentinels
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Priors, Values
 from .._core.sites import check_keys
@@ -30,7 +30,7 @@ from .._model.function_prior import DEFAULT_N_BASIS
 from .._model.greedy import match_priors
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import OBJECTIVES
-from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD, LikelihoodLike, find_likelihood
+from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
 from .._predict.floor import measure_floor
 from .._predict.posterior import Posterior, in_users_units
 from .._rkhs.basis import CENTERS, BasisLike
@@ -42,12 +42,19 @@ from .._runtime.diagnosis import Diagnosis
 from .base import Estimator
 from .codec import find_missing
 from .config import ModelConfig, is_exact
-from .search import SIZES, Candidate, Search
+from .search import FEWEST_ROWS, SIZES, Candidate, Search
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
-    "nuts": ("num_chains", "num_samples", "num_warmup", "n_jobs", "verbose"),
+    "nuts": ("num_chains", "num_samples", "num_warmup", "target_accept", "n_jobs", "verbose"),
 }
+
+
+_GROUPS_UNUSED = (
+    "groups had no effect, since no rows were held out, so the error bars may be too narrow for new groups. They "
+    "need inference='map' in one process, a sparse basis, weights that are integrated out, and at least five "
+    "groups."
+)
 
 
 class BayesianEstimator(Estimator):
@@ -67,6 +74,7 @@ class BayesianEstimator(Estimator):
         num_chains: int = 4,
         num_samples: int | None = None,
         num_warmup: int | None = None,
+        target_accept: float | None = None,
         warm_start: bool = False,
         callback: Callback | None = None,
         device: Device = "cpu",
@@ -109,6 +117,7 @@ class BayesianEstimator(Estimator):
         """The way of one fit, from checked rows."""
         method, dtype = one_of("inference", self.inference, ("map", *_OPTIONS)), find_dtype(self.dtype)
         seed, later_seed = data.agreed(spawn_seeds(self.random_state, 2), data.X.device)
+        grouped, data = data.groups is not None, _rows_that_count(data, find_likelihood(likelihood))
         config, n_basis = self._configure(method, data, likelihood, seed)
 
         units = config.units_for(data)
@@ -116,45 +125,37 @@ class BayesianEstimator(Estimator):
         sample = standard.stand_in(whole_number("n_basis", n_basis or DEFAULT_N_BASIS), find_device(self.device))
 
         with isolated(seed):
-            build, pilot = config.in_units(units, data), None
-            model = build.build(sample, n_basis)
+            model, pilot = config.in_units(units, data).build(sample, n_basis), None
+            build = partial(config.in_units(units, data).build, sample)
             if model.function.needs_lengthscales:
                 # Among many inputs, basis functions rotate only in those that the pilot finds to matter.
-                family, pilot = (
-                    model.function.family,
-                    data.agreed(fit_pilot(model, standard, seed), sample.X.device),
+                pilot = data.agreed(fit_pilot(model, standard, seed), sample.X.device)
+                family, found = model.function.family, model.function.filled(pilot)
+                build = partial(
+                    replace(config.in_units(units, data), kernel=family.kernel_at(found)).build, sample
                 )
-                found = model.function.filled(pilot)
-                build = replace(build, kernel=family.kernel_at(found))
                 config = replace(config, kernel=family.kernel_at(units.users(found, family.parameters)))
-                model = build.build(sample, model.function.n_basis)
+                model = build(model.function.n_basis)
 
             earlier = self._earlier(model, units)
             if method == "map":
                 search = Search(
-                    partial(build.build, sample),
-                    standard,
-                    self._objective(),
-                    self._max_iter(),
-                    Monitor(),
-                    seed,
-                    pilot,
-                    earlier,
+                    build, standard, self._objective(), self._max_iter(), seed, grouped, pilot, earlier
                 )
-                result, attributes_of_run = self._optimize(model, search, units)
+                result, reported = self._optimize(model, search, units)
             else:
-                result, attributes_of_run = self._sample(method, model, standard, earlier, units, seed)
+                result, reported = self._sample(method, model, standard, earlier, units, seed)
+            diagnosis = result.judged()
 
+        if grouped and not reported.get("candidates_"):
+            warnings.warn(_GROUPS_UNUSED, stacklevel=3)
         _warn_of_limits(model, result.posterior, standard, units)
         posterior = in_users_units(_with_floor(result.posterior, standard, sample, seed), units)
-        result = replace(
-            result.with_posterior(posterior), density=None, diagnosis=result.judged(), seed=later_seed
-        )
+        result = replace(result.with_posterior(posterior), density=None, diagnosis=diagnosis, seed=later_seed)
+        attributes |= reported | {"n_groups_": data.n_groups}
         # Neither a finished fit nor the draws so far may be lost to an interrupt.
         holder = copy.copy(self) if result.interrupted and hasattr(self, "_result") else self
-        holder._publish(
-            result, attributes | attributes_of_run, dtype, config, replace(data) if data.is_small else None
-        )
+        holder._publish(result, attributes, dtype, config, replace(data) if data.is_small else None)
         if holder is not self:
             self.interrupted_fit_ = holder
             raise KeyboardInterrupt("The earlier fit is kept. The draws so far are in interrupted_fit_.")
@@ -232,13 +233,23 @@ class BayesianEstimator(Estimator):
         if not (result.converged or search.monitor.stopped):
             warn_not_converged(STOPPED_EARLY.format(search.max_iter))
 
+        # The diagnosis reads the model's priors and its rows.
+        final, point = (
+            model
+            if result.posterior.n_basis == model.function.n_basis
+            else search.build(result.posterior.n_basis),
+            result.posterior.draw(0),
+        )
+        final = final.variant(*candidate)
+        result = replace(result, density=LogDensity.of(bind(final, (search.data,), {}), final.latent_only(point)))
+
         def chosen(candidate: Candidate, n_basis: int) -> dict[str, object]:
             width_std = candidate.width_std if model.function.widths.is_default else None
             return {"n_basis": n_basis, "objective": candidate.objective, "width_prior_std": width_std}
 
         attributes = {f"{name}_": value for name, value in chosen(candidate, result.posterior.n_basis).items()}
         attributes |= {"loss_curve_": result.losses, "n_iter_": len(result.losses)}
-        attributes["log_objective_"] = result.log_objective + search.data.count * units.log_jacobian
+        attributes["log_objective_"] = result.log_objective + search.data.mass * units.log_jacobian
         attributes["candidates_"] = [
             chosen(each.candidate, each.model.function.n_basis)
             | {"held_out_log_density": each.score + units.log_jacobian}
@@ -257,7 +268,7 @@ class BayesianEstimator(Estimator):
         if earlier is not None and len(earlier[CENTERS.name]) == model.function.n_basis:
             options["init"] = match_priors(model.function, continued_starts(model, data, earlier, seed)[0])
         run = run_nuts if method == "nuts" else run_svi
-        result = run(model, data.X, data.y, data.known_std, random_state=seed, **options)
+        result = run(model, *data.as_arguments(), random_state=seed, **options)
         attributes: dict[str, object] = {"objective_": objective, "loss_curve_": result.losses}
         attributes["width_prior_std_"] = 1.0 if model.function.widths.is_default else None
         attributes["n_iter_"] = result.n_draws // result.num_chains if method == "nuts" else len(result.losses)
@@ -280,7 +291,7 @@ class BayesianEstimator(Estimator):
             )
             if model.function.weight_shape != posterior.weights.shape[1:]:
                 raise ValueError("to_arviz needs the training rows, with every class among them.")
-            bound = bind(model, (data.X, data.y, data.known_std), {})
+            bound = bind(model, data.as_arguments(), {})
             return replace(result, density=LogDensity.of(bound, model.latent_only(posterior.draw(0))))
 
     def _read_rows(
@@ -298,16 +309,22 @@ class BayesianEstimator(Estimator):
         return y
 
 
+def _rows_that_count(data: Dataset, likelihood: Likelihood) -> Dataset:
+    data = data if data.weight is None or data.weight.all() else data[data.weight > 0]
+    if likelihood.name in ("gaussian", "poisson"):
+        warn_of_sentinels(data.y[:, None], "y")
+    return with_repeats_grouped(data, likelihood.link == "identity", FEWEST_ROWS)
+
+
 def _detached(value: T) -> T:
     return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)  # type: ignore[return-value]
 
 
 def _with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) -> Posterior:
-    # Periodic and polynomial kernels are chosen for how they extrapolate.
-    if not posterior.family.decays or posterior.likelihood.has_classes:
+    if posterior.family.extrapolates or posterior.likelihood.has_classes:
         return posterior
     X, widths = data.few(SAMPLE // 5, seed, sample.X.device).X, posterior.sigma.median(0).values
-    return replace(posterior, floor=measure_floor(X, widths, posterior.spread, sample.y.var(correction=0), data))
+    return replace(posterior, floor=measure_floor(X, widths, posterior.spread, sample.y, data))
 
 
 def _warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:

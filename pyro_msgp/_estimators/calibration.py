@@ -1,14 +1,17 @@
 """The two factors that widen a MAP fit's error bars, to allow for its basis having been tuned.
 
-One multiplies the noise variance, and the other the function's.
+One multiplies the noise variance, and the other the function's. Neither may move a mean or a base rate.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import optimize
+from torch import Tensor
 
 from .._core.dataset import Dataset
 from .._model.model import MultiscaleModel
@@ -21,6 +24,17 @@ _LEAST_DOUBT, _MOST_DOUBT = np.array([0.1, 0.7]), np.array([0.7, 2.0])
 _TIMID = 0.25, 1.0
 """The median and log sd of the noise factor for classes under a bound, whose penalty shrinks the log odds."""
 
+Factors = tuple[float, float]
+"""For the noise and for the function."""
+
+
+class Fold(NamedTuple):
+    """A fit to some rows, and others that it has not seen."""
+
+    posterior: Posterior
+    kept: Dataset
+    held_out: Dataset
+
 
 def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
     """The number of weights, and that of the weights with the basis's parameters that are fitted."""
@@ -30,17 +44,7 @@ def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
     )
 
 
-def scales_of(posterior: Posterior) -> tuple[float, float]:
-    return posterior.noise_scale, posterior.function_scale
-
-
-def with_scales(posterior: Posterior, scales: tuple[float, float]) -> Posterior:
-    scaled = replace(posterior, noise_scale=scales[0], function_scale=scales[1])
-    vars(scaled)["groups"] = posterior.groups
-    return scaled
-
-
-def scales_by_counting(model: MultiscaleModel, n_rows: int) -> tuple[float, float]:
+def factors_by_counting(model: MultiscaleModel, n_rows: int) -> Factors:
     """As in linear regression, where each parameter takes one row's worth of noise, and adds as much variance."""
     weights, total = count_parameters(model)
     if model.objective != "evidence" or total == weights:
@@ -51,24 +55,80 @@ def scales_by_counting(model: MultiscaleModel, n_rows: int) -> tuple[float, floa
 
 
 @torch.no_grad()
-def calibrated(model: MultiscaleModel, posterior: Posterior, n_rows: int, held_out: Dataset) -> Posterior:
-    """A fit to ``n_rows``, with the factors that are likeliest given rows that it has not seen."""
-    counted = list(scales_by_counting(model, n_rows))
-    shortage = min(1, 5 * count_parameters(model)[1] / n_rows) ** 2 * (model.objective == "evidence")
-    classes = model.likelihood.has_classes
+def factors_by_folds(model: MultiscaleModel, folds: Sequence[Fold]) -> Factors:
+    """Those that are likeliest given the rows that were held out."""
+    kept, classes = folds[0].kept, model.likelihood.has_classes
+    counted = list(factors_by_counting(model, len(kept)))
+    shortage = min(1, 5 * count_parameters(model)[1] / len(kept)) ** 2 * (model.objective == "evidence")
+    # No count can say how much the rows of a group have in common.
+    shortage = 1 if kept.n_groups < 0.8 * len(kept) else shortage
     log_std = (_LEAST_DOUBT + shortage * (_MOST_DOUBT - _LEAST_DOUBT)) * [classes or _fits_noise(model), 1]
     if classes and model.objective != "evidence":
         counted[0], log_std[0] = _TIMID
 
-    def scaled(white: np.ndarray) -> Posterior:
+    def factors(white: np.ndarray) -> Factors:
         noise, function = (counted * np.exp(white * log_std)).tolist()
-        return with_scales(posterior, (noise, function * noise**classes))
+        return noise, function * noise**classes
+
+    scorers = [_scorer(fold) for fold in folds]
 
     def loss(white: np.ndarray) -> float:
-        return 0.5 * white @ white - float(scaled(white).log_density(held_out).sum())
+        return 0.5 * white @ white - sum(float(scorer(factors(white)).sum()) for scorer in scorers)
 
     options = {"initial_simplex": [[0, 0], [1, 0], [0, 1]], "xatol": 0.02, "fatol": 0.02}
-    return scaled(optimize.minimize(loss, np.zeros(2), method="Nelder-Mead", options=options).x)
+    return factors(optimize.minimize(loss, np.zeros(2), method="Nelder-Mead", options=options).x)
+
+
+@torch.no_grad()
+def carried_over(factors: Factors, fold: Fold, refitted: Posterior) -> Factors:
+    """For a fit that went on with all rows. More rows cannot call for more variance than the held-out ones did."""
+    X = fold.held_out.X.to(refitted.centers)
+    before, after = (float(each.components(X)[0].variance.median()) for each in (fold.posterior, refitted))
+    return factors[0], min(factors[1], max(1, factors[1] * before / after)) if after > before else factors[1]
+
+
+def held_out_scores(fold: Fold, factors: Factors) -> Tensor:
+    """The log density of each row that was held out, or its mean in each group."""
+    return _scorer(fold)(factors)
+
+
+@torch.no_grad()
+def calibrated(posterior: Posterior, factors: Factors, data: Dataset) -> Posterior:
+    """For a fit to ``data``."""
+    return _calibrator(posterior, data, 50)(factors)
+
+
+def _scorer(fold: Fold) -> Callable[[Factors], Tensor]:
+    held_out = fold.held_out.to(fold.posterior.centers.device)
+    calibrate, latent = _calibrator(fold.posterior, fold.kept, 4), fold.posterior.components(held_out.X)
+    weight = torch.ones_like(held_out.y) if held_out.weight is None else held_out.weight / held_out.weight.mean()
+
+    def scores(factors: Factors) -> Tensor:
+        return held_out.group_means(weight * calibrate(factors).log_density_given(held_out, latent))
+
+    return scores
+
+
+def _calibrator(posterior: Posterior, data: Dataset, steps: int) -> Callable[[Factors], Posterior]:
+    if not posterior.likelihood.has_classes:
+        return lambda factors: replace(posterior, noise_scale=factors[0], function_scale=factors[1])
+    data = data.few(2000, 0, posterior.centers.device)
+    (latent,) = components = posterior.components(data.X)
+    weight = torch.ones_like(data.y) if data.weight is None else data.weight
+    # At its mode, a fit with a free intercept gives each class its share of the rows.
+    wanted = posterior.likelihood.moments(latent.mean, 0 * latent.variance, {})[0][0] @ weight / weight.sum()
+    log_odds = torch.logit if wanted.ndim == 0 else torch.log
+
+    def calibrate(factors: Factors) -> Posterior:
+        """Sharper log odds would make a rare class rarer, and wider ones commoner. An offset takes that back."""
+        scaled = replace(posterior, noise_scale=factors[0], function_scale=factors[1])
+        offset = (1 - scaled.sharpness) * log_odds(wanted.clamp(1e-12, 1 - 1e-12))
+        for _ in range(steps):
+            found = replace(scaled, offset=offset).moments_given(components).mean @ weight / weight.sum()
+            offset = offset + log_odds(wanted.clamp(1e-12, 1 - 1e-12)) - log_odds(found.clamp(1e-12, 1 - 1e-12))
+        return replace(scaled, offset=offset)
+
+    return calibrate
 
 
 def _fits_noise(model: MultiscaleModel) -> bool:

@@ -3,6 +3,7 @@
 from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin
 from torch import Tensor
@@ -19,7 +20,7 @@ class MultiscaleClassifier(ClassifierMixin, BayesianEstimator):
     Args:
         n_basis, basis, kernel, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
         guide, batch_size, max_iter, num_chains, num_samples, num_warmup, warm_start, callback: Likewise.
-        device, dtype, n_jobs, random_state, verbose: Likewise.
+        target_accept, device, dtype, n_jobs, random_state, verbose: Likewise.
 
     Attributes:
         classes_: The labels in ascending order, which is that of ``predict_proba``'s columns. The
@@ -33,11 +34,24 @@ class MultiscaleClassifier(ClassifierMixin, BayesianEstimator):
 
     classes_: np.ndarray
 
-    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
-        """Fit to rows ``X`` (n, d) and labels ``y`` (n,) of any one type."""
+    @torch.inference_mode(False)
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Fit to rows ``X`` (n, d) and labels ``y`` (n,) of any one type.
+
+        ``groups`` and ``sample_weight`` are as for ``MultiscaleRegressor``.
+        """
         numbers, classes = read_labels(y)
-        likelihood = "bernoulli" if len(classes) == 2 else "categorical"
-        return self._fit(self._read_training_data(X, numbers), likelihood, classes_=classes)
+        data = self._read_training_data(X, numbers, None, sample_weight, groups)
+        if data.weight is not None and len(data.y[data.weight > 0].unique()) < len(classes):
+            raise ValueError("Every class needs a row whose sample_weight is above zero.")
+        return self._fit(data, "bernoulli" if len(classes) == 2 else "categorical", classes_=classes)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The posterior probability of each class, (n, classes), at the rows ``X`` (n, d)."""

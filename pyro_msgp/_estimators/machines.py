@@ -15,7 +15,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor
 
 from .._core.dataset import Dataset
-from .._core.inputs import Device, as_float, find_device, find_dtype
+from .._core.inputs import Device, as_float, find_device, find_dtype, warn_of_sentinels
 from .._core.isolation import RandomState, spawn_seeds
 from .._core.units import Scale, Units, spread
 from .._families.gaussian import GaussianKernel
@@ -58,17 +58,16 @@ class KernelMachine(Estimator):
         attributes["intercept_"] = posterior.intercept.reshape(-1).cpu().numpy().copy()
         message = "L-BFGS converged." if result.converged else "L-BFGS stopped before it converged."
         return self._publish(
-            Result.of(posterior, diagnosis=Diagnosis(bool(result.converged), message)), attributes, dtype
+            Result.of(posterior, converged=result.converged, diagnosis=Diagnosis(bool(result.converged), message)),
+            attributes,
+            dtype,
         )
 
     def _read_weighted(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None
     ) -> tuple[Dataset, Tensor]:
         data = self._read_training_data(X, y, None, sample_weight).to(find_device(self.device))
-        weights = torch.ones_like(data.y) if data.weight is None else data.weight
-        if not weights.any():
-            raise ValueError("Sample weights must contain at least one non-zero number.")
-        return data, weights
+        return data, torch.ones_like(data.y) if data.weight is None else data.weight
 
 
 class MultiscaleSVC(ClassifierMixin, KernelMachine):
@@ -115,6 +114,7 @@ class MultiscaleSVC(ClassifierMixin, KernelMachine):
     ) -> None:
         self._keep_settings(locals())
 
+    @torch.inference_mode(False)
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to rows ``X`` (n, d) and labels ``y`` (n,). ``sample_weight`` multiplies each row's C."""
         labels, classes = read_labels(y)
@@ -183,9 +183,12 @@ class MultiscaleKernelRidge(RegressorMixin, KernelMachine):
     ) -> None:
         self._keep_settings(locals())
 
+    @torch.inference_mode(False)
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Fit to rows ``X`` (n, d) and targets ``y`` (n,). ``sample_weight`` multiplies each row's loss."""
         data, weights = self._read_weighted(X, y, sample_weight)
+        if self.loss == "squared":
+            warn_of_sentinels(data.y[weights > 0, None], "y")
         penalty, loss, free = 2 * _positive("alpha", self.alpha), self._loss(), bool(self.fit_intercept)
         # Only under the squared loss is the problem the same in any units of y.
         scale = Scale.of(data.y) if loss is squared else Units.y

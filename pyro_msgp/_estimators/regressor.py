@@ -14,8 +14,8 @@ from .._core.inputs import Device
 from .._core.isolation import RandomState, seeded, spawn_seeds
 from .._core.parameter import Priors
 from .._infer.progress import Callback
-from .._objectives.likelihoods import NOISE_STD, LikelihoodLike, find_likelihood
-from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_values
+from .._objectives.likelihoods import LikelihoodLike, find_likelihood
+from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_targets
 from .._predict.posterior import updated
 from .._rkhs.basis import BasisLike
 from .._rkhs.kernel import KernelLike
@@ -44,7 +44,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         guide: For SVI: "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
         max_iter: The limit on iterations of SVI (by default 10,000), or of each fit that MAP tries (3,000).
-        num_chains, num_warmup: For NUTS.
+        num_chains, num_warmup, target_accept: For NUTS; see ``run_nuts``.
         num_samples: Draws from each chain, or from the guide. By default 1,000.
         warm_start: Whether ``fit`` goes on from the earlier fit. Raise ``n_basis`` to grow it, or change
             ``basis`` to free its widths.
@@ -93,6 +93,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         num_chains: int = 4,
         num_samples: int | None = None,
         num_warmup: int | None = None,
+        target_accept: float | None = None,
         warm_start: bool = False,
         callback: Callback | None = None,
         distributed: bool = False,
@@ -104,14 +105,25 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
     ) -> None:
         self._keep_settings(locals())
 
-    def fit(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
+    @torch.inference_mode(False)
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        known_std: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
         """Fit to rows ``X`` (n, d) and targets ``y`` (n,). A fit that fails leaves the earlier one in place.
 
         ``known_std`` (n,) is each row's known noise. Its variance adds to that of the fitted ``noise_std``.
+        ``groups`` (n,) labels rows that belong together, such as one subject's: whole groups are held out, so that
+        the error bars of a MAP fit hold for new groups. ``sample_weight`` (n,) is how many times each row counts.
         """
         if find_likelihood(self.likelihood).has_classes:
             raise ValueError("For classes, use MultiscaleClassifier.")
-        read = partial(self._read_training_data, X, y, known_std)
+        read = partial(self._read_training_data, X, y, known_std, sample_weight, groups)
         return self._fit(read_shard(read) if self.distributed else read(), self.likelihood)
 
     def update(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
@@ -182,11 +194,9 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         posterior = self._posterior()
         rows = self._read(X).to(posterior.spread)
         with seeded(spawn_seeds(random_state, 1)[0]), torch.no_grad():
-            f, chosen = sample_values(posterior, rows, whole_number("n_samples", n_samples))
-            values = chosen.scalars(chosen.draws)
-            values[NOISE_STD.name] = values[NOISE_STD.name] * posterior.noise_scale**0.5
-            given = posterior.likelihood.distribution(f, values)
-            return self._array((given.sample() if include_noise else given.mean).mT)
+            return self._array(
+                sample_targets(posterior, rows, whole_number("n_samples", n_samples), include_noise)
+            )
 
     def sample_functions(self, n_samples: int = 1, random_state: RandomState = 0) -> list[SampledFunction]:
         """A list of ``n_samples`` draws of intercept + f, seeded by ``random_state``.

@@ -11,10 +11,10 @@ from .. import __version__
 from .._core.inputs import Device, as_float, find_device, find_dtype
 from .._families.foreign import with_function
 from .._infer.result import Result
-from .._objectives.likelihoods import find_likelihood
+from .._objectives.likelihoods import LogNormalPoisson, find_likelihood
 from .._predict.posterior import Posterior
 from .._rkhs.family import Family
-from .._runtime.checks import Names, column_names
+from .._runtime.checks import Names, as_table, column_names
 from .._runtime.files import FilePath, read_tree, write_tree
 from .codec import decode, encode, find_missing
 from .config import ModelConfig
@@ -32,10 +32,11 @@ _POSTERIOR = {
         "precision_tril",
         "function_scale",
         "noise_scale",
+        "offset",
     )
 } | {"remoteness": "floor"}
 """The name in the file of each field of a ``Posterior``."""
-_RESULT = ("diagnosis", "method", "num_chains", "stats", "seed")
+_RESULT = ("diagnosis", "method", "converged", "num_chains", "stats", "seed")
 
 
 def save(
@@ -62,6 +63,7 @@ def save(
         "settings": _without_tables(settings, posterior.feature_names),
         "posterior": {stored: getattr(posterior, name) for stored, name in _POSTERIOR.items()},
         "likelihood": posterior.likelihood.name,
+        "link": posterior.likelihood.link,
         "fit": fit | {"spread": posterior.spread, "attributes": attributes, "dtype": dtype},
         "recipe": config and _without_tables(vars(config), posterior.feature_names),
     }
@@ -87,7 +89,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
     """
     place, tree = find_device(device), read_tree(path, "model")
     try:
-        content = decode(tree, place)
+        content = _in_present_format(decode(tree, place))
         kind, stored, fit, config = (
             ESTIMATORS[content["estimator"]],
             content["settings"],
@@ -111,9 +113,19 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
         "spread": fit["spread"],
         "likelihood": find_likelihood(settings.get("likelihood", content["likelihood"])),
     }
-    converged = None if fit["method"] == "nuts" else fit["diagnosis"].ok
-    result = Result.of(Posterior(**posterior), converged=converged, **{name: fit[name] for name in _RESULT})
+    if content["link"] == LogNormalPoisson.link:
+        posterior["likelihood"] = LogNormalPoisson()
+    result = Result.of(Posterior(**posterior), **{name: fit[name] for name in _RESULT})
     return kind(**stored | settings | {"device": device})._publish(result, fit["attributes"], fit["dtype"], config)
+
+
+def _in_present_format(content: dict[str, Any]) -> dict[str, Any]:
+    if "link" not in content:
+        fit = content["fit"]
+        fit["converged"] = None if fit["method"] == "nuts" else fit["diagnosis"].ok
+        content["posterior"]["offset"] = 0.0
+        content["link"] = LogNormalPoisson.link if content["likelihood"] == "poisson" else None
+    return content
 
 
 def _check_settings(settings: Mapping[str, object], stored: Mapping[str, object], family: Family) -> None:
@@ -134,7 +146,9 @@ def _without_tables(values: Mapping[str, ArrayLike], names: Names) -> dict[str, 
         if isinstance(value, dict):
             return _without_tables(value, names)
         return (
-            as_float(value, "A table", names if column_names(value) else None) if hasattr(value, "iloc") else value
+            as_float(value, "A table", names if column_names(value) else None)
+            if as_table(value) is not None
+            else value
         )
 
     return {key: plain(value) for key, value in values.items()}

@@ -23,16 +23,27 @@ from .._infer.progress import Monitor
 from .._infer.result import Result
 from .._infer.starts import continued_starts, fit_pilot, fresh_starts
 from .._model.model import MultiscaleModel
-from .calibration import calibrated, count_parameters, scales_by_counting, scales_of, with_scales
+from .calibration import (
+    Factors,
+    Fold,
+    calibrated,
+    carried_over,
+    count_parameters,
+    factors_by_counting,
+    factors_by_folds,
+    held_out_scores,
+)
 
 PLENTY = 20
 """With this many rows for each parameter of the basis, nothing needs holding out."""
 SIZES = (4, 6, 9, 14, 20, 30, 45, 68, 100, 150, 200)
 """The numbers of basis functions that ``n_basis="auto"`` tries in turn."""
 
-_FEWEST_ROWS = 50
+FEWEST_ROWS = 50
 _FOLDS = 5
 _MOST_HELD_OUT = 1000
+_FEWEST_MINORITY = 5
+"""With fewer held-out rows outside the commonest class, a fit wins by denying that there are others."""
 _MARGIN = 1.5
 """The standard errors by which "evidence" must win."""
 
@@ -52,8 +63,10 @@ class Trial(NamedTuple):
     candidate: Candidate
     model: MultiscaleModel
     result: Result
+    fold: Fold
+    factors: Factors
     scores: Tensor
-    """The log density of each row that was held out."""
+    """The log density of each row that was held out, or of each group."""
 
     @property
     def score(self) -> float:
@@ -70,19 +83,27 @@ class Search:
     data: Dataset
     objective: str
     max_iter: int
-    monitor: Monitor
     seed: int
+    grouped: bool = False
+    """Whether the user has said that the rows are not independent."""
     pilot: Values | None = None
     earlier: Values | None = None
     """A fit to go on from."""
+    monitor: Monitor = field(default_factory=Monitor)
     tried: list[Trial] = field(default_factory=list)
 
     def run(self, model: MultiscaleModel, grow: bool) -> tuple[Candidate, Result]:
         """With ``grow``, ``model`` has the first size to try."""
-        n, (weights, total) = self.data.count, count_parameters(model)
-        may_hold_out = n >= _FEWEST_ROWS and len(self.data) == n and model.collapsed
+        n, (weights, total) = self.data.n_groups, count_parameters(model)
+        may_hold_out = (
+            n >= (_FOLDS if self.grouped else FEWEST_ROWS)
+            and len(self.data) == self.data.count
+            and model.collapsed
+        )
+        # What a classifier can learn is limited by the rows of its rare classes.
+        n = min(n, 10 * self.data.n_minority) if model.likelihood.has_classes else n
         in_doubt = self.objective == "auto" or (self.objective == "evidence" and total > weights)
-        if may_hold_out and (grow or (in_doubt and n < PLENTY * total)):
+        if may_hold_out and (grow or self.grouped or (in_doubt and n < PLENTY * total)):
             chosen = self._grow(model) if grow else self._compare(model)
             return chosen.candidate, self._finish(chosen)
         plenty = n >= PLENTY * total or not model.collapsed
@@ -92,7 +113,9 @@ class Search:
         continued = self._continued(model)
         result = self._on_all_rows(model, sample, continued or self._fresh(model, sample), self.max_iter)
         result = self._no_worse(model, result, continued)
-        return candidate, result.with_posterior(with_scales(result.posterior, scales_by_counting(model, n)))
+        return candidate, result.with_posterior(
+            calibrated(result.posterior, factors_by_counting(model, n), self.data)
+        )
 
     def run_exact(self, model: MultiscaleModel) -> tuple[Candidate, Result]:
         model, start = model.variant("vfe", 1.0, exact=True), self._pilot(model, self.data)
@@ -111,7 +134,11 @@ class Search:
     def _compare(self, model: MultiscaleModel) -> Trial:
         kept, held_out = self._split(self.data)
         starts, widths = self._fresh(model, kept), model.function.widths
+        if self.objective not in ("auto", "evidence"):
+            return self._try(model, Candidate(self.objective), kept, held_out, starts)
         safe = self._try_safe(model, kept, held_out, starts) if self.objective == "auto" else None
+        if safe is not None and not self._can_judge(model, held_out):
+            return safe
         bold = self._try(model, Candidate("evidence"), kept, held_out, starts)
         if widths.is_default:
             if widths.departure(bold.values) > 1:
@@ -135,11 +162,8 @@ class Search:
             starts = [other_safe.values] if bold.candidate == _CAUTIOUS else starts
             other_bold = self._try(bold.model, bold.candidate, kept, held_out, starts)
             # The first fold's factors, since factors fitted to these rows would flatter an overfitted model.
-            scores = [
-                with_scales(again.result.posterior, scales_of(first.result.posterior)).log_density(held_out)
-                for again, first in [(other_bold, bold), (other_safe, safe)]
-            ]
-            gains = torch.cat([gains, scores[0] - scores[1]])
+            gain = held_out_scores(other_bold.fold, bold.factors) - held_out_scores(other_safe.fold, safe.factors)
+            gains = torch.cat([gains, gain])
         del self.tried[listed:]
         return bold if _standard_errors(gains) > _MARGIN else safe
 
@@ -148,7 +172,8 @@ class Search:
         kept, held_out = self._split(self.data.sample(SAMPLE, self.seed))
         most, build = min(count_distinct(kept.X, SIZES[-1]), first.function.max_basis), cache(self.build)
         found: list[Trial] = []
-        for objective in ("evidence", "tight") if self.objective == "auto" else (self.objective,):
+        rivals = ("evidence", "tight") if self._can_judge(first, held_out) else ("tight",)
+        for objective in rivals if self.objective == "auto" else (self.objective,):
             best = last = self._try(first, Candidate(objective), kept, held_out, self._fresh(first, kept))
             misses = 0
             for m in [m for m in SIZES if first.function.n_basis < m <= most]:
@@ -176,17 +201,29 @@ class Search:
         after = self._on_all_rows(model, self.data.sample(SAMPLE, self.seed), [chosen.values, *continued], left)
         after = replace(after, losses=np.concatenate([before.losses, after.losses]), converged=before.converged)
         after = self._no_worse(model, after, continued)
-        return after.with_posterior(with_scales(after.posterior, scales_of(before.posterior)))
+        factors = self._cross_validated(chosen) if self.grouped else chosen.factors
+        factors = carried_over(factors, chosen.fold, after.posterior)
+        return after.with_posterior(calibrated(after.posterior, factors, self.data))
+
+    def _cross_validated(self, chosen: Trial) -> Factors:
+        """One fold has too few groups to say how far new ones lie from the fit."""
+        folds = [chosen.fold]
+        for kept, held_out in (
+            self._split(self.data.sample(SAMPLE, self.seed), fold) for fold in range(1, _FOLDS)
+        ):
+            if len(held_out) and not self.monitor.stopped:
+                result = self._fit(chosen.model, kept, self._fresh(chosen.model, kept), self._share)
+                folds.append(Fold(result.posterior, kept, held_out))
+        return factors_by_folds(chosen.model, folds)
 
     def _try(
         self, model: MultiscaleModel, candidate: Candidate, kept: Dataset, held_out: Dataset, starts: list[Values]
     ) -> Trial:
         model = model.variant(*candidate)
         result = self._fit(model, kept, starts, self._share)
-        posterior = calibrated(model, result.posterior, len(kept), held_out)
-        self.tried.append(
-            Trial(candidate, model, result.with_posterior(posterior), posterior.log_density(held_out))
-        )
+        fold = Fold(result.posterior, replace(kept), held_out)
+        factors = factors_by_folds(model, [fold])
+        self.tried.append(Trial(candidate, model, result, fold, factors, held_out_scores(fold, factors)))
         return self.tried[-1]
 
     def _try_safe(self, model: MultiscaleModel, kept: Dataset, held_out: Dataset, starts: list[Values]) -> Trial:
@@ -222,11 +259,11 @@ class Search:
     def _continued(self, model: MultiscaleModel) -> list[Values]:
         return [] if self.earlier is None else continued_starts(model, self.data, self.earlier, self.seed)
 
+    def _can_judge(self, model: MultiscaleModel, held_out: Dataset) -> bool:
+        return not model.likelihood.has_classes or held_out.n_minority >= _FEWEST_MINORITY
+
     def _split(self, data: Dataset, fold: int = 0) -> tuple[Dataset, Dataset]:
-        order = torch.from_numpy(np.random.default_rng(self.seed).permutation(len(data))).to(data.X.device)
-        size = min(len(data) // _FOLDS, _MOST_HELD_OUT)
-        order = order.roll(-fold * size)
-        return data[order[size:]], data[order[:size]]
+        return data.split(fold, _FOLDS, _MOST_HELD_OUT, self.seed)
 
     @property
     def _share(self) -> int:
@@ -240,4 +277,4 @@ def _best(*trials: Trial) -> Trial:
 
 def _standard_errors(gains: Tensor) -> float:
     """The mean, in units of its standard error."""
-    return float(gains.mean() / gains.std() * math.sqrt(len(gains)))
+    return float(gains.mean() / gains.std() * math.sqrt(len(gains))) if len(gains) > 1 else 1.0

@@ -34,6 +34,7 @@ _FAITHFULNESS = 1e4
 """With data, the cost of an error that is as large as the original, in units of its ½‖g‖²."""
 
 
+@torch.inference_mode(False)
 def sparsify(
     fitted: BaseEstimator, n_basis: int, X: ArrayLike | None = None, **options: Any
 ) -> MultiscaleSVC | MultiscaleKernelRidge:

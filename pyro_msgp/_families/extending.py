@@ -85,6 +85,8 @@ class UserRule(GramRule[Kernel, Basis]):
     function: InnerProduct
     min_ratio: float = 0.0
 
+    may_fail = True
+
     def basis(self, kernel: Kernel, centers: Tensor, widths: Tensor, **further: Tensor) -> Basis:
         return unit_height(self.basis_type, centers, widths, **further)
 

@@ -29,7 +29,7 @@ class FunctionKernel(Kernel):
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor], X: Tensor) -> None:
         self.function, self._middle = function, X.detach().double().flatten(0, -2).mean(0)
         steps = torch.logspace(-12, 12, 721, dtype=torch.float64, device=X.device)
-        lengths, middle = [], self._middle[None]
+        lengths, middle, self._decays = [], self._middle[None], True
         for axis in torch.diag(torch.ones_like(self._middle)):
             others = middle + steps[:, None] * axis
             covariances = function(middle, others)
@@ -39,6 +39,7 @@ class FunctionKernel(Kernel):
                 covariances[0] / (function(middle, middle)[0] * function(others, others).diagonal()).sqrt()
             )
             fallen = (correlation < math.exp(-0.5)).nonzero()
+            self._decays &= bool(len(fallen) and (correlation[int(fallen[0, 0]) + 60 :].abs() < 0.05).all())
             lengths.append(steps[fallen[0, 0]] if len(fallen) else steps.new_ones(()))
         self._given = torch.stack(lengths), function(middle, middle).detach()[0, 0].double().clamp(min=1e-300)
         super().__init__(*self._given)

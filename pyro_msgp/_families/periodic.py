@@ -107,7 +107,7 @@ class PeriodicRule(GramRule[PeriodicKernel, WrappedBasis]):
 
     basis_type = WrappedBasis
     min_ratio = 0.5
-    is_numerical = True
+    is_numerical = follows_kernel = True
 
     def basis(self, kernel: PeriodicKernel, centers: Tensor, widths: Tensor, **further: Tensor) -> WrappedBasis:
         return WrappedBasis(centers, widths, kernel.period)

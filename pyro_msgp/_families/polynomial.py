@@ -68,7 +68,7 @@ class PolynomialRule(GramRule[PolynomialKernel, PolynomialBasis]):
     """uᵢ = k(·, lengthscale² zᵢ) / variance, so the reproducing property gives the inner products."""
 
     basis_type = PolynomialBasis
-    has_widths = False
+    has_widths, follows_kernel = False, True
 
     def inner_products(self, kernel: PolynomialKernel, basis: PolynomialBasis) -> InnerProducts:
         points = basis.centers * self.kernel_sigma(kernel, basis.centers)

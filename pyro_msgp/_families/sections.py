@@ -31,7 +31,7 @@ class SectionRule(GramRule[Kernel, SectionBasis]):
     """By the reproducing property, ⟨k(·, v), k(·, v′)⟩ = k(v, v′)."""
 
     basis_type = SectionBasis
-    has_widths = False
+    has_widths, follows_kernel = False, True
 
     def gram_terms(self, n_basis: int, n_features: int) -> int:
         return n_basis**2

@@ -1,5 +1,6 @@
 """Whatever holds a fit, as ArviZ data and as a diagnosis."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +9,6 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
-from pyro.distributions.util import scale_and_mask
 from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoDelta, AutoGuide
 from pyro.infer.autoguide.initialization import InitMessenger
@@ -88,7 +88,7 @@ def to_arviz(
 
     density = result.density
     if density is None:
-        return result.as_data(result.groups(result.draws))
+        return result.as_data(result.groups(result.draws), result.findings)
     with isolated(result.seed, result.store):
         collapsed = "" in result.posteriors and result.posterior.precision_tril is not None
         draws = result.draws
@@ -98,12 +98,20 @@ def to_arviz(
         groups = result.groups(draws)
         count = len(next(iter(draws.values())))
         pointwise = (
-            max(count, _PRIOR_DRAWS) * sum(value.numel() for value in result.observed.values()) <= MAX_POINTWISE
+            max(count, _PRIOR_DRAWS) * sum(value.size for value in groups["observed_data"].values())
+            <= MAX_POINTWISE
         )
         if pointwise:
             scored = over_draws(density, partial(_score, result, density), draws, count)
             for group in ("log_likelihood", "posterior_predictive"):
-                groups[group] = by_chain({n: scored[f"{group}/{n}"] for n in result.observed}, result.num_chains)
+                groups[group] = by_chain(
+                    {
+                        n: result.counted(n, scored[f"{group}/{n}"])
+                        for n in result.observed
+                        if f"{group}/{n}" in scored
+                    },
+                    result.num_chains,
+                )
         else:
             warnings.warn(
                 f"log_likelihood and the predictive groups are left out: draws × observations exceeds "
@@ -111,9 +119,11 @@ def to_arviz(
                 stacklevel=2,
             )
         if prior := prior_draws(result, predictive=pointwise):
-            groups["prior_predictive"] = by_chain({n: prior.pop(n) for n in result.observed if n in prior}, 1)
+            groups["prior_predictive"] = by_chain(
+                {n: result.counted(n, prior.pop(n)) for n in result.observed if n in prior}, 1
+            )
             groups["prior"] = by_chain(result.shown(prior), 1)
-    return result.as_data(groups)
+    return result.as_data(groups, result.findings)
 
 
 def diagnose(fit: object) -> Diagnosis:
@@ -174,12 +184,12 @@ def _score(result: Result, density: LogDensity, draw: Values) -> Values:
     """Each observation's log likelihood given the weights, and a replicate of it."""
     sites = replay(density, {name: value for name, value in draw.items() if name in result.samples})
     scored = {}
-    for name in result.observed:
+    for name in (name for name in result.observed if name in sites):
         fn, value = sites[name]["fn"], sites[name]["value"]
-        scored[f"log_likelihood/{name}"] = scale_and_mask(
-            fn.log_prob(value), mask=density.sites.get(name, {}).get("mask")
-        )
-        scored[f"posterior_predictive/{name}"] = fn.expand(scored[f"log_likelihood/{name}"].shape).sample()
+        terms = scored[f"log_likelihood/{name}"] = fn.log_prob(value)
+        # An improper distribution has a density but no draws.
+        with contextlib.suppress(NotImplementedError):
+            scored[f"posterior_predictive/{name}"] = fn.expand(terms.shape).sample()
     return scored
 
 

@@ -5,20 +5,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .._core.dataset import Dataset
-from .._core.isolation import seeded
+from .._core.isolation import PYRO_LOCK, seeded
 from .._core.parameter import Values
 from .._model.function_prior import FunctionPrior
 from .._model.model import MultiscaleModel
 from .._predict.posterior import Posterior
 from .density import BoundModel, LogDensity, Model
+from .findings import in_residuals
 from .starts import fit_pilot, fresh_starts
 
 
 def bind(model: Model, args: tuple[object, ...], kwargs: Mapping[str, object]) -> BoundModel:
     if isinstance(model, MultiscaleModel):
         return BoundMultiscale(model, args, kwargs)
+    # A tensor that was made in inference mode cannot be used where gradients are taken.
+    args, kwargs = tree_map_only(Tensor, lambda a: a.clone() if a.is_inference() else a, (args, dict(kwargs)))
     return BoundModel(model, args, kwargs)
 
 
@@ -38,7 +42,7 @@ def log_density(model: Model, *args: object, jacobian: bool = False, **kwargs: o
         >>> gradient.shape, density.values(density.start)["centers"].shape
         (torch.Size([7]), torch.Size([2, 1]))
     """
-    with seeded(0):
+    with PYRO_LOCK, seeded(0):
         return LogDensity.of(bind(model, args, kwargs).prepared(for_sampling=jacobian), jacobian=jacobian)
 
 
@@ -47,6 +51,10 @@ class BoundMultiscale(BoundModel):
     """Its arguments are X, y and the known noise; or one ``Dataset``, which keeps work between evaluations."""
 
     model: MultiscaleModel
+
+    @property
+    def may_draw(self) -> bool:
+        return self.model.likelihood.name == "own" or type(self.model) is not MultiscaleModel
 
     @cached_property
     def data(self) -> Dataset:
@@ -62,7 +70,7 @@ class BoundMultiscale(BoundModel):
             data = replace(data, X=data.X.detach(), y=data.y.detach())
         # A chain must not depend on the work that another has left. A subclass expects the usual arguments.
         plain = for_sampling or type(self.model) is not MultiscaleModel
-        return BoundMultiscale(self.model, (data.X, data.y, data.known_std) if plain else (data,))
+        return BoundMultiscale(self.model, data.as_arguments() if plain else (data,))
 
     def prototype(self) -> BoundModel:
         return (
@@ -89,10 +97,15 @@ class BoundMultiscale(BoundModel):
         return 2e-4 * n_rows if for_sampling else max(0.01 * n_latent, 1e-3 * n_rows if n_rows > 20_000 else 0)
 
     def posterior(self, function: FunctionPrior, draws: Values) -> Posterior:
-        return self.model.posterior(draws) if function is self.model.function else function.posterior(draws)
+        return (
+            self.model.posterior(draws) if function.key is self.model.function.key else function.posterior(draws)
+        )
 
     def posterior_at(self, latent: Values) -> tuple[Posterior, float]:
         return self.model.posterior_at(self.data, latent)
+
+    def findings(self, posteriors: Mapping[str, Posterior]) -> list[str]:
+        return in_residuals(posteriors[""], self.data) if "" in posteriors else []
 
     def check_minibatches(self) -> None:
         if self.model.collapsed:

@@ -23,6 +23,7 @@ from torch.distributions import Distribution, biject_to
 from .._core.distributions import StandardizedPrior, StandardizedSupport
 from .._core.handlers import DensityRun, sample_sites
 from .._core.inputs import as_float
+from .._core.isolation import PYRO_LOCK, not_drawing
 from .._core.parameter import Values
 from .._core.sites import LABEL, Label, is_unbounded
 from .._model.function_prior import FunctionPrior
@@ -49,6 +50,11 @@ class BoundModel:
 
     def __call__(self) -> object:
         return self.model(*self.args, **self.kwargs)
+
+    @property
+    def may_draw(self) -> bool:
+        """Whether it may use random numbers even where every site has its value."""
+        return True
 
     def prepared(self, for_sampling: bool) -> "BoundModel":
         """With its data checked once, for the many runs to come."""
@@ -79,6 +85,10 @@ class BoundModel:
     def posterior_at(self, latent: Values) -> tuple[Posterior, float] | None:
         """At a MAP fit, what ``MultiscaleModel.posterior_at`` gives; or None, to have the model replayed."""
         return None
+
+    def findings(self, posteriors: Mapping[str, Posterior]) -> list[str]:
+        """What its data say against a fit."""
+        return []
 
     def check_minibatches(self) -> None:
         """Raise a ``ValueError`` if it is known to have no term for each row."""
@@ -163,7 +173,8 @@ class LogDensity:
 
     def __call__(self, z: Tensor) -> Tensor:
         """The log density () at ``z`` (size,), which autograd can differentiate."""
-        value = self._score(self._handler(z, score=not self.discrete)).to(z)
+        with PYRO_LOCK, contextlib.nullcontext() if self.bound.may_draw else not_drawing():
+            value = self._score(self._handler(z, score=not self.discrete)).to(z)
         if not (self.leaves and value.requires_grad):
             return value
         # Modules read their own tensors, not slices of z. This term, worth 0, hands it their gradient.
@@ -177,7 +188,8 @@ class LogDensity:
 
     def values(self, z: Tensor) -> Values:
         """The latent sites' values at ``z``, by name."""
-        with torch.no_grad(), self._handler(z, score=False) as run:
+        with PYRO_LOCK, torch.no_grad(), self._handler(z, score=False) as run:
+            run.wants_density = False
             self.bound.prototype()()
         return run.values
 
@@ -190,9 +202,12 @@ class LogDensity:
         """Of the sites that are ours."""
         return {name: site["infer"][LABEL] for name, site in self.sites.items() if LABEL in site["infer"]}
 
-    @property
+    @cached_property
     def functions(self) -> list[FunctionPrior]:
-        return list(dict.fromkeys(label.function for label in self.labels.values() if label.function))
+        found = {
+            name.removesuffix(label.key): label.function for name, label in self.labels.items() if label.function
+        }
+        return [function.under(prefix) for prefix, function in found.items()]
 
     @property
     def fixed_priors(self) -> dict[str, StandardizedPrior]:
@@ -258,9 +273,9 @@ class LogDensity:
         The values are first raised by ``nudge``. It is None if the density does not depend on them.
         """
         run = self._handler(z, score=not self.discrete)
-        run.watched, run.nudge = function, nudge
+        run.watched, run.nudge = function.key, nudge
         value = self._score(run)
-        if not run.calls or not value.requires_grad:
+        if not run.calls or not value.requires_grad or any(call[2].ndim > 1 for call in run.calls):
             return None
         feature_maps, rows, leaves = zip(*run.calls, strict=True)
         return (
@@ -315,9 +330,9 @@ class _Evaluate(DensityRun):
         self.nudge = 0.0
         self.calls: list[tuple[FeatureMap, Tensor, Tensor]] = []
 
-    def on_values(self, function: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:
+    def on_values(self, key: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:
         """Add ``nudge`` to the watched function's values, through a leaf that will receive their gradient."""
-        if function is not self.watched:
+        if key is not self.watched:
             return values
         self.calls.append(
             (cast(FeatureMap, feature_map), rows.detach(), torch.full_like(values, self.nudge, requires_grad=True))

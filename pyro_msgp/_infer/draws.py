@@ -1,11 +1,15 @@
 """From values of the latent sites to complete draws."""
 
 import contextlib
+import operator
+import warnings
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pyro
+import pyro.distributions as dist
 import torch
 from pyro import poutine
 from pyro.infer import config_enumerate, infer_discrete
@@ -23,6 +27,8 @@ from .._core.sites import LABEL
 from .._model.function_prior import FunctionPrior
 from .._rkhs.features import WEIGHTS, WHITE_WEIGHTS, by_output
 from .density import LogDensity, is_deterministic, is_whole
+
+_MASK = "pyro_msgp_mask"
 
 
 def over_draws(
@@ -61,7 +67,12 @@ def values_at(density: LogDensity, points: Tensor) -> Values:
 
 
 def stack(draws: list[Values]) -> Values:
-    return {name: torch.stack([draw[name] for draw in draws]) for name in draws[0]} if draws else {}
+    """A site that is missing from some draws, or changes its shape, cannot be stacked."""
+    names = list(dict.fromkeys(name for draw in draws for name in draw))
+    shapes = {name: {draw[name].shape if name in draw else None for draw in draws} for name in names}
+    if ragged := [name for name in names if len(shapes[name]) > 1]:
+        warnings.warn(f"{ragged} are left out, since their shapes differ from draw to draw.", stacklevel=2)
+    return {name: torch.stack([draw[name] for draw in draws]) for name in names if name not in ragged}
 
 
 def replay(
@@ -74,6 +85,7 @@ def replay(
         _Fill(at_mode),
         poutine.condition(data=dict(values)),
         poutine.mask(mask=False),
+        _NoteMask(),
     ):
         (density.bound if observe else _Simulate()(density.bound))()
     return sample_sites(tracer.trace)
@@ -89,7 +101,10 @@ def complete(density: LogDensity, values: Values, *, at_mode: bool = False) -> V
     return {
         name: site["value"].detach()
         for name, site in replay(density, values, at_mode=at_mode).items()
-        if name in values or not site["is_observed"] or (is_deterministic(site) and is_kept(site))
+        # One of our sites that the user has conditioned on is still part of its function.
+        if name in values
+        or not site["is_observed"]
+        or ((is_deterministic(site) or LABEL in site["infer"]) and is_kept(site))
     }
 
 
@@ -108,6 +123,24 @@ def is_kept(site: Any) -> bool:
     """False for a minibatch, and for our own values per row, which the draws of the basis imply."""
     per_row = LABEL in site["infer"] and site["infer"][LABEL].per_row
     return not per_row and is_whole(site)
+
+
+def counted_entries(site: Any) -> Tensor | None:
+    """Which entries of a replayed site's batch its masks let count; None for all."""
+    masks, fn = [site["infer"].get(_MASK)], site["fn"]
+    while isinstance(fn, dist.MaskedDistribution):
+        masks, fn = [*masks, fn._mask], fn.base_dist
+    given = [torch.as_tensor(mask, device=site["value"].device) for mask in masks if mask is not None]
+    shape = torch.broadcast_shapes(
+        site["fn"].batch_shape, site["value"].shape[: site["value"].ndim - site["fn"].event_dim]
+    )
+    kept = reduce(operator.and_, given).expand(shape) if given else None
+    return None if kept is None or kept.all() else kept
+
+
+class _NoteMask(Messenger):
+    def _pyro_sample(self, msg: Any) -> None:
+        msg["infer"] = msg["infer"] | {_MASK: msg["mask"]}
 
 
 class _Fill(Messenger):
@@ -134,6 +167,8 @@ def match_basis_functions(function: FunctionPrior, draws: Values) -> Values:
     summaries and the summaries refitted, until no assignment changes.
     """
     posterior = function.posterior(draws)
+    if posterior.plates:
+        return draws
     points = torch.cat(
         [(posterior.centers - posterior.centers[0, 0]) / function.spread, posterior.sigma.log()], -1
     )

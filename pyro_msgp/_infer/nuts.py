@@ -53,7 +53,7 @@ def run_nuts(
     """Sample the posterior of a Pyro model with NUTS.
 
     The chains start dispersed around the mode, with a dense mass matrix from the curvature there. A run that
-    ``diagnose`` finds fault with gives a ``ConvergenceWarning``. An interrupt returns the draws so far.
+    has not converged gives a ``ConvergenceWarning``. An interrupt returns the draws so far.
 
     Args:
         model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
@@ -93,6 +93,9 @@ def run_nuts(
         differentiated = _on_the_cpu(density, mode, covariance, num_chains * (num_warmup + num_samples))
         lengths, store = (num_warmup, num_samples), stored_params(density.param_names)
         plan = _Plan(differentiated, store, mode.cpu(), covariance, *lengths, target_accept, max_tree_depth)
+        if threading.current_thread() is not threading.main_thread():
+            # joblib starts no processes from a thread, and threads would share Pyro's handlers.
+            n_jobs = 1
         if n_jobs is None:
             n_jobs = -1 if mode.device.type == "cpu" else 1
         shape = (num_warmup + num_samples, len(STATISTICS) + len(mode))
@@ -107,8 +110,10 @@ def run_nuts(
         kept, latent = (len(rows), rows.shape[1]), values_at(density, points)
         interrupted = kept != (num_chains, num_samples)
         result = Result.collect("nuts", density, latent, later_seed, kept, stats=stats, interrupted=interrupted)
-    if not (diagnosis := result.judged()).ok:
-        warn_not_converged(str(diagnosis))
+    convergence = result.convergence()
+    result.diagnosis = convergence.with_findings(result.findings)
+    if not convergence.ok:
+        warn_not_converged(str(result.diagnosis))
     return result
 
 
@@ -193,7 +198,9 @@ def _run_chains(plan: _Plan, seeds: list[int], shape: tuple[int, int], n_jobs: i
         watcher = threading.Thread(target=show, daemon=True)
         watcher.start()
         try:
-            Parallel(n_jobs, max_nbytes=None)(delayed(plan.run)(seed, folder, k) for k, seed in enumerate(seeds))
+            Parallel(n_jobs, backend="loky", max_nbytes=None)(
+                delayed(plan.run)(seed, folder, k) for k, seed in enumerate(seeds)
+            )
         except KeyboardInterrupt:
             pass
         finally:

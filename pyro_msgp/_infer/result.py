@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -17,14 +18,15 @@ from .. import __version__
 from .._core.isolation import isolated, stored_params
 from .._core.parameter import Values
 from .._core.sites import LABEL
-from .._model.function_prior import own_draws, site_prefix
+from .._model.function_prior import FunctionPrior, site_prefix
 from .._predict.posterior import Posterior
 from .._predict.summary import summary_html
-from .._rkhs.features import INTERCEPT
+from .._rkhs.features import WEIGHTS
 from .._runtime.arviz_data import Axis, InferenceData, inference_data
 from .._runtime.diagnosis import Diagnosis, judge, judge_optimizer
 from .density import LogDensity, is_deterministic
-from .draws import complete, is_factor, is_kept, match_basis_functions, over_draws, replay
+from .draws import complete, counted_entries, is_factor, is_kept, match_basis_functions, over_draws, replay
+from .findings import at_bounds, in_basis, mirror_modes
 
 
 @dataclass(eq=False, repr=False)
@@ -55,6 +57,7 @@ class Result:
     """Of a collapsed MAP fit, without the priors."""
     stats: dict[str, np.ndarray] = field(default_factory=dict)
     diagnosis: Diagnosis | None = None
+    """Once it has been asked for."""
     seed: int = 0
     """For the draws that ``to_arviz`` makes."""
     density: LogDensity | None = None
@@ -78,26 +81,30 @@ class Result:
         **fields: Any,
     ) -> Self:
         # From (chains, draws of each) of the latent sites. It draws random numbers, and reads the parameter store.
-        fields |= {
-            "num_chains": shape[0],
-            "seed": seed,
-            "density": density,
-            "store": stored_params(density.param_names),
-        }
+        fields |= {"num_chains": shape[0], "seed": seed, "density": density}
+        fields["store"] = stored_params(density.param_names)
         fields["params"] = {name: pyro.get_param_store()[name].detach().clone() for name in density.param_names}
-        if method == "map" and (
-            found := density.bound.posterior_at({name: value[0] for name, value in latent.items()})
-        ):
+        point = {name: value[0] for name, value in latent.items()}
+        if method == "map" and (found := density.bound.posterior_at(point)):
             return cls(method, found[0].draws, {"": found[0]}, log_objective=found[1], **fields)
-        draws = over_draws(density, partial(complete, density, at_mode=method == "map"), latent, math.prod(shape))
-        for function in density.functions:
-            if method == "nuts" and function.is_exchangeable():
-                draws = match_basis_functions(function, draws)
-        result = cls(
-            method, draws, {f.name: density.bound.posterior(f, draws) for f in density.functions}, **fields
-        )
-        # A model may read variables of a notebook, which will not stay as they are.
-        _ = result.observed
+        try:
+            draws = over_draws(
+                density, partial(complete, density, at_mode=method == "map"), latent, math.prod(shape)
+            )
+            functions = [function for function in density.functions if function.is_in(draws)]
+            for function in functions if method == "nuts" else ():
+                draws = match_basis_functions(function, draws) if function.is_exchangeable() else draws
+            result = cls(method, draws, {f.name: density.bound.posterior(f, draws) for f in functions}, **fields)
+            # A model may read variables of a notebook, which will not stay as they are.
+            _ = result.observed
+        except Exception as error:  # Whatever a model does when it is run again, a finished run is kept.
+            if not latent:
+                raise
+            warnings.warn(
+                f"The result holds only the latent sites, since running the model on them failed: {error!r}",
+                stacklevel=3,
+            )
+            result = cls(method, latent, {}, **fields | {"density": None})
         return result
 
     @classmethod
@@ -116,67 +123,106 @@ class Result:
         return len(next(iter(self.draws.values()), [None]))
 
     @cached_property
-    def observed(self) -> Values:
+    def observed(self) -> dict[str, Tensor | None]:
+        # The observed sites that count, each with ``counted_entries``.
+        sites = {
+            name: site for name, site in self._sites.items() if site["is_observed"] and name not in self.draws
+        }
+        found = {
+            name: counted_entries(site)
+            for name, site in sites.items()
+            if is_kept(site) and not (is_deterministic(site) or is_factor(site))
+        }
+        return {name: kept for name, kept in found.items() if kept is None or kept.any()}
+
+    def counted(self, name: str, values: Tensor, leading: int = 1) -> Tensor:
+        # Values with the batch shape of an observed site, after some dimensions, without its masked entries.
+        kept = self.observed[name]
+        return values if kept is None else values[(slice(None),) * leading + (kept,)]
+
+    def each_function(self) -> dict[str, Posterior]:
         return {
-            name: site["value"].detach().clone()
-            for name, site in self._sites.items()
-            if site["is_observed"] and name not in self.draws and is_kept(site)
-            if not (is_deterministic(site) or is_factor(site))
+            key: each for name, posterior in self.posteriors.items() for key, each in posterior.apart(name).items()
         }
 
     def judged(self) -> Diagnosis:
         if self.diagnosis is None:
-            sampled = self.method == "nuts"
-            self.diagnosis = (
-                judge(self.as_data(self.groups(self.draws)))
-                if sampled
-                else judge_optimizer(self.method, self.converged)
-            )
+            self.diagnosis = self.convergence().with_findings(self.findings)
         return self.diagnosis
+
+    def convergence(self) -> Diagnosis:
+        if self.method != "nuts":
+            return judge_optimizer(self.method, self.converged)
+        return judge(self.as_data(self.groups(self.draws), findings=()))
+
+    @cached_property
+    def findings(self) -> Sequence[str]:
+        if self.diagnosis is not None or self.density is None:
+            return () if self.diagnosis is None else self.diagnosis.findings
+        with isolated(self.seed, self.store), torch.no_grad():
+            found = self.density.bound.findings(self.posteriors) + at_bounds(self.density, self.draws)
+            for function in self._functions:
+                found += in_basis(function, self.posteriors[function.name])
+            return found + (
+                mirror_modes(self.density, self.draws) if self.method == "nuts" and self.n_draws >= 30 else []
+            )
 
     @torch.no_grad()
     def groups(self, draws: Values) -> dict[str, dict[str, np.ndarray]]:
         # The ArviZ groups that need no run of the model.
         predictions = {}
-        for function in self.density.functions if self.density else ():
+        for function in self._functions:
             posterior = function.posterior(draws)
             values = [
                 posterior.values(feature_map, part, function.probes) for feature_map, part in posterior.groups
             ]
-            predictions[function.predictions_name] = torch.cat(values)
+            predictions[function.predictions_name] = torch.cat(values).unflatten(0, (-1, *posterior.plates))
+        observed = {name: self._observations(name).cpu().numpy().copy() for name in self.observed}
         return {
             "posterior": by_chain(self.shown(draws), self.num_chains),
             "predictions": by_chain(predictions, self.num_chains),
             "sample_stats": {name: values.copy() for name, values in self.stats.items()},
-            "observed_data": {name: value.cpu().numpy().copy() for name, value in self.observed.items()},
+            "observed_data": observed,
         }
 
     def shown(self, draws: Values) -> Values:
         # Without the sites that only serve the computation, and with each function's width deviation.
         hidden, added = set(), {}
-        for name, posterior in self.posteriors.items():
+        posteriors = self.posteriors | {function.name: function.posterior(draws) for function in self._functions}
+        for name, posterior in posteriors.items():
             prefix = site_prefix(name)
             hidden |= {prefix + key for key, parameter in posterior.parameters.items() if not parameter.shown}
-            added[f"{prefix}width_deviation"] = replace(
-                posterior, draws=own_draws(draws, prefix)
-            ).width_deviation()
+            added[f"{prefix}width_deviation"] = posterior.width_deviation().view(-1, *posterior.plates)
         return {name: value for name, value in draws.items() if name not in hidden} | added
 
-    def as_data(self, groups: Mapping[str, Mapping[str, np.ndarray]]) -> InferenceData:
-        axes = {name: _plate_axes(site) for name, site in self._sites.items()}
+    def as_data(self, groups: Mapping[str, Mapping[str, np.ndarray]], findings: Sequence[str]) -> InferenceData:
+        axes = {name: _plate_axes(site, self.observed.get(name)) for name, site in self._sites.items()}
         for name, posterior in self.posteriors.items():
-            own = {site_prefix(name) + key: labels for key, labels in posterior.axes().items()}
-            axes |= {site: labels for site, labels in own.items() if site in self.draws}
-        for function in self.density.functions if self.density else ():
-            outputs = self.posteriors[function.name].axes()[INTERCEPT.name]
-            axes[function.predictions_name] = (*outputs, ("row", function.probe_rows))
+            prefix = site_prefix(name)
+            plates = axes.get(prefix + WEIGHTS.name, ()) if posterior.plates else ()
+            axes |= {
+                prefix + key: plates + own for key, own in posterior.axes().items() if prefix + key in self.draws
+            }
+            axes[f"{prefix}width_deviation"] = plates
+        for function in self._functions:
+            axes[function.predictions_name] = (
+                *axes[function.prefix + WEIGHTS.name][:-1],
+                ("row", function.probe_rows),
+            )
         # The plots need each function's kind of kernel and basis.
         families = json.dumps({name: posterior.family.describe() for name, posterior in self.posteriors.items()})
         attrs: dict[str, str | int] = {"inference_library": "pyro_msgp", "inference_library_version": __version__}
-        attrs |= {"method": self.method, "functions": families}
-        return inference_data(
-            groups, axes, attrs if self.converged is None else attrs | {"converged": int(self.converged)}
-        )
+        attrs |= {"method": self.method, "functions": families, "findings": json.dumps(findings)}
+        attrs |= {} if self.converged is None else {"converged": int(self.converged)}
+        return inference_data(groups, axes, attrs)
+
+    @property
+    def _functions(self) -> list[FunctionPrior]:
+        return [] if self.density is None else [f for f in self.density.functions if f.name in self.posteriors]
+
+    def _observations(self, name: str) -> Tensor:
+        value, kept = self._sites[name]["value"], self.observed[name]
+        return value if kept is None else value.expand(kept.shape + self._sites[name]["fn"].event_shape)[kept]
 
     @cached_property
     def _sites(self) -> dict[str, Any]:
@@ -184,10 +230,11 @@ class Result:
         if self.density is None:
             return {}
         with isolated(self.seed, self.store), torch.no_grad():
-            return replay(self.density, {name: value[0] for name, value in self.samples.items()})
+            sites = replay(self.density, {name: value[0] for name, value in self.samples.items()})
+        return {name: site | {"value": site["value"].detach().clone()} for name, site in sites.items()}
 
     def _repr_html_(self) -> str:
-        return summary_html(f"Result of run_{self.method}", self.judged(), self.draws, self.posteriors)
+        return summary_html(f"Result of run_{self.method}", self.judged(), self.draws, self.each_function())
 
     def __repr__(self) -> str:
         size = f"{self.num_chains} chain(s) of {self.n_draws // self.num_chains} draw(s)"
@@ -198,6 +245,9 @@ def by_chain(draws: Mapping[str, Tensor], chains: int) -> dict[str, np.ndarray]:
     return {name: value.unflatten(0, (chains, -1)).cpu().numpy().copy() for name, value in draws.items()}
 
 
-def _plate_axes(site: Any) -> tuple[Axis, ...]:
+def _plate_axes(site: Any, kept: Tensor | None) -> tuple[Axis, ...]:
     frames = sorted((frame for frame in site["cond_indep_stack"] if frame.vectorized), key=lambda frame: frame.dim)
+    if kept is not None:
+        # The entries that count, by their places among all.
+        return (("_".join([*(frame.name for frame in frames), "kept"]), kept.flatten().nonzero()[:, 0].tolist()),)
     return tuple((frame.name, range(frame.size)) for frame in frames)

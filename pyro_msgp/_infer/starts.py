@@ -30,14 +30,14 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
         return {}
     # Telling the inputs that matter from the others takes more rows as d grows.
     few = data.few(min(1200, 300 + 50 * function.n_features), seed, function.device)
+    few = few if few.weight is None else few[few.weight > 0]
     y, scales = model.likelihood.as_regression(few.y), replace(function.scales(0.3 * model.size), size=model.size)
     noise = model.other_sites.get(NOISE_STD.name) or make_site(NOISE_STD, None, scales)
 
     def exact_gp() -> None:
         # Other kernels' scales are close enough to the Gaussian one's, which is the quickest.
         kernel = GaussianKernel(*(function.sites[p.name].sample() for p in GaussianKernel.parameters))
-        noise_std = noise.sample() if few.known_std is None else noise.sample().hypot(few.known_std)
-        factor("evidence", exact_log_evidence(kernel, few.X, y - y.mean(0), noise_std))
+        factor("evidence", exact_log_evidence(kernel, replace(few, y=y - y.mean(0)), noise.sample()))
 
     try:
         density = LogDensity.of(BoundModel(exact_gp), jacobian=True)

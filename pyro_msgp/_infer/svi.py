@@ -1,6 +1,7 @@
 """Stochastic variational inference."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -18,7 +19,7 @@ from .._core.parameter import Values
 from .._runtime.checks import one_of, whole_number
 from .bound import bind
 from .density import BoundModel, LogDensity, Model
-from .draws import completed, stack
+from .draws import complete, completed, over_draws, stack
 from .guides import GUIDES, Minibatches, StandardizedGuide
 from .map import Starts, find_mode, rival_inits
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
@@ -99,13 +100,33 @@ def run_svi(
         with progress_bar("SVI", None, verbose) as bar:
             monitor = Monitor(bar, callback)
             losses, converged = _optimize(loss, learning_rate, max_iter, lambda loss: monitor.step(loss, one_draw))
-        draws = draw(num_samples)
+        draws = _possible_draws(density, draw, num_samples)
         result = Result.collect(
             "svi", density, draws, later_seed, (1, num_samples), losses=np.array(losses), converged=converged
         )
     if not (converged or monitor.stopped):
         warn_not_converged(f"SVI stopped at max_iter={max_iter} before its loss had settled. Raise max_iter.")
     return result
+
+
+def _possible_draws(density: LogDensity, draw: Callable[[int], Values], count: int) -> Values:
+    """A normal guide's tails can reach points where the model's factorizations fail. Those are drawn again."""
+    draws = draw(count)
+    if not any(
+        function.family.rule.may_fail or function.family.rule.is_numerical for function in density.functions
+    ):
+        return draws
+    draws = over_draws(density, partial(complete, density), draws, count, skip_failures=True)
+    found = len(next(iter(draws.values()), ()))
+    if not found:
+        raise ValueError("The model fails at every draw from the guide.")
+    if found < count:
+        warnings.warn(
+            f"The model fails at {count - found} of the guide's {count} draws. Others are repeated in their "
+            "place.",
+            stacklevel=3,
+        )
+    return {name: value[torch.arange(count, device=value.device) % found] for name, value in draws.items()}
 
 
 def _own_guide(

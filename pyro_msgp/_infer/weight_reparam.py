@@ -104,7 +104,7 @@ def _fit(density: LogDensity, z: Tensor, function: FunctionPrior, white: Tensor)
     step = _STEP * float(feature_map.kernel.variance.sqrt().minimum(f.std(correction=0) + 1e-3))
     precision = (-change(z, step, step)).clamp(min=0)
 
-    functions = tuple(site.name for each in density.functions for site in each.sites.values())
+    functions = [each.prefix + key for each in density.functions for key in each.sites]
     others = [block.part for name, block in density.blocks.items() if name not in functions]
     coupled = [k for part in others for k in range(part.start, part.stop)][:_MAX_COUPLED]
     axes = torch.zeros(len(coupled), len(z), dtype=z.dtype, device=z.device)

@@ -11,7 +11,15 @@ from pyro.distributions import TorchDistribution
 from pyro.infer.reparam.reparam import ReparamMessage
 from torch import Tensor
 
-from .._core.handlers import announce_values, density_only, is_simulating, is_supplied, memo, outside_plate_of
+from .._core.handlers import (
+    announce_values,
+    density_only,
+    is_intervened,
+    is_simulating,
+    is_supplied,
+    memo,
+    outside_rows,
+)
 from .._core.inputs import read_inputs
 from .._core.parameter import Priors
 from .._core.sites import Site, over_plates, report, sample
@@ -62,6 +70,7 @@ class MultiscaleFunction:
         ('MultiscalePrior', torch.Size([40]))
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         name: str,
@@ -89,23 +98,24 @@ class MultiscaleFunction:
         return f"MultiscaleFunction({self.name!r}, n_basis={self._prior.n_basis})"
 
     def __call__(self, X: ArrayLike) -> Tensor:
-        """f at the rows of ``X``: (n,), or (..., n) inside plates over particles or outputs.
+        """f at the rows of ``X`` (..., n, d): (n,), or (..., n) inside plates over particles or outputs.
 
-        Under inference or ``Predictive``, all calls in one run of the model evaluate the same function.
-        Outside them every call is a new draw; ``sample`` gives one to keep.
+        Under inference or ``Predictive``, all calls in one run of the model evaluate the same function. The
+        rightmost plate is that of the data, so a plate over independent functions needs ``dim=-2`` or less.
+        Outside inference every call is a new draw; ``sample`` gives one to keep.
         """
-        rows = self._prior.read(X)
-        with outside_plate_of(len(rows)):
-            return self._draw().at(rows)
+        rows = self._prior.read(X, batched=True)
+        return self._draw(rows.shape[-2]).at(rows)
 
     def sample(self) -> Callable[[ArrayLike], Tensor]:
         """Sample the sites, and return that one function, which takes rows (n, d) to (n,)."""
-        return self._draw()
+        return self._draw(None)
 
-    def _draw(self) -> "Draw":
+    def _draw(self, n_rows: int | None) -> "Draw":
         drawn = memo()
         if self not in drawn:
-            drawn[self] = sample_function(self._prior)
+            with outside_rows(n_rows, self._prior.output_plates):
+                drawn[self] = sample_function(self._prior)
         return cast(Draw, drawn[self])
 
 
@@ -126,7 +136,7 @@ def sample_weights(function: FunctionPrior, feature_map: FeatureMap) -> Tensor:
     name, white = function.prefix + WEIGHTS.name, function.sites[WHITE_WEIGHTS.name]
     prior = weights_prior(function, feature_map)
     # Weights that are given leave nothing to whiten.
-    if not function.whiten or (is_supplied(name) and not is_supplied(white.name)):
+    if not function.whiten or is_intervened(name) or (is_supplied(name) and not is_supplied(white.name)):
         return sample(name, prior).double()
     found = _WhitenTo(white).apply({"name": name, "fn": prior, "value": None, "is_observed": False})
     weights = cast(Tensor, found["value"])
@@ -164,15 +174,18 @@ class Draw:
     intercept: Tensor | None = None
 
     def __call__(self, X: ArrayLike) -> Tensor:
-        return self.at(self.function.read(X))
+        return self.at(self.function.read(X, batched=True))
 
     def at(self, rows: Tensor) -> Tensor:
+        if 2 < rows.ndim == self.weights.ndim - bool(self.function.n_outputs):
+            # Inputs that were sampled in the plate over the rows have used up the dimension that sites leave free.
+            rows = rows[..., None, :, :]
         if self.function.n_outputs:
             assert self.intercept is not None
             values = self.feature_map.evaluate_outputs(self.weights, rows) + self.intercept[..., None]
             return values.squeeze(-3) if values.ndim > 3 else values
         values = announce_values(
-            self.function, self.feature_map, rows, self.feature_map.evaluate(self.weights, rows)
+            self.function.key, self.feature_map, rows, self.feature_map.evaluate(self.weights, rows)
         )
         if self.intercept is not None:
             values = values + self.intercept[..., None]

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._core.cells import cell_centers, count_distinct, some_rows
-from .._core.handlers import density_only, memo
+from .._core.handlers import density_only, is_intervened, memo
 from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Priors, Scales, Values
 from .._core.sites import Label, Site, check_keys, make_site, report
 from .._core.units import spread
 from .._families.catalog import find_family
 from .._predict.posterior import Posterior
-from .._rkhs.basis import CENTERS, Basis, BasisLike
+from .._rkhs.basis import CENTERS, SIGMA, Basis, BasisLike
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .._rkhs.kernel import LENGTHSCALE, KernelLike
 from .._rkhs.widths import Widths
@@ -38,7 +38,8 @@ _PROBES = 100
 
 
 def site_prefix(name: str) -> str:
-    return f"{name}." if name else ""
+    # ``pyro.contrib.autoname.scope`` ends its part of a name with a slash.
+    return f"{name}." if name and not name.endswith("/") else name
 
 
 def own_draws(draws: Mapping[str, Tensor], prefix: str) -> Values:
@@ -74,6 +75,7 @@ class FunctionPrior:
         self.name, self.prefix, self.feature_names = name, site_prefix(name), feature_names
         self.kernel_given, self.n_outputs, self.whiten = not isinstance(kernel, str), n_outputs, whiten
         self.n_features, self.dtype, self.device = X.shape[1], X.dtype, X.device
+        self.key, self.output_plates = object(), set[str]()
 
         X = X.detach().double()
         self.spread, self.zero_mean_over = spread(X), X.clone() if zero_mean else None
@@ -137,9 +139,16 @@ class FunctionPrior:
         changed.sites = self.sites | changed.widths.sites
         return changed
 
-    def read(self, X: ArrayLike) -> Tensor:
+    def under(self, prefix: str) -> Self:
+        """The same function, as a trace has it if handlers have lengthened the names of its sites."""
+        seen = copy.copy(self)
+        seen.prefix, seen.name = prefix, prefix.removesuffix(".")
+        seen.predictions_name = prefix + self.predictions_name.removeprefix(self.prefix)
+        return seen
+
+    def read(self, X: ArrayLike, batched: bool = False) -> Tensor:
         """New rows, checked against the training rows' columns."""
-        rows = read_inputs(X, self.n_features, self.feature_names, check=not density_only())
+        rows = read_inputs(X, self.n_features, self.feature_names, check=not density_only(), batched=batched)
         return rows.to(self.device, torch.float64)
 
     def sample_features(self) -> FeatureMap:
@@ -151,12 +160,12 @@ class FunctionPrior:
         if not density_only():
             for key, value in family.report(values).items():
                 self.report(family.parameters[key], value)
-        feature_map = memo()[self] = family.feature_map(values)
+        feature_map = memo()[self.key] = family.feature_map(values)
         return feature_map
 
     def current_features(self) -> FeatureMap:
         """What this run of the model has sampled."""
-        return cast(FeatureMap, memo()[self])
+        return cast(FeatureMap, memo()[self.key])
 
     def filled(self, values: Mapping[str, Tensor]) -> Values:
         """Latent values, with the other sites at their fixed or starting ones: all that the ``family`` needs."""
@@ -167,8 +176,10 @@ class FunctionPrior:
         return {key: value.double() for key, value in own.items()} | self.widths.held()
 
     def report(self, parameter: Parameter, value: Tensor) -> None:
-        event_dim = len(parameter.axes) - ("output" in parameter.axes and self.n_outputs is None)
-        report(self.prefix + parameter.name, value.to(self.dtype), event_dim, Label(self))
+        # After ``poutine.do``, the values in the trace are not those of the function.
+        known = not any(is_intervened(self.prefix + key) for key in (*self.sites, WEIGHTS.name))
+        label = Label(self if known else None, parameter.name)
+        report(self.prefix + parameter.name, value.to(self.dtype), self._rank(parameter), label)
 
     def design(self, feature_map: FeatureMap, rows: Tensor) -> Tensor:
         """What the whitened weights multiply to give the function's values."""
@@ -190,7 +201,21 @@ class FunctionPrior:
 
     def posterior(self, draws: Mapping[str, Tensor]) -> Posterior:
         """From the draws of a model that it is part of."""
-        return Posterior(self.family, own_draws(draws, self.prefix), self.feature_names, self.spread)
+        own, declared = own_draws(draws, self.prefix), self.family.parameters
+        count, *plates = own[WEIGHTS.name].shape[: -len(self.weight_shape)]
+        for key in own.keys() & declared.keys() if plates else ():
+            event = own[key].shape[own[key].ndim - self._rank(declared[key]) :]
+            padded = own[key][(slice(None),) + (None,) * (1 + len(plates) + len(event) - own[key].ndim)]
+            own[key] = padded.expand(count, *plates, *event).flatten(0, len(plates))
+        own = {key: value for key, value in own.items() if key in declared or not plates}
+        return Posterior(
+            self.family, own, self.feature_names, self.spread, plates=tuple(size for size in plates if size > 1)
+        )
+
+    def is_in(self, draws: Mapping[str, Tensor]) -> bool:
+        """False if a handler has hidden some of its sites."""
+        needed = (*self.family.kernel_parameters, CENTERS, SIGMA, *self.family.further_parameters, WEIGHTS)
+        return all(self.prefix + parameter.name in draws for parameter in needed)
 
     def is_exchangeable(self) -> bool:
         """Whether the centers are latent and no prior tells one basis function from another."""
@@ -198,6 +223,9 @@ class FunctionPrior:
             return False
         per_basis = [p for p in (CENTERS, WEIGHTS, *self.family.further_parameters) if "basis" in p.axes]
         return all(self.sites[p.name].is_exchangeable() for p in per_basis if p.name in self.sites)
+
+    def _rank(self, parameter: Parameter) -> int:
+        return len(parameter.axes) - ("output" in parameter.axes and self.n_outputs is None)
 
     def _given_centers(self, centers: ArrayLike | None) -> Tensor | None:
         held = self.priors.get(CENTERS.name)

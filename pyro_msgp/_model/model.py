@@ -1,10 +1,12 @@
 """One multiscale function, an intercept and a likelihood."""
 
+import contextlib
 import copy
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Self, cast
 
 import pyro
@@ -17,7 +19,15 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from .._core.dataset import Dataset
-from .._core.handlers import density_only, is_simulating, is_supplied, sample_sites
+from .._core.handlers import (
+    density_only,
+    imposed_value,
+    is_simulating,
+    is_supplied,
+    outside_rows,
+    sample_sites,
+    values_only,
+)
 from .._core.inputs import read_amounts, read_inputs, read_targets
 from .._core.parameter import Parameter, Priors, Values
 from .._core.sites import Label, Site, check_keys, factor, make_site, report, sample
@@ -60,6 +70,7 @@ class MultiscaleModel:
         torch.Size([1, 5])
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         X: ArrayLike,
@@ -100,7 +111,7 @@ class MultiscaleModel:
         )
         self._data = None if y is None else Dataset(self._X, y)
         self._y_given, self._several_data = y is not None, False
-        self._scale_to(self._X.new_tensor([-1.0, 1.0]) + (self.likelihood.link == "exp") if y is None else y)
+        self._scale_to(self._X.new_tensor([-1.0, 1.0]) + (self.likelihood.name == "poisson") if y is None else y)
 
     def __repr__(self) -> str:
         return (
@@ -109,27 +120,40 @@ class MultiscaleModel:
         )
 
     def __call__(
-        self, X: ArrayLike | Dataset, y: ArrayLike | None = None, known_std: ArrayLike | None = None
+        self,
+        X: ArrayLike | Dataset,
+        y: ArrayLike | None = None,
+        known_std: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> None:
         """Run the model on rows ``X`` (n, d), with targets ``y`` (n,) or without.
 
-        With Gaussian noise, ``known_std`` (n,) adds each row's known noise to the fitted noise.
+        With Gaussian noise, ``known_std`` (n,) adds each row's known noise to the fitted noise. ``sample_weight``
+        (n,) multiplies each row's log likelihood, as a ``poutine.mask`` or ``scale`` over the rows does.
         """
-        data = X if isinstance(X, Dataset) else self.read(X, y, known_std)
-        # ``Predictive`` masks the density: then draws are wanted, not the evidence.
-        if self.collapsed and data is not None and pyro.poutine.get_mask() is not False:
-            return factor("log_objective", self._log_objective(data))
-        if self.collapsed:
-            feature_map, values = self.function.sample_features(), self._sample_others()
-            draw = self._draw_collapsed(feature_map, values, data)
-        else:
-            draw, values = sample_function(self.function), self._sample_others()
-            draw = replace(draw, intercept=values[INTERCEPT.name])
-        if data is not None:
-            data = data.to(self.function.device)
-            return self._observe(data.X, data.y, data.known_std, draw, values)
-        rows = self.function.read(cast(ArrayLike, X))
-        return self._observe(rows, None, self._known_std(known_std, rows), draw, values)
+        rows = X.X if isinstance(X, Dataset) else self.function.read(X)
+        with outside_rows(len(rows), self.function.output_plates) as amounts:
+            data = X if isinstance(X, Dataset) else self.read(rows, y, known_std, sample_weight, amounts=amounts)
+            # ``Predictive`` masks the density: then draws are wanted, not the evidence.
+            if self.collapsed and data is not None and pyro.poutine.get_mask() is not False:
+                return self._score(data)
+            if self.collapsed:
+                draw, values = self._draw_collapsed(data)
+            else:
+                draw, values = sample_function(self.function), self._sample_others()
+                draw = replace(draw, intercept=values[INTERCEPT.name])
+        if data is None:
+            return self._observe(rows, None, self._known_std(known_std, rows), draw, values)
+        # The handlers over the rows apply again here.
+        data = data.to(self.function.device)
+        weight = (
+            data.weight
+            if not amounts
+            else None
+            if sample_weight is None
+            else self._weight(sample_weight, rows, [])
+        )
+        return self._observe(data.X, data.y, data.known_std, draw, values, weight)
 
     # What inference and the estimators ask of a model.
 
@@ -167,12 +191,25 @@ class MultiscaleModel:
         model.function = self.function.with_width_prior(width_std)
         return model
 
-    def read(self, X: ArrayLike, y: ArrayLike | None = None, known_std: ArrayLike | None = None) -> Dataset | None:
+    def read(
+        self,
+        X: ArrayLike,
+        y: ArrayLike | None = None,
+        known_std: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        amounts: Sequence[Tensor] = (),
+    ) -> Dataset | None:
         # It also takes note of training data that the constructor was not given.
         if y is None or is_simulating():
             return None
         X = self.function.read(X)
-        data = Dataset(X, self._targets(y, X), self._known_std(known_std, X))
+        weight = self._weight(sample_weight, X, amounts)
+        if weight is not None:
+            # What a row that does not count holds, even NaN, must have no effect.
+            y = read_targets(y, X, check=False).to(X)
+            y = torch.where(weight > 0, y, y[weight.argmax()[None]])
+        data = Dataset(X, self._targets(y, X), self._known_std(known_std, X), weight, self.function.feature_names)
         if density_only():
             return data
         known = self._data is not None and torch.equal(data.y, self._data.y) and torch.equal(X, self._data.X)
@@ -181,9 +218,9 @@ class MultiscaleModel:
             # Test rows and minibatches must not move the priors.
             if self._data is None or (not self._y_given and torch.equal(X, self._X)):
                 self._data, known = Dataset(X.detach().clone(), data.y.detach().clone()), True
-                self._scale_to(self._data.y)
+                self._scale_to(self._data.y if weight is None or not weight.any() else self._data.y[weight > 0])
         if known and self._data is not None:
-            self._data = replace(self._data, known_std=data.known_std)
+            self._data = replace(self._data, known_std=data.known_std, weight=weight)
         return data
 
     def collapse(self, feature_map: FeatureMap, data: Dataset, values: Values) -> Collapsed | Laplace:
@@ -193,7 +230,12 @@ class MultiscaleModel:
             return collapse(feature_map, data, values[NOISE_STD.name], self.objective, offset, std)
         if feature_map.precision_tril.ndim > 2:
             raise NotImplementedError("Laplace's approximation takes one draw at a time; use collapsed=False.")
-        derivatives = partial(self.likelihood.derivatives, y=data.y.to(offset), values=values)
+        derivatives = partial(
+            self.likelihood.derivatives,
+            y=data.y.to(offset),
+            values=values,
+            weight=1.0 if data.weight is None else data.weight.to(offset),
+        )
         return laplace(feature_map, data, derivatives, self.objective, offset.reshape(-1), std)
 
     def posterior(self, draws: Values) -> Posterior:
@@ -243,6 +285,12 @@ class MultiscaleModel:
             None if known_std is None else read_amounts(known_std, X, "known_std", check=not density_only()).to(X)
         )
 
+    def _weight(self, sample_weight: ArrayLike | None, X: Tensor, amounts: Sequence[Tensor]) -> Tensor | None:
+        parts = [read_amounts(amount, X, "A mask or scale over the rows", check=False) for amount in amounts]
+        if sample_weight is not None:
+            parts.append(read_amounts(sample_weight, X, "sample_weight", check=not density_only()))
+        return reduce(operator.mul, (part.to(X) for part in parts)) if parts else None
+
     def _scale_to(self, y: Tensor) -> None:
         (level, self.size), function = self.likelihood.scale(y), self.function
         if not function.kernel_given:
@@ -262,33 +310,48 @@ class MultiscaleModel:
         prior = None if INTERCEPT.name in values else self._intercept_prior
         return (values[INTERCEPT.name], None) if prior is None else (prior.loc, prior.scale.max())
 
-    def _sample_others(self) -> Values:
+    def _sample_others(self, with_intercept: bool = False) -> Values:
         """The likelihood's parameters, and the intercept unless it is integrated out."""
         values = self.likelihood.sample(self.other_sites, self._X)
-        if not self.collapsed or self._intercept_prior is None:
+        if with_intercept or not self.collapsed or self._intercept_prior is None:
             values[INTERCEPT.name] = self.other_sites[INTERCEPT.name].sample()
         return values
 
-    def _log_objective(self, data: Dataset) -> Tensor:
-        feature_map, values = self.function.sample_features(), self._sample_others()
+    def _score(self, data: Dataset) -> None:
+        # A whole draw may hold what is integrated out, which is then passed over.
+        has_weights = imposed_value(WEIGHTS.name) is not None
+        if has_weights and not (density_only() or self._has_latent_values()):
+            raise ValueError(
+                "The weights are integrated out, so they cannot be conditioned on. Use collapsed=False."
+            )
+        has_intercept = not has_weights and imposed_value(INTERCEPT.name) is not None
+        feature_map, values = self.function.sample_features(), self._sample_others(has_intercept)
+        if values_only():
+            return None
         if not self.is_exact:
-            return self.collapse(feature_map, data, values).log_objective
+            return factor("log_objective", self.collapse(feature_map, data, values).log_objective)
         # The same number, at a tenth of the cost.
-        data, (offset, std), noise_std = (
-            data.to(self.function.device),
-            self._intercept(values),
-            values[NOISE_STD.name],
+        data, (offset, std) = data.to(self.function.device), self._intercept(values)
+        return factor(
+            "log_objective",
+            exact_log_evidence(feature_map.kernel, replace(data, y=data.y - offset), values[NOISE_STD.name], std),
         )
-        noise_std = noise_std if data.known_std is None else noise_std.hypot(data.known_std)
-        return exact_log_evidence(feature_map.kernel, data.X, data.y - offset, noise_std, std)
 
-    def _draw_collapsed(self, feature_map: FeatureMap, values: Values, data: Dataset | None) -> Draw:
+    def _draw_collapsed(self, data: Dataset | None) -> tuple[Draw, Values]:
         """What was integrated out: as a handler supplies it, from its posterior, or else from its prior."""
+        has_intercept = self._intercept_prior is None or is_supplied(INTERCEPT.name)
+        feature_map, values = self.function.sample_features(), self._sample_others(has_intercept)
+        if is_supplied(WEIGHTS.name) and (data is None or has_intercept):
+            return self._draw_weights(feature_map, values, None), values
+        return self._draw_weights(
+            feature_map, values, self._data_behind_samples() if data is None else data
+        ), values
+
+    def _has_latent_values(self) -> bool:
+        return all(is_supplied(name) for name, site in self.sites.items() if site.is_latent)
+
+    def _draw_weights(self, feature_map: FeatureMap, values: Values, data: Dataset | None) -> Draw:
         function, intercept = self.function, values.get(INTERCEPT.name)
-        supplied = is_supplied(WEIGHTS.name) and (
-            data is None or intercept is not None or is_supplied(INTERCEPT.name)
-        )
-        data = None if supplied else self._data_behind_samples() if data is None else data
         if data is None:
             intercept = self.other_sites[INTERCEPT.name].sample() if intercept is None else intercept
             return Draw(
@@ -308,8 +371,11 @@ class MultiscaleModel:
 
     def _data_behind_samples(self) -> Dataset | None:
         """The training data, if handlers supply a posterior draw that lacks the collapsed weights."""
-        latent = [name for name, site in self.sites.items() if site.is_latent]
-        if not latent or not all(map(is_supplied, latent)) or is_simulating():
+        if (
+            not any(site.is_latent for site in self.sites.values())
+            or not self._has_latent_values()
+            or is_simulating()
+        ):
             return None
         if self._several_data:
             raise ValueError(
@@ -319,7 +385,15 @@ class MultiscaleModel:
             )
         return self._data
 
-    def _observe(self, X: Tensor, y: Tensor | None, known_std: Tensor | None, draw: Draw, values: Values) -> None:
+    def _observe(
+        self,
+        X: Tensor,
+        y: Tensor | None,
+        known_std: Tensor | None,
+        draw: Draw,
+        values: Values,
+        weight: Tensor | None = None,
+    ) -> None:
         mean, cost = draw.at(X), None
         values = values | {p.name: over_rows(values[p.name][..., None]) for p in self.likelihood.parameters}
         if self.is_gaussian and (known_std is not None or self.objective != "evidence"):
@@ -331,7 +405,10 @@ class MultiscaleModel:
                 else:
                     cost = penalty(self.objective, residual, variance)
             values[NOISE_STD.name] = variance.sqrt()
-        with pyro.plate("data", len(X), dim=-1):
+        with pyro.plate("data", len(X), dim=-1), contextlib.ExitStack() as handlers:
+            if weight is not None:
+                handlers.enter_context(poutine.mask(mask=weight > 0))
+                handlers.enter_context(poutine.scale(scale=torch.where(weight > 0, weight, 1.0)))
             outputs = int(self.function.n_outputs is not None)
             report("mean", mean.mT if outputs else mean, outputs, Label(per_row=True))
             if cost is not None:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._core.cells import some_rows
 from .._core.dataset import Dataset
@@ -28,8 +27,7 @@ KEPT_VALUES = 2**23
 def moments(feature_map: FeatureMap, data: Dataset, offset: Tensor) -> Tensor | None:
     """AAᵀ, where A stacks the basis values (m, n) on a row of ones and on y − ``offset``.
 
-    It is None for a basis without an expansion. There are no batch dimensions, only the basis gets a gradient, and
-    there are no second derivatives.
+    It is None for a basis without an expansion. There are no batch dimensions, and only the basis gets a gradient.
     """
     if "origin" not in data.scratch:
         # About an origin that stays put, the terms are the same in every evaluation.
@@ -80,6 +78,13 @@ def _borrow(data: Dataset, name: str, size: int, like: Tensor) -> Tensor:
     return like.new_empty(size) if space is None or len(space) < size else space
 
 
+def _pull(expansion: Expansion, symmetric: Tensor, terms: Tensor, y: Tensor, offset: Tensor) -> Tensor:
+    """One chunk's share of the gradient in the coefficients."""
+    values = expansion.values(terms)
+    block = torch.cat([values, torch.stack([torch.ones_like(y), y - offset])])
+    return (symmetric[: len(values)] @ block * values) @ terms.mT
+
+
 class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -89,6 +94,7 @@ class _Moments(torch.autograd.Function):
         keep = ctx.needs_input_grad[0] and len(data) * m <= KEPT_VALUES
         ctx.chunk = data.chunk_length(m, coefficients.device)
         space = _borrow(data, "blocks", (m + 2) * (len(data) if keep else ctx.chunk), coefficients)
+        ctx.save_for_backward(coefficients)
         ctx.data, ctx.kept, ctx.space = (expansion, data, offset), [], space
 
         total = coefficients.new_zeros(m + 2, m + 2)
@@ -98,9 +104,17 @@ class _Moments(torch.autograd.Function):
         return total.triu() + total.triu(1).mT
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
         expansion, data, offset = ctx.data
+        if torch.is_grad_enabled():
+            # Second derivatives are wanted, which the work in place below would not give.
+            live, symmetric = Expansion(*ctx.saved_tensors, expansion.terms), grads[0] + grads[0].mT
+            return (
+                sum(_pull(live, symmetric, *chunk, offset) for chunk in _terms(expansion, data)),
+                None,
+                None,
+                None,
+            )  # type: ignore[return-value]
         coefficients, m = expansion.coefficients, len(expansion.coefficients)
         # A second backward pass finds the memory given back, and computes the blocks again.
         space = _borrow(data, "blocks", (m + 2) * ctx.chunk, coefficients) if ctx.space is None else ctx.space
@@ -138,29 +152,35 @@ def unwhitened_terms(
     return _Terms.apply(correlation, products, prior, with_trace)
 
 
+def _joint_factor(correlation: Tensor, products: Tensor) -> Tensor:
+    m, joint = len(correlation), products.clone()
+    joint[:m, :m] += correlation
+    joint.diagonal()[m:] += 1
+    return torch.linalg.cholesky(joint)
+
+
 class _Terms(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, correlation: Tensor, products: Tensor, prior: GramInverse, with_trace: bool
     ) -> tuple[Tensor, ...]:
-        m, joint = len(correlation), products.clone()
-        joint[:m, :m] += correlation
-        joint.diagonal()[m:] += 1
-        factor = torch.linalg.cholesky(joint)
-        trace = (prior.inverse * products[:m, :m]).sum() if with_trace else joint.new_zeros(())
-        ctx.save_for_backward(products, factor)
+        m, factor = len(correlation), _joint_factor(correlation, products)
+        trace = (prior.inverse * products[:m, :m]).sum() if with_trace else factor.new_zeros(())
+        ctx.save_for_backward(correlation, products, factor)
         ctx.inverse, ctx.with_trace = prior.inverse, with_trace
         ctx.mark_non_differentiable(factor)
         return prior.half_log_det + fit_term(factor), trace, factor
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (products, factor), inverse = ctx.saved_tensors, ctx.inverse
+        (correlation, products, factor), inverse = ctx.saved_tensors, ctx.inverse
+        if torch.is_grad_enabled():
+            # Second derivatives are wanted, so these must depend on the inputs.
+            factor, inverse = _joint_factor(correlation, products), torch.linalg.inv(correlation)
         m, square = len(inverse), factor[-1, -1].square()
-        in_joint = torch.cholesky_inverse(factor)
-        v = square * in_joint[-1]
-        in_joint.addr_((1 - 1 / square) * v, v).mul_(-0.5 * grads[0])
+        joint_inverse = torch.cholesky_inverse(factor)
+        v = square * joint_inverse[-1]
+        in_joint = torch.addr(joint_inverse, (1 - 1 / square) * v, v) * (-0.5 * grads[0])
         in_correlation = in_joint[:m, :m] + 0.5 * grads[0] * inverse
         if ctx.with_trace:
             scaled = grads[1] * inverse

@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from .._core.dataset import Dataset
@@ -78,7 +77,7 @@ def collapse(
     products, cost = _whiten_then_sum(*given)
     identity = torch.eye(products.shape[-1], dtype=products.dtype, device=products.device)
     factor = torch.linalg.cholesky(products + identity)
-    log_objective = fit_term(factor) + _constant(data.count) - 0.5 * cost
+    log_objective = fit_term(factor) + _constant(data.mass) - 0.5 * cost
     return Collapsed(log_objective, factor, partial(prior_tril, feature_map, intercept_std))
 
 
@@ -105,12 +104,17 @@ def _whiten_then_sum(
         variance = noise_variance if chunk.known_std is None else noise_variance + chunk.known_std.square()
         if objective == "fitc":
             variance = variance + feature_map.residual_variance(chunk.X, features)
-        if variance.shape[-1] == 1:
+        weight = 1.0 if chunk.weight is None else chunk.weight
+        if variance.shape[-1] == 1 and chunk.weight is None:
             products, cost = block @ block.mT / variance[..., None], len(chunk) * variance[..., 0].log()
         else:
-            products, cost = (block / variance[..., None, :]) @ block.mT, variance.log().sum(-1)
+            products, cost = (
+                (block * (weight / variance)[..., None, :]) @ block.mT,
+                (weight * variance.log()).sum(-1),
+            )
         if objective in ("vfe", "tight"):
-            cost = cost + penalty(objective, feature_map.residual_variance(chunk.X, features), variance).sum(-1)
+            residual = feature_map.residual_variance(chunk.X, features)
+            cost = cost + (weight * penalty(objective, residual, variance)).sum(-1)
         return products, cost
 
     def group_sums(start: int) -> tuple[Tensor, Tensor]:
@@ -138,7 +142,12 @@ def _from_moments(
     """From ΦΦᵀ and Φy alone, or None where that is impossible or would lose digits."""
     (correlation, log_norm), n = feature_map.unit_gram, data.count
     m = log_norm.shape[-1]
-    if objective not in ("evidence", "vfe") or data.known_std is not None or n * m <= _FEW_VALUES:
+    if (
+        objective not in ("evidence", "vfe")
+        or data.known_std is not None
+        or data.weight is not None
+        or n * m <= _FEW_VALUES
+    ):
         return None
     batched = log_norm.ndim > 1 or offset.ndim > 0 or noise_variance.ndim > 1
     special = data.X.requires_grad or data.y.requires_grad or not feature_map.is_stationary
@@ -166,7 +175,7 @@ def _from_moments(
     return Collapsed(value + _constant(n) - 0.5 * cost, factor, lambda: torch.diag(scales))
 
 
-def _constant(n_rows: int) -> float:
+def _constant(n_rows: float) -> float:
     return 0.5 * (1 - n_rows * math.log(2 * math.pi))
 
 
@@ -182,12 +191,17 @@ def _stack(top: Tensor, bottom: Tensor) -> Tensor:
 
 
 def exact_log_evidence(
-    kernel: Kernel, X: Tensor, y: Tensor, noise_std: Tensor, intercept_std: Tensor | None = None
+    kernel: Kernel, data: Dataset, noise_std: Tensor, intercept_std: Tensor | None = None
 ) -> Tensor:
-    """log N(y; 0, K + diag(noise_std²) + intercept_std²), summed over the columns of ``y`` if it has several."""
-    covariance = kernel(X) if intercept_std is None else kernel(X) + intercept_std.square()
-    covariance = covariance + torch.diag(noise_std.square().expand(len(X)))
-    return _LogNormalDensity.apply(covariance, y.reshape(len(X), -1))
+    """log N(y; 0, K + noise + intercept_std²), summed over the columns of y if it has several."""
+    covariance = kernel(data.X) if intercept_std is None else kernel(data.X) + intercept_std.square()
+    noise = (noise_std if data.known_std is None else noise_std.hypot(data.known_std)).square().expand(len(data))
+    y, rest = data.y.reshape(len(data), -1), 0.0
+    if data.weight is not None:
+        # N(y; f, s²)^w is N(y; f, s²/w) times a factor that does not depend on f.
+        rest = 0.5 * y.shape[1] * ((1 - data.weight) * (2 * math.pi * noise).log() - data.weight.log()).sum()
+        noise = noise / data.weight
+    return _LogNormalDensity.apply(covariance + torch.diag(noise), y) + rest
 
 
 class _LogNormalDensity(torch.autograd.Function):
@@ -197,15 +211,18 @@ class _LogNormalDensity(torch.autograd.Function):
     def forward(ctx: Any, covariance: Tensor, y: Tensor) -> Tensor:
         factor = torch.linalg.cholesky(covariance)
         alpha = torch.cholesky_solve(y, factor)
-        ctx.save_for_backward(factor, alpha)
+        ctx.save_for_backward(factor, alpha, covariance, y)
         return (
             -0.5 * ((y * alpha).sum() + y.numel() * math.log(2 * math.pi))
             - y.shape[1] * factor.diagonal().log().sum()
         )
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
-        factor, alpha = ctx.saved_tensors
-        difference = torch.cholesky_inverse(factor).addmm_(alpha, alpha.mT, beta=alpha.shape[1], alpha=-1)
-        return difference.mul_(-0.5 * grads[0]), -grads[0] * alpha
+        factor, alpha, covariance, y = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            # Second derivatives are wanted, so these must depend on the inputs.
+            factor = torch.linalg.cholesky(covariance)
+            alpha = torch.cholesky_solve(y, factor)
+        difference = torch.addmm(torch.cholesky_inverse(factor), alpha, alpha.mT, beta=alpha.shape[1], alpha=-1)
+        return difference.mul(-0.5 * grads[0]), -grads[0] * alpha

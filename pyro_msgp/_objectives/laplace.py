@@ -12,6 +12,7 @@ For Gaussian noise H = 1/s², and these are the objectives of the same names.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ def laplace(
         data.scratch["values"] = offset + white @ features
     # A Newton step from the mode goes nowhere, but its gradient is that of the mode itself.
     slope = derivatives(offset + white @ features)[1]
-    white = white + _solve(factor, slope @ features.mT - white)
+    white = _FirstOrder.apply(white + _solve(factor, slope @ features.mT - white), False)
 
     log_likelihood, _, curvature = derivatives(offset + white @ features)
     factor = _factor(features, _positive(curvature))
@@ -70,6 +71,26 @@ def laplace(
         precision = _positive(curvature).diagonal().sum(-1)
         value = value - 0.5 * penalty(objective, precision * feature_map.residual_variance(X, own), 1.0).sum()
     return Laplace(value, feature_map, white, factor, intercept_std)
+
+
+class _FirstOrder(torch.autograd.Function):
+    """The identity.
+
+    One Newton step has the mode's gradient but not its second derivatives, so those are refused.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, is_gradient: bool) -> Tensor:
+        ctx.is_gradient = is_gradient
+        ctx.save_for_backward(value)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        if ctx.is_gradient:
+            raise NotImplementedError("Laplace's approximation has no second derivatives; use collapsed=False.")
+        trap = 0 * _FirstOrder.apply(*ctx.saved_tensors, True) if torch.is_grad_enabled() else 0
+        return grads[0] + trap, None
 
 
 def _mode(

@@ -10,10 +10,12 @@ import torch
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import Message
+from scipy import special
 from torch import Tensor
 from torch.distributions import Distribution
 
 from .._core.distributions import Truncated
+from .._core.isolation import PYRO_LOCK
 from .._core.parameter import Parameter, Values
 from .._core.sites import Site
 from .._core.units import spread
@@ -84,12 +86,14 @@ class Likelihood:
         """Numbers that are roughly f plus noise, (n,) or (n, k), from which to find starting values."""
         return y
 
-    def derivatives(self, f: Tensor, y: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+    def derivatives(
+        self, f: Tensor, y: Tensor, values: Values, weight: Tensor | float
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """See ``laplace.Derivatives``."""
         keep = torch.is_grad_enabled()
         with torch.enable_grad():
             f = f if f.requires_grad else f.detach().requires_grad_()
-            total = self.distribution(f[0], values).log_prob(y).sum()
+            total = (weight * self.distribution(f[0], values).log_prob(y)).sum()
             (slope,) = torch.autograd.grad(total, f, create_graph=True)
             (second,) = torch.autograd.grad(slope.sum(), f, create_graph=keep, materialize_grads=True)
         found = total, slope, -second[None]
@@ -101,6 +105,15 @@ class Likelihood:
         given = self.distribution(f, values)
         level = (weights * given.mean).sum(0)
         return level, (weights * (given.mean - level).square()).sum(0), (weights * given.variance).sum(0)
+
+    def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
+        """log p(y) for a normal f."""
+        f, weights = quadrature(mean, variance)
+        return (self.distribution(f, values).log_prob(y) + weights.log()).logsumexp(0)
+
+    def from_normal(self, f: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """Draws of a normal f, as draws of the f that ``moments`` describes."""
+        return f
 
 
 def quadrature(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,7 +158,12 @@ class StudentT(Gaussian):
         return y.clamp(low - 0.25 * (high - low), high + 0.25 * (high - low)) if high > low else y
 
 
-class Poisson(Likelihood):
+class LogNormalPoisson(Likelihood):
+    """What files of format 1 predict with.
+
+    Where counts are zero, its normal f has an upper tail that they rule out.
+    """
+
     name, link = "poisson", "exp"
 
     def scale(self, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,6 +181,30 @@ class Poisson(Likelihood):
     def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
         rate = (mean + 0.5 * variance).exp()
         return rate, rate.square() * variance.expm1(), rate
+
+
+class Poisson(LogNormalPoisson):
+    """Laplace's approximation of a log rate is read as the gamma distribution with that mode and curvature.
+
+    That is exact for one constant rate. Its mean is the rate at the mode, however wide the error bars are.
+    """
+
+    link = "rate"
+
+    def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        rate = mean.exp()
+        return rate, rate.square() * variance, rate
+
+    def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
+        # Below this variance the difference from the Poisson is less than the rounding error.
+        spread = variance.clamp(min=1e-8)
+        return dist.NegativeBinomial(1 / spread, logits=mean + spread.log(), validate_args=False).log_prob(y)
+
+    def from_normal(self, f: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        spread = variance.clamp(min=1e-8)
+        level = torch.special.ndtr((f - mean) / spread.sqrt()).clamp(max=1 - 1e-16)
+        quantiles = special.gammaincinv((1 / spread).cpu().numpy(), level.cpu().numpy())
+        return mean + (spread * torch.from_numpy(quantiles).to(f)).log()
 
 
 class Bernoulli(Likelihood):
@@ -206,10 +248,16 @@ class Categorical(Bernoulli):
     def as_regression(self, y: Tensor) -> Tensor:
         return super().as_regression((y[:, None] == y.unique()).to(y))
 
-    def derivatives(self, f: Tensor, y: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+    def derivatives(
+        self, f: Tensor, y: Tensor, values: Values, weight: Tensor | float
+    ) -> tuple[Tensor, Tensor, Tensor]:
         log_p, classes = f.log_softmax(0), torch.arange(len(f), device=f.device)
         p, chosen, same = log_p.exp(), (classes[:, None] == y).to(f), (classes[:, None] == classes).to(f)
-        return (chosen * log_p).sum(), chosen - p, p[:, None] * (same[..., None] - p)
+        return (
+            (weight * chosen * log_p).sum(),
+            weight * (chosen - p),
+            (weight * p)[:, None] * (same[..., None] - p),
+        )
 
     def _probability(self, f: Tensor) -> Tensor:
         return f.softmax(-2)
@@ -233,7 +281,7 @@ class Own(Likelihood):
 
     def distribution(self, f: Tensor, values: Values) -> Distribution:
         # Its sites were sampled once for this run, and outside the plate over the rows.
-        with poutine.block(hide_types=["sample", "observe"]), poutine.condition(data=dict(values)):
+        with PYRO_LOCK, poutine.block(hide_types=["sample", "observe"]), poutine.condition(data=dict(values)):
             return self.function(f)
 
     def as_regression(self, y: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         "centers": posterior.centers,
         "precision": torch.cat(precisions),  # type: ignore[arg-type]
         "weights": posterior.sharpness * weights,
-        "intercept": posterior.sharpness * posterior.intercept.reshape(count, -1),
+        "intercept": posterior.sharpness * posterior.intercept.reshape(count, -1) + posterior.offset,
         "noise_variance": noise,
     }
     m, scale = weights.shape[1], posterior.sharpness**2 * posterior.function_scale
@@ -39,7 +39,8 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
             [feature_map.whiten(identity).mT for feature_map in feature_maps]
         )
         arrays["prior_variance"] = scale * posterior.draws[VARIANCE.name]
-    floor = {name: _array(value) for name, value in vars(posterior.floor).items()} if posterior.floor else None
+    parts = vars(posterior.floor) if posterior.floor else {}
+    floor = {name: _array(value) for name, value in parts.items() if value is not None} or None
     return Formulas(link, floor=floor, **{name: _array(value) for name, value in arrays.items()})
 
 

@@ -3,9 +3,10 @@
 A sparse model's own variance falls to nothing where no basis function reaches. So a small ordinary GP is
 conditioned on where the rows are, and its ratio ρ of posterior to prior variance measures distance:
 
-    floor(x) = var(y) · [max(0, ρ(x) − ρ₀) / (1 − ρ₀)]²
+    floor(x) = E[(y − mean(x))²] · [max(0, ρ(x) − ρ₀) / (1 − ρ₀)]²
 
-ρ₀ is the 95th percentile of ρ on the training rows, so that near the data the floor is 0.
+ρ₀ is the 95th percentile of ρ on the training rows, so that near the data the floor is 0. The first factor is the
+error of the prediction if y there is like y anywhere: it grows where the mean strays from the data's.
 """
 
 from dataclasses import dataclass, replace
@@ -34,21 +35,25 @@ class VarianceFloor:
     root: Tensor
     threshold: Tensor
     variance: Tensor
+    level: Tensor | None = None
+    """The mean of y. Files of format 1 lack it."""
 
-    def __call__(self, X: Tensor) -> Tensor:
+    def __call__(self, X: Tensor, mean: Tensor) -> Tensor:
         excess = (_ratio(self.root, self.correlation(self.anchors, X)) - self.threshold) / (1 - self.threshold)
-        return self.variance * excess.clamp(min=0).square()
+        strayed = 0 if self.level is None else (mean - self.level).square()
+        return (self.variance + strayed) * excess.clamp(min=0).square()
 
     def in_users_units(self, units: Units) -> "VarianceFloor":
         lengthscale, variance = units.x.unit * self.lengthscale, units.y.unit**2 * self.variance
-        return replace(self, anchors=units.x.users(self.anchors), lengthscale=lengthscale, variance=variance)
+        anchors, level = units.x.users(self.anchors), None if self.level is None else units.y.users(self.level)
+        return replace(self, anchors=anchors, lengthscale=lengthscale, variance=variance, level=level)
 
     def correlation(self, X: Tensor, other: Tensor) -> Tensor:
         return GaussianKernel(self.lengthscale)(X, other)
 
 
-def measure_floor(X: Tensor, widths: Tensor, spread: Tensor, variance: Tensor, data: Dataset) -> VarianceFloor:
-    """From a sample ``X`` of the ``data``, and the basis functions' ``widths`` (m, d), for a lengthscale."""
+def measure_floor(X: Tensor, widths: Tensor, spread: Tensor, y: Tensor, data: Dataset) -> VarianceFloor:
+    """From samples ``X`` and ``y`` of the ``data``, and the basis functions' ``widths`` (m, d)."""
     ends = data.pooled(torch.stack([X.amin(0), X.amax(0)]))
     longest = _MAX_RANGES * (ends.amax(0) - ends.amin(0)).maximum(spread)
     lengthscale = widths.quantile(0.25, 0).sqrt().minimum(longest)
@@ -72,7 +77,7 @@ def measure_floor(X: Tensor, widths: Tensor, spread: Tensor, variance: Tensor, d
     information, directions = torch.linalg.eigh(data.total(features @ features.mT))
     root = (information.clamp(min=0) / (information + _NOISE)).sqrt()[:, None] * (directions.mT @ whitener)
     threshold = percentile(_ratio(root, covariances)).clamp(max=0.9)
-    return VarianceFloor(anchors, kernel.lengthscale, root, threshold, variance)
+    return VarianceFloor(anchors, kernel.lengthscale, root, threshold, y.var(correction=0), y.mean())
 
 
 def _ratio(root: Tensor, covariances: Tensor) -> Tensor:

@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy.linalg import lapack
 from torch import Tensor
 
+from .._core.dataset import row_chunks
 from .._core.inputs import read_inputs
+from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .posterior import Posterior
 
@@ -24,27 +27,38 @@ def joint_covariance(posterior: Posterior, X: Tensor) -> Tensor:
     mean, total = posterior.latent(X), _beyond_weights(posterior, X)
     for feature_map, draws in posterior.groups:
         deviations = posterior.values(feature_map, draws, X) - mean
-        total += deviations.mT @ deviations / posterior.n_draws
+        total.addmm_(deviations.mT, deviations, alpha=1 / posterior.n_draws)
         if posterior.precision_tril is not None:
             white = posterior.white_design(feature_map, X)[0]
-            total += posterior.function_scale * white.mT @ white
+            total.addmm_(white.mT, white, alpha=posterior.function_scale)
     return total
 
 
-def sample_values(posterior: Posterior, X: Tensor, count: int) -> tuple[Tensor, Posterior]:
-    """Joint draws (count, n) of intercept + f, and the parameters behind each."""
+def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: bool) -> Tensor:
+    """Joint draws (n, count) of y, or of its mean. Nothing but the result has that size."""
     if count * len(X) > MAX_SAMPLED:
         raise ValueError(f"n_samples × rows may be at most {MAX_SAMPLED:,}. Take fewer, or use sample_functions.")
     X, place = X.unique(dim=0, return_inverse=True)
     _check_size(len(X))
-    chosen = choose_draws(posterior, count)
-    values = torch.cat([chosen.values(feature_map, draws, X) for feature_map, draws in chosen.groups])
-    rest = _beyond_weights(posterior, X)
-    used = rest.diagonal() > 0
-    variances, directions = torch.linalg.eigh(rest[used][:, used])
-    white = torch.randn(count, len(variances), dtype=X.dtype, device=X.device)
-    values[:, used] += white * variances.clamp(min=0).sqrt() @ directions.mT
-    return values[:, place], chosen
+    root, likelihood = _root(_beyond_weights(posterior, X)), posterior.likelihood
+    chosen, result = choose_draws(posterior, count), X.new_empty(len(place), count)
+    normal = posterior.precision_tril is not None and posterior.calibrated(*posterior.components(X))
+    for part in row_chunks(count, max(len(place), posterior.n_basis * len(X)), X.device):
+        some = replace(chosen, draws={name: value[part] for name, value in chosen.draws.items()})
+        f = torch.cat([some.values(feature_map, draws, X) for feature_map, draws in some.groups])
+        f += torch.randn(len(f), len(root), dtype=X.dtype, device=X.device) @ root
+        f = likelihood.from_normal(f, normal.mean, normal.variance) if normal else f
+        values = some.scalars(some.draws)
+        values[NOISE_STD.name] = values[NOISE_STD.name] * posterior.noise_scale**0.5
+        given = likelihood.distribution(f[:, place], values)
+        result[:, part] = (given.sample() if include_noise else given.mean).mT
+    return result
+
+
+def _root(covariance: Tensor) -> Tensor:
+    """R (rank, n) with RᵀR = ``covariance``, which is overwritten. It is singular, so the factorization pivots."""
+    upper, pivots, rank, _ = lapack.dpstrf(covariance.cpu().numpy().T, overwrite_a=True)
+    return torch.from_numpy(np.triu(upper[:rank])[:, pivots.argsort()]).to(covariance)
 
 
 def choose_draws(posterior: Posterior, count: int) -> Posterior:
@@ -83,7 +97,7 @@ class SampledFunction:
 
     def _at(self, X: Tensor) -> Tensor:
         posterior = self.posterior
-        variance = posterior.shortfall(X, posterior.moments(X).variance)
+        variance = posterior.shortfall(X, posterior.moments(X))
         if posterior.objective != "evidence":
             variance = variance + posterior.function_scale * self.draw.groups[0][0].residuals(X)[0]
         # Random waves stand for what lies beyond the basis, with the right variance at each point.
@@ -106,17 +120,16 @@ def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
 
 def _beyond_weights(posterior: Posterior, X: Tensor) -> Tensor:
     """The covariance that the weights do not carry: K − Q, and what is added away from the data."""
-    total = X.new_zeros(len(X), len(X))
-    if posterior.objective != "evidence":
-        for k in range(posterior.n_draws):
-            feature_map = posterior.family.feature_map(posterior.draw(k))
-            features = feature_map.features(X)
-            total += (
-                posterior.function_scale / posterior.n_draws * (feature_map.kernel(X) - features.mT @ features)
-            )
+    total, chunks = X.new_zeros(len(X), len(X)), [slice(k, k + 256) for k in range(0, len(X), 256)]
+    for k in range(posterior.n_draws if posterior.objective != "evidence" else 0):
+        feature_map = posterior.family.feature_map(posterior.draw(k))
+        features, share = feature_map.features(X), posterior.function_scale / posterior.n_draws
+        for rows in chunks:
+            total[rows] += share * (feature_map.kernel(X[rows], X) - features[:, rows].mT @ features)
     if posterior.floor is not None and posterior.likelihood.link == "identity":
-        std = posterior.in_chunks(lambda x: posterior.shortfall(x, posterior.moments(x).variance), X).sqrt()
-        total += std[:, None] * posterior.floor.correlation(X, X) * std
+        std = posterior.in_chunks(lambda x: posterior.shortfall(x, posterior.moments(x)), X).sqrt()
+        for rows in chunks:
+            total[rows] += std[rows, None] * posterior.floor.correlation(X[rows], X) * std
     return total
 
 

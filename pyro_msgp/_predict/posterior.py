@@ -1,7 +1,7 @@
 """Prediction from draws of one function, without the training rows."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor
 from .._core.dataset import Dataset, row_chunks
 from .._core.parameter import Parameter, Values
 from .._core.units import Units
-from .._objectives.likelihoods import NOISE_STD, Gaussian, Likelihood, quadrature
+from .._objectives.likelihoods import NOISE_STD, Gaussian, Likelihood
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.family import Family
 from .._rkhs.features import INTERCEPT, WEIGHTS, FeatureMap, by_output, solve_transposed
@@ -32,6 +32,14 @@ class Moments(NamedTuple):
     noise: Tensor
 
 
+class Component(NamedTuple):
+    """For a group of draws: the mean and the variance of f within each, and their scalar sites."""
+
+    mean: Tensor
+    variance: Tensor
+    values: Values
+
+
 @dataclass(frozen=True)
 class Posterior:
     """A mixture over draws. For a MAP fit there is one draw, whose collapsed weights keep their covariance."""
@@ -46,9 +54,13 @@ class Posterior:
     precision_tril: Tensor | None = None
     """Of each function's weights and then its intercept, if that was integrated out."""
     output_names: Sequence[object] | None = None
+    plates: tuple[int, ...] = ()
+    """The sizes of any plates over independent functions. Each draw of the model is then so many draws here."""
     function_scale: float = 1.0
-    """This and the next two change predictions alone; see "Error bars" in docs/method.md."""
+    """This and the rest change predictions alone; see "Error bars" in docs/method.md."""
     noise_scale: float = 1.0
+    offset: Tensor | float = 0.0
+    """Added to the sharpened log odds: () or (k,)."""
     floor: VarianceFloor | None = None
 
     @property
@@ -102,6 +114,12 @@ class Posterior:
     def draw(self, index: int) -> Values:
         return {name: value[index] for name, value in self.draws.items()}
 
+    def apart(self, name: str) -> dict[str, "Posterior"]:
+        """Each function of its ``plates``, under a name such as "f[0]"."""
+        names = [f"{name}{list(index)}" if index else name for index in np.ndindex(self.plates)]
+        parts = [{key: value[k :: len(names)] for key, value in self.draws.items()} for k in range(len(names))]
+        return {name: replace(self, draws=draws, plates=()) for name, draws in zip(names, parts, strict=True)}
+
     def medians(self) -> dict[str, np.ndarray]:
         """Of the parameters that are shown."""
         shown = (name for name, parameter in self.parameters.items() if parameter.shown and name in self.draws)
@@ -142,10 +160,20 @@ class Posterior:
         return self.latent(X) if self.likelihood.link == "identity" else self.moments(X).mean
 
     def moments(self, X: Tensor) -> Moments:
+        return self.moments_given(self._components(X))
+
+    def components(self, X: Tensor) -> list[Component]:
+        """Before any calibration."""
+        return list(self._components(X))
+
+    def moments_given(self, components: Iterable[Component]) -> Moments:
         """From the spread between the draws, and the mean variance within one."""
-        shift, sums = None, X.new_zeros(())
-        for mean, variance, values in self._components(X):
-            level, spread, noise = torch.broadcast_tensors(*self.likelihood.moments(mean, variance, values))
+        shift, sums = None, self.centers.new_zeros(())
+        for component in components:
+            level, spread, noise = torch.broadcast_tensors(*self.likelihood.moments(*self.calibrated(component)))
+            if self.likelihood.link == "own" and self.function_scale != 1:
+                # Wider error bars must not move the mean.
+                level = self.likelihood.moments(*component)[0]
             shift = level[0].detach() if shift is None else shift
             sums = sums + torch.stack([level - shift, (level - shift).square() + spread, noise]).sum(1)
         first, second, noise = sums / self.n_draws
@@ -153,20 +181,25 @@ class Posterior:
         return Moments(shift + first, variance, self.noise_scale * noise)
 
     def mean_and_std(self, X: Tensor, include_noise: bool) -> Tensor:
-        mean, variance, noise = self.moments(X)
-        variance = variance + self.shortfall(X, variance) + (noise if include_noise else 0)
-        return torch.stack([mean, variance.sqrt()])
+        moments = self.moments(X)
+        variance = moments.variance + self.shortfall(X, moments) + (moments.noise if include_noise else 0)
+        return torch.stack([moments.mean, variance.sqrt()])
 
-    def shortfall(self, X: Tensor, variance: Tensor) -> Tensor:
-        """What the function's ``variance`` lacks of the floor, away from the data."""
+    def shortfall(self, X: Tensor, moments: Moments) -> Tensor:
+        """What the function's variance lacks of the floor, away from the data."""
         if self.floor is None:
-            return torch.zeros_like(variance)
-        return (self.floor(X) - variance).clamp(min=0)
+            return torch.zeros_like(moments.variance)
+        return (self.floor(X, moments.mean) - moments.variance).clamp(min=0)
 
     def log_density(self, data: Dataset) -> Tensor:
         """log p(y | x) for each row."""
-        parts = [self._log_density(data[part].to(self.centers.device)) for part in self._chunks(len(data))]
-        return torch.cat(parts)
+        chunks = (data[part].to(self.centers.device) for part in self._chunks(len(data)))
+        return torch.cat([self.log_density_given(chunk, self.components(chunk.X)) for chunk in chunks])
+
+    def calibrated(self, component: Component) -> Component:
+        offset = self.offset[..., None] if isinstance(self.offset, Tensor) else self.offset
+        variance = self.sharpness**2 * self.function_scale * component.variance
+        return Component(self.sharpness * component.mean + offset, variance, component.values)
 
     def values(self, feature_map: FeatureMap, draws: Values, X: Tensor) -> Tensor:
         """intercept + f for a group of draws: (draws, n), or (draws, k, n)."""
@@ -202,27 +235,25 @@ class Posterior:
         roots = inverse.unflatten(1, (by_output(self.weights).shape[1], -1)).transpose(0, 1)
         return roots - roots.mean(0) if len(roots) > 1 else roots
 
-    def _log_density(self, data: Dataset) -> Tensor:
+    def log_density_given(self, data: Dataset, components: list[Component]) -> Tensor:
         X, y, likelihood = data.X, data.y, self.likelihood
         if likelihood.has_classes:
-            p = self.mean(X)
+            p = self.moments_given(components).mean
             p = torch.stack([1 - p, p]) if p.ndim == 1 else p
             return p.gather(0, y.long()[None])[0].clamp(min=1e-300).log()
         identity = likelihood.link == "identity" and self.floor is not None
-        extra, parts = self.shortfall(X, self.moments(X).variance) if identity else 0.0, []
-        for mean, variance, values in self._components(X):
+        extra, parts = self.shortfall(X, self.moments_given(components)) if identity else 0.0, []
+        for mean, variance, values in map(self.calibrated, components):
             if likelihood.name == "gaussian":
                 known = 0 if data.known_std is None else data.known_std.square()
                 total = variance + extra + self.noise_scale * values[NOISE_STD.name].square() + known
                 terms = likelihood.distribution(mean, {NOISE_STD.name: total.sqrt()}).log_prob(y)
             else:
-                f, weights = quadrature(mean, variance + extra)
-                terms = (likelihood.distribution(f, values).log_prob(y) + weights.log()).logsumexp(0)
+                terms = likelihood.log_predictive(mean, variance + extra, y, values)
             parts.append(terms.logsumexp(0))
         return torch.stack(parts).logsumexp(0) - math.log(self.n_draws)
 
-    def _components(self, X: Tensor) -> Iterator[tuple[Tensor, Tensor, Values]]:
-        """For each group of draws: the mean and the variance of f within a draw, and the scalar sites."""
+    def _components(self, X: Tensor) -> Iterator[Component]:
         for feature_map, draws in self.groups:
             mean = self.values(feature_map, draws, X)
             variance = torch.zeros_like(mean)
@@ -232,7 +263,7 @@ class Posterior:
                 variance = variance + (residual[:, None] if mean.ndim == 3 else residual)
             if self.precision_tril is not None:
                 variance = variance + self.white_design(feature_map, X).square().sum(1)
-            yield self.sharpness * mean, self.sharpness**2 * self.function_scale * variance, self.scalars(draws)
+            yield Component(mean, variance, self.scalars(draws))
 
     def _chunks(self, n_rows: int) -> Iterator[slice]:
         return row_chunks(n_rows, self.groups[0][1][WEIGHTS.name].numel(), self.centers.device)

@@ -60,6 +60,11 @@ class Family:
         return self.kernel._decays
 
     @property
+    def extrapolates(self) -> bool:
+        """Whether its functions go on away from the data as the kernel means them to, as periodic ones do."""
+        return self.rule.follows_kernel and not self.decays
+
+    @property
     def is_stationary(self) -> bool:
         return self.kernel._is_stationary
 

@@ -96,7 +96,8 @@ class FeatureMap:
 
     def evaluate_outputs(self, weights: Tensor, X: Tensor) -> Tensor:
         """Several functions with weights (..., k, m) at the rows of ``X``, (..., k, n)."""
-        parts = [weights @ self.values(X[rows]) for rows in row_chunks(len(X), weights.shape[-1], X.device)]
+        chunks = row_chunks(X.shape[-2], weights.shape[-1], X.device)
+        parts = [weights @ self.values(X[..., rows, :]) for rows in chunks]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def features(self, X: Tensor) -> Tensor:

@@ -47,8 +47,12 @@ class GramRule(ABC, Generic[K, B]):
     """Widths must exceed ``min_ratio`` · lengthscale²."""
     has_widths = True
     """If not, ``sigma`` is always lengthscale²."""
+    follows_kernel = False
+    """Whether far from its center a basis function behaves like the kernel. If not, it falls to nothing."""
     is_numerical = False
     """Whether ``check`` can fail for widths that ``widths`` gave, as when a sum has not converged."""
+    may_fail = False
+    """Whether inner products that should exist may not be finite, as a user's formula can overflow."""
     widths_parameter = SIGMA
     """The basis's parameter that holds the widths in full."""
 

@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from .._core.distributions import BaseDistribution, Shape, StandardizedPrior, Truncated
+from .._core.handlers import density_only, guide_wants_prior_means, imposed_value, is_supplied
 from .._core.parameter import Priors, Scales, Values
 from .._core.sites import Site, adopt, fixed_value, is_exchangeable, is_positive, make_site, sample
 from .._runtime.checks import Names
-from .basis import SIGMA, Basis
+from .basis import COVARIANCE, SIGMA, Basis
 from .family import Family
-from .gram import LOG_WIDTH, GramRule
+from .gram import LOG_WIDTH, SIGMA_RATIO, GramRule
 from .kernel import Kernel
 
 
@@ -76,6 +77,16 @@ class Widths:
         return {LOG_WIDTH.name: self.site}
 
     def sample(self, kernel: Kernel) -> Tensor:
+        if self.site.is_latent and not (density_only() or is_supplied(self.site.name)):
+            prefix = self.site.name.removesuffix(LOG_WIDTH.name)
+            if given := [
+                p.name for p in (SIGMA, SIGMA_RATIO, COVARIANCE) if imposed_value(prefix + p.name) is not None
+            ]:
+                raise ValueError(
+                    f"{prefix + given[0]!r} follows from {self.site.name!r}, so giving it alone would have no "
+                    "effect. "
+                    "Give that site too, or hold the widths with priors={'sigma': ...}."
+                )
         if self.fixed is not None:
             return self.fixed.double()
         if self.sigma_prior is None:
@@ -147,6 +158,11 @@ class _LogWidthPrior(BaseDistribution):
         return (
             self.rule.log_width(self.kernel, self.sigma.sample(torch.Size(sample_shape))).detach().to(self.dtype)
         )
+
+    @property
+    def mean(self) -> Tensor:
+        """As for a ``StandardizedPrior``."""
+        return self.floor.new_zeros(self.shape(), dtype=self.dtype) if guide_wants_prior_means() else super().mean
 
     def log_prob(self, value: Tensor) -> Tensor:
         sigma = self.rule.widths(self.kernel, value.double())

@@ -1,5 +1,6 @@
 """Arrays to ArviZ's container, on ArviZ 0.23 and 1.x."""
 
+import json
 import warnings
 from collections.abc import Mapping, Sequence
 from types import ModuleType
@@ -29,28 +30,47 @@ def inference_data(
     """An ``InferenceData`` under ArviZ 0.23, a ``DataTree`` under 1.x.
 
     Arrays lead with (chain, draw), except in ``observed_data``. ``axes`` labels a variable's other axes.
+    A site whose name ArviZ or netCDF cannot take gets another, which the attribute "renamed" lists.
     """
     arviz = import_arviz()
     import xarray
 
     named = _without_clashes(axes)
+    dims = {"chain", "draw"} | {legal_name(dim) for labels in named.values() for dim, _ in labels}
+    renamed: dict[str, str] = {}
+    sites = dict.fromkeys(name for arrays in groups.values() for name in arrays)
+    for name in sites:
+        legal = legal_name(name)
+        while legal in dims or (legal != name and legal in [*sites, *renamed.values()]):
+            legal += "_"
+        renamed |= {name: legal} if legal != name else {}
+    attrs = {**attrs, "renamed": json.dumps(renamed)} if renamed else attrs
     datasets = {}
     for group, arrays in groups.items():
         leading = [] if group == "observed_data" else ["chain", "draw"]
         variables = {}
         for name, array in arrays.items():
             coords = dict(zip(leading, map(np.arange, array.shape), strict=False))
-            shape = array.shape[len(leading) :]
-            labels = named.get(name, [])
-            if tuple(len(values) for _, values in labels) != shape:
+            shape, labels, name = array.shape[len(leading) :], named.get(name, []), renamed.get(name, name)
+            wanted = tuple(len(values) for _, values in labels)
+            if labels and [size for size in shape if size > 1] == [size for size in wanted if size > 1]:
+                # Pyro keeps a dimension of 1 for each plate that a site is not in.
+                array = array.reshape(array.shape[: len(leading)] + wanted)
+            else:
                 labels = [(f"{name}_dim_{k}", range(size)) for k, size in enumerate(shape)]
-            coords |= {dim: np.asarray(values) for dim, values in labels}
+            coords |= {legal_name(dim): np.asarray(values) for dim, values in labels}
             variables[name] = xarray.DataArray(array, coords=coords, dims=list(coords))
         if variables:
             datasets[group] = xarray.Dataset(variables, attrs=dict(attrs))
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
     return xarray.DataTree.from_dict(datasets)
+
+
+def legal_name(name: str) -> str:
+    """netCDF reads a slash as a path, and ArviZ has dimensions of its own."""
+    name = name.replace("/", ".").strip() or "_"
+    return f"{name}_" if name in ("chain", "draw", "sample", "__sample__", "__obs__", ".") else name
 
 
 def _without_clashes(axes: Mapping[str, Sequence[Axis]]) -> dict[str, list[Axis]]:

@@ -1,8 +1,8 @@
 """Checks on what users pass: options, arrays and DataFrames."""
 
 from collections.abc import Collection, Sequence
-from numbers import Integral
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,26 +23,34 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}.")
 
 
+def as_table(table: object) -> Any:
+    """A narwhals DataFrame or Series for one of any library, such as pandas, polars or Arrow; else None."""
+    if isinstance(table, np.ndarray | list | tuple | Real) or hasattr(table, "requires_grad"):
+        return None
+    # Plain arrays, which a deployed predictor mostly gets, need not wait for this import.
+    import narwhals
+
+    found: object = narwhals.from_native(cast(Any, table), eager_only=True, allow_series=True, pass_through=True)
+    return found if isinstance(found, narwhals.DataFrame | narwhals.Series) else None
+
+
 def column_names(table: object) -> Names:
     """A DataFrame's column names. Other input, and columns that are only numbered, have none."""
-    columns = getattr(table, "columns", None)
-    if columns is None or not all(isinstance(name, str) for name in columns):
-        return None
-    return tuple(columns)
+    columns = getattr(as_table(table), "columns", None)
+    return tuple(columns) if columns and all(isinstance(name, str) for name in columns) else None
 
 
-def read_numbers(table: Any, what: str, names: Names = None) -> np.ndarray:
+def read_numbers(table: ArrayLike, what: str, names: Names = None) -> np.ndarray:
     """``table`` as float64, with missing values as NaN, and its columns in the order of ``names``."""
     if hasattr(table, "toarray"):
         raise TypeError(f"{what} is a sparse matrix; pass a dense one, {what}.toarray().")
-    if not hasattr(table, "iloc"):
-        return _read_array(table, what)
-    if table.ndim == 1:
-        return _read_series(table, what)
-    found = column_names(table)
-    order = _align(found, names, what) if found and names else range(table.shape[1])
-    columns = [_read_series(table.iloc[:, j], f"Column {table.columns[j]!r} of {what}") for j in order]
-    return np.stack(columns, -1) if columns else np.empty(table.shape)
+    frame = as_table(table)
+    if frame is None or len(frame.shape) == 1:
+        return _read_array(table, what) if frame is None else _read_series(frame, what)
+    found, given = column_names(table), list(frame.iter_columns())
+    order = _align(found, names, what) if found and names else range(len(given))
+    columns = [_read_series(given[j], f"Column {given[j].name!r} of {what}") for j in order]
+    return np.stack(columns, -1) if columns else np.empty(frame.shape)
 
 
 def check_columns(shape: Sequence[int], n_features: int | None, who: str) -> None:
@@ -84,12 +92,11 @@ def _read_array(table: ArrayLike, what: str) -> np.ndarray:
 
 
 def _read_series(series: Any, what: str) -> np.ndarray:
-    if series.dtype.kind not in "biufO" or series.dtype.name == "category":
-        raise ValueError(_not_numeric(what, series.dtype))
-    try:
-        return series.to_numpy(dtype=np.float64, na_value=np.nan)
-    except (TypeError, ValueError) as error:
-        raise ValueError(_not_numeric(what, series.dtype)) from error
+    dtype = series.dtype
+    if dtype.is_temporal() or dtype.is_nested() or type(dtype).__name__ in ("Categorical", "Enum"):
+        raise ValueError(_not_numeric(what, dtype))
+    values, missing = series.to_numpy(), series.is_null().to_numpy()
+    return _read_array(np.where(missing, None, values) if values.dtype.kind not in "biufc" else values, what)
 
 
 def _not_numeric(what: str, dtype: object) -> str:

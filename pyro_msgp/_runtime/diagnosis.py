@@ -1,7 +1,9 @@
 """Whether draws can be trusted, in plain words."""
 
+import json
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -33,13 +35,15 @@ class Check:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """Whether a fit can be trusted. Print it to read it.
+    """Whether a fit can be trusted. Print it to read it; in an ``if``, it is its ``ok``.
 
     Attributes:
         ok, message: The verdict, and the reasons with what to try next.
         predictions, widths, other: Each has the worst ``r_hat`` and ``ess``, ``ok``, and the name of the
             ``worst`` quantity. It is None where there is nothing to check, as for MAP and SVI.
         divergences: Their number.
+        findings: Faults other than of convergence, a sentence each: structure in the residuals, basis functions
+            that cancel, a parameter at a bound, or a mirror mode. Any of them makes ``ok`` False.
     """
 
     ok: bool
@@ -48,6 +52,17 @@ class Diagnosis:
     widths: Check | None = None
     other: Check | None = None
     divergences: int = 0
+    findings: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def with_findings(self, findings: Sequence[str]) -> "Diagnosis":
+        if not findings:
+            return self
+        lines = [self.message.replace("No sign of trouble in", "Convergence is good in"), "But there is trouble:"]
+        lines += [textwrap.fill(finding, 100, initial_indent="- ", subsequent_indent="  ") for finding in findings]
+        return replace(self, ok=False, message="\n".join(lines), findings=tuple(findings))
 
     def __repr__(self) -> str:
         return self.message
@@ -58,6 +73,10 @@ class Diagnosis:
 
 def judge(data: InferenceData) -> Diagnosis:
     """The diagnosis of an ``InferenceData`` or ``DataTree``."""
+    return _convergence(data).with_findings(json.loads(data["posterior"].attrs.get("findings", "[]")))
+
+
+def _convergence(data: InferenceData) -> Diagnosis:
     posterior = data["posterior"]
     if posterior.attrs.get("method") in _OPTIMIZERS:
         return judge_optimizer(posterior.attrs["method"], posterior.attrs.get("converged"))

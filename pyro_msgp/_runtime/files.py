@@ -1,5 +1,6 @@
 """The container of saved models: a safetensors file whose header holds a JSON tree. See docs/deployment.md."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -10,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 FilePath = str | os.PathLike[str]
 
@@ -42,7 +43,7 @@ def write_tree(path: FilePath, kind: str, tree: object) -> None:
         return {"array": str(len(arrays) - 1)}
 
     header = {"pyro_msgp": kind, "format": str(FORMAT_VERSION), "tree": json.dumps(tree, default=set_aside)}
-    write_atomically(path, save(arrays, header))
+    write_atomically(path, save(arrays, header | {"sha256": _checksum(header, arrays)}))
 
 
 def read_tree(path: FilePath, kind: str) -> Any:
@@ -51,20 +52,30 @@ def read_tree(path: FilePath, kind: str) -> Any:
         raise FileNotFoundError(f"There is no file {name}.")
     try:
         with safe_open(path, "numpy") as file:
-            _check_header(name, file.metadata() or {}, kind)
-            return json.loads(
-                file.metadata()["tree"],
-                object_hook=lambda item: file.get_tensor(item["array"]) if item.keys() == {"array"} else item,
-            )
-    except (SafetensorError, KeyError, json.JSONDecodeError) as error:
+            header = file.metadata() or {}
+            _check_header(name, header, kind)
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        if (header["format"] != "1" or len(header) > 3) and header["sha256"] != _checksum(header, arrays):
+            raise ValueError(f"{name} is damaged: its content does not match its checksum.")
+        return json.loads(
+            header["tree"], object_hook=lambda item: arrays[item["array"]] if item.keys() == {"array"} else item
+        )
+    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"{name} is truncated or damaged, or was not saved by pyro_msgp ({error}).") from error
+
+
+def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps([header[key] for key in ("pyro_msgp", "format", "tree")]).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()
 
 
 def _check_header(name: str, header: dict[str, str], kind: str) -> None:
     found = header.get("pyro_msgp")
     if found is None:
         raise ValueError(f"{name} is a safetensors file, but was not saved by pyro_msgp.")
-    if int(header["format"]) > FORMAT_VERSION:
+    if header["format"].isdecimal() and int(header["format"]) > FORMAT_VERSION:
         raise ValueError(
             f"{name} has format version {header['format']}, from a newer pyro_msgp; this one reads up to "
             f"{FORMAT_VERSION}. Upgrade to open it."

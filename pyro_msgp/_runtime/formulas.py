@@ -65,7 +65,7 @@ class Formulas:
 
     @property
     def has_std(self) -> bool:
-        return self.link == "exp" or bool(self.noise_variance.any())
+        return self.link in ("exp", "rate") or bool(self.noise_variance.any())
 
     def latent(self, x: Array) -> Array:
         """The mean of intercept + f, (n, k)."""
@@ -83,7 +83,8 @@ class Formulas:
         if self.floor is not None:
             ratio = 1 - _squares(self._anchors(x) @ self.floor["root"].T)
             excess = np.maximum((ratio - self.floor["threshold"]) / (1 - self.floor["threshold"]), 0)
-            variance = np.maximum(variance, self.floor["variance"] * excess * excess)
+            strayed = mean - self.floor["level"] if "level" in self.floor else 0
+            variance = np.maximum(variance, (self.floor["variance"] + strayed * strayed) * excess * excess)
         return mean, np.sqrt(variance + noise if include_noise else variance)
 
     def _moments(self, x: Array) -> tuple[Array, Array, Array]:
@@ -104,6 +105,9 @@ class Formulas:
         if self.link == "exp":
             level = np.exp(level + 0.5 * within)
             within, noise = level * level * (np.exp(within) - 1), level.sum(0) / count
+        elif self.link == "rate":
+            level = np.exp(level)
+            within, noise = level * level * within, level.sum(0) / count
         elif self.link != "identity":
             level = level / np.sqrt(1 + math.pi / 8 * within)
             level = level @ np.array([[0.0, 1.0]]) if k == 1 else level

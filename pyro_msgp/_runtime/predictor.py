@@ -61,7 +61,7 @@ class Predictor:
         ``include_noise`` is as for ``predict``. For a classifier it is the gradient of the probabilities
         (n, classes, d), or of two classes' decision value.
         """
-        self._require(("identity", "exp", "logistic", "softmax", "sign"), "gradient")
+        self._require(("identity", "exp", "rate", "logistic", "softmax", "sign"), "gradient")
         x, d = self._read(X), self._n_features
         function = self._mean_and_std(include_noise) if return_std else self._formulas.mean
         # An imaginary step has no cancellation, so a tiny one gives the derivative to rounding error.

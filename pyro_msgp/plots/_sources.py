@@ -19,14 +19,18 @@ from .._runtime.arviz_data import InferenceData
 
 def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
     if (result := find_result(fit)) is not None:
-        return result.posteriors[_choose(name, result.posteriors, fit)]
+        functions = result.each_function()
+        return functions[_choose(name, functions, fit)]
     families, variables = json.loads(fit["posterior"].attrs.get("functions", "{}")), fit["posterior"].data_vars
     name = _choose(name, families, fit)
     draws = {key: torch.tensor(value.values).flatten(0, 1) for key, value in variables.items()}
-    centers = variables[site_prefix(name) + CENTERS.name]
+    prefix = site_prefix(name).replace("/", ".")
+    centers = variables[prefix + CENTERS.name]
+    if centers.ndim > 4:
+        raise ValueError(f"{name!r} is several functions. Pass the result, and a name such as '{name}[0]'.")
     features = centers[centers.dims[-1]].values.tolist()
     names = tuple(features) if isinstance(features[0], str) else None
-    own = own_draws(draws, site_prefix(name))
+    own = own_draws(draws, prefix)
     # The data do not say how the inputs were spread, and no plot asks.
     return Posterior(
         Family.described(families[name]), own, names, torch.full_like(own[CENTERS.name][0, 0], math.nan)
@@ -37,14 +41,15 @@ def prior_ratios(fit: InferenceData, name: str | None) -> np.ndarray | None:
     """Prior draws of σᵢ/σ, (draws, m, d), if there are any."""
     if (result := find_result(fit, with_model=True)) is None:
         key = site_prefix(_choose(name, json.loads(fit["posterior"].attrs["functions"]), fit)) + SIGMA_RATIO.name
-        return np.concatenate(fit["prior"][key].values) if "prior" in fit else None
+        return np.concatenate(fit["prior"][key.replace("/", ".")].values) if "prior" in fit else None
+    function = _choose(name, result.each_function(), fit)
     with isolated(result.seed, result.store):
         draws = prior_draws(result, predictive=False)
-    return (
-        draws[site_prefix(_choose(name, result.posteriors, fit)) + SIGMA_RATIO.name].cpu().numpy()
-        if draws
-        else None
+    # The functions of a plate have one prior.
+    key = (
+        site_prefix(function if function in result.posteriors else function.rpartition("[")[0]) + SIGMA_RATIO.name
     )
+    return draws[key].flatten(0, -3).cpu().numpy() if draws else None
 
 
 def _choose(name: str | None, names: Collection[str], fit: object) -> str:

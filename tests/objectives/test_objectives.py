@@ -148,6 +148,7 @@ def test_gradcheck(name, recompute, fast_path, monkeypatch):
 
     inputs = (0.5 + 0.3 * rand(2), 1 + rand(), randn(3, 2), 0.4 + rand(3, 2), tensor(0.3), tensor(0.2))
     assert torch.autograd.gradcheck(objective, [t.requires_grad_() for t in inputs], fast_mode=True)
+    assert torch.autograd.gradgradcheck(objective, inputs, fast_mode=True)
 
 
 def test_the_fast_path_steps_aside_where_it_would_lose_digits(fast_path, monkeypatch):
@@ -188,10 +189,11 @@ def test_the_exact_evidence_and_its_gradient():
     values = held_values(2)
 
     def evidence(lengthscale, variance, noise_std, y):
-        return exact_log_evidence(GaussianKernel(lengthscale, variance), X, y, noise_std)
+        return exact_log_evidence(GaussianKernel(lengthscale, variance), dataset.Dataset(X, y), noise_std)
 
     inputs = [
         t.clone().requires_grad_() for t in (values["lengthscale"], values["variance"], values["noise_std"], y)
     ]
     torch.testing.assert_close(evidence(*inputs), exact_evidence(X, y, values))
     assert torch.autograd.gradcheck(evidence, inputs)
+    assert torch.autograd.gradgradcheck(evidence, inputs, fast_mode=True)

@@ -1,0 +1,181 @@
+"""Faults that converged chains and optimizers do not show. Each is a sentence that says what to try.
+
+The limits are set so that a sound fit to independent rows fails about once in ten thousand times.
+"""
+
+import contextlib
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import pyro
+import torch
+from scipy import spatial, stats
+
+from .._core.dataset import Dataset
+from .._core.parameter import Values
+from .._core.sites import elementwise, is_unbounded
+from .._model.function_prior import FunctionPrior
+from .._predict.posterior import Posterior
+from .._rkhs.features import WEIGHTS, by_output
+from .._rkhs.gram import SIGMA_RATIO
+from .._rkhs.kernel import LENGTHSCALE
+from .density import LogDensity
+
+_ROWS, _DRAWS = 5000, 100
+_SIGNIFICANT = 4.5
+"""In standard errors."""
+_CORRELATION = 0.3
+"""Between neighbors' residuals: the share of their variance that a better fit could explain."""
+_SPREAD_RATIO = 2.0
+_CANCELLING = 10.0
+"""How many times larger the weighted basis functions may be than their sum."""
+
+
+def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
+    """Structure that the fit has left, and a spread that changes along an input."""
+    data = data.few(_ROWS, 0, posterior.centers.device)
+    if posterior.likelihood.has_classes or len(data) < 30:
+        return []
+    posterior = _thinned(posterior)
+    mean, _, noise = posterior.in_chunks(lambda X: torch.stack(posterior.moments(X)), data.X)
+    variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
+    # Ranks, so that outliers count for little. In random order, so that equal inputs imply nothing.
+    shuffled = np.random.default_rng(0).permutation(len(data))
+    residuals, X = ((data.y - mean) / variance.sqrt()).cpu().numpy()[shuffled], data.X.cpu().numpy()[shuffled]
+    if not np.isfinite(residuals).all() or np.median(np.abs(residuals)) < 0.1:
+        return []
+    ranks, n = stats.zscore(stats.rankdata(residuals)), len(X)
+    names = [repr(name) for name in data.names] if data.names else [f"column {j}" for j in range(X.shape[1])]
+    orders = {f"along {name}": column.argsort(kind="stable") for name, column in zip(names, X.T, strict=True)}
+    pairs = {where: (order[1:], order[:-1]) for where, order in orders.items()}
+    if X.shape[1] > 1:
+        unit = posterior.draws[LENGTHSCALE.name].median(0).values.cpu().numpy()
+        nearest = spatial.KDTree((X - X[0]) / unit).query((X - X[0]) / unit, 2)[1]
+        # Many are each other's nearest, so only half count as pairs.
+        pairs["between neighboring rows"] = nearest[::2, 0], nearest[::2, 1]
+    found = []
+    # Under the Poisson likelihood, a run of zeros has residuals that follow the mean.
+    discrete = posterior.likelihood.link != "identity"
+    values = stats.zscore(residuals.clip(-3, 3)) if discrete else ranks
+    correlation, count, where = max(
+        ((values[a] * values[b]).mean(), len(a), where) for where, (a, b) in pairs.items()
+    )
+    if correlation > max(_CORRELATION, _SIGNIFICANT / math.sqrt(count)):
+        found.append(
+            f"The residuals have structure {where} (correlation {correlation:.2f}), which is being taken for "
+            "noise. "
+            "Try a larger n_basis, a shorter lengthscale, or a kernel that suits it, such as a periodic one."
+        )
+    for where, order in {} if discrete else orders.items():
+        fifths = np.array_split(np.abs(residuals[order] - np.median(residuals)), 5)
+        sizes = [part.mean() for part in fifths]
+        if (
+            max(sizes) > _SPREAD_RATIO * min(sizes) > 0
+            and n >= 50
+            and stats.kruskal(*fifths).pvalue < 1e-4 / len(orders)
+        ):
+            return [
+                *found,
+                f"The residuals' spread changes {max(sizes) / min(sizes):.1f}-fold {where}, so the error bars "
+                "are too "
+                "narrow in some places and too wide in others. Try a transform of y such as the logarithm, "
+                "known_std, or a second MultiscaleFunction for the noise.",
+            ]
+    return found
+
+
+def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
+    """Only under "evidence" do free widths describe the data, so only there does it matter what they are."""
+    if posterior.objective != "evidence" or not function.widths.site.is_latent:
+        return []
+    posterior, found, whose = _thinned(posterior), [], f" of {function.name!r}" * bool(function.name)
+    ratios = []
+    for feature_map, draws in posterior.groups:
+        weights, values = by_output(draws[WEIGHTS.name]), feature_map.values(function.probes)
+        ratios.append(
+            (weights.square() @ values.var(-1)[..., None]).sum((1, 2)) / (weights @ values).var(-1).sum(1)
+        )
+    if len(function.probes) > 1 and (ratio := float(torch.cat(ratios).median().sqrt())) > _CANCELLING:
+        found.append(
+            f"Basis functions{whose} cancel each other: they are {ratio:.0f} times as large as their sum. "
+            "Predictions "
+            "among the data can be used, but single weights and widths mean nothing. Try a smaller n_basis, or a "
+            "prior that keeps the kernel's variance low."
+        )
+    bound = posterior.family.rule.min_ratio
+    if bound and (narrowest := posterior.draws[SIGMA_RATIO.name].median(0).values.amin(-1)).min() < 1.01 * bound:
+        found.append(
+            f"Basis function {int(narrowest.argmin())}{whose} is stuck at the lower bound of the widths. Try a "
+            "prior that allows a shorter lengthscale, or a Matérn kernel, which has no such bound."
+        )
+    return found
+
+
+def at_bounds(density: LogDensity, draws: Values) -> list[str]:
+    """Latent sites that pile up at an end of their prior. Zero, for a positive one, is no limit that was set."""
+    found = []
+    for name in density.blocks:
+        support, values = elementwise(density.sites[name]["fn"].support), draws[name].double()
+        ends = [
+            torch.as_tensor(getattr(support, key)).to(values)
+            for key in ("lower_bound", "upper_bound")
+            if hasattr(support, key)
+        ]
+        # A bound that depends on another site is not where it was at the start.
+        if not ends or not support.check(draws[name]).all():
+            continue
+        reach = 0.01 * (ends[1] - ends[0]) if len(ends) == 2 else 0.05 * ends[0].abs()
+        for side, end in zip(("lower", "upper"), ends, strict=False):
+            near, middle = (values - end).abs().quantile(values.new_tensor([0.05, 0.5]), 0)
+            piled = near < 0.15 * middle if len(values) > 1 else middle < 0.1 * reach
+            if ((middle < reach) & (piled | (middle < 0.01 * reach))).any():
+                found.append(
+                    f"{name} is stuck at the {side} bound of its prior, which the data press against. Try a "
+                    "prior that reaches further."
+                )
+    return found
+
+
+def mirror_modes(density: LogDensity, draws: Values) -> list[str]:
+    """Changes of sign or of order in the user's own sites that lead to a mode as good, where no draw lies."""
+    names = [name for name in density.blocks if name not in density.labels]
+    signed = [name for name in names if is_unbounded(density.sites[name]["fn"])]
+    ordered = [name for name in names if 1 < draws[name][0].numel() <= 10 and draws[name].ndim == 2]
+    groups = [group for size in (1, 2) for group in itertools.combinations(signed[:8], size)] + [tuple(signed)]
+    mirrors = [("signs", group, torch.neg) for group in dict.fromkeys(groups) if group]
+    for size in {draws[name].shape[1] for name in ordered}:
+        mirrors.append(
+            (
+                "order",
+                tuple(name for name in ordered if draws[name].shape[1] == size),
+                lambda value: value.flip(-1),
+            )
+        )
+    density, last = (
+        replace(density, reparams={}, jacobian=False),
+        {name: draws[name][-1] for name in density.blocks},
+    )
+
+    def score(values: Values) -> float:
+        with contextlib.suppress(ValueError, RuntimeError), pyro.validation_enabled(False):
+            return float(density(density.pack(values)))
+        return -math.inf
+
+    for what, group, mirror in mirrors:
+        image = {name: mirror(last[name]) for name in group}
+        far = any(((image[name] - draws[name].mean(0)).abs() > 6 * draws[name].std(0)).any() for name in group)
+        if far and score(last | image) > score(last) - 3:
+            return [
+                f"A mirror image of these draws, with the {what} of {', '.join(group)} reversed, fits as well, "
+                "and no "
+                "chain has visited it. Break the symmetry with a prior that is positive or ordered, or read only "
+                "quantities that it does not change."
+            ]
+    return []
+
+
+def _thinned(posterior: Posterior) -> Posterior:
+    step = 1 + posterior.n_draws // _DRAWS
+    return replace(posterior, draws={name: value[::step] for name, value in posterior.draws.items()})
