@@ -29,6 +29,7 @@ PAGES = ["models", "inference", "extending", "deployment", "classification"]
 FOLDERS = [
     "_runtime",
     "_core",
+    "_native",
     "_rkhs",
     "_families",
     "_objectives",

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -17,6 +18,9 @@ RandomState = int | np.random.Generator | np.random.RandomState | None
 
 PYRO_LOCK = threading.RLock()
 """Pyro's handler stack and parameter store belong to the whole process, so our uses of them take turns."""
+
+RECORDING = ContextVar("recording", default=False)
+"""True while a model is being compiled. A shortcut that depends on the values must then be left out."""
 
 _FUNCTIONS = "rand randn randint randperm normal bernoulli binomial multinomial poisson"
 _METHODS = "normal_ uniform_ exponential_ cauchy_ geometric_ log_normal_ random_ bernoulli_ bernoulli multinomial"

@@ -121,9 +121,8 @@ def machine_posterior(function: FunctionPrior, latent: Values, white: Tensor, in
     family, values = function.family, function.filled(latent)
     weights = family.feature_map(values).unwhiten(white)
     values |= family.report(values) | {WEIGHTS.name: weights.squeeze(0), INTERCEPT.name: intercept.squeeze(0)}
-    return function.posterior(
-        {name: value.clone()[None] for name, value in values.items() if family.parameters[name].shown}
-    )
+    draws = {name: value.clone()[None] for name, value in values.items() if family.parameters[name].shown}
+    return Posterior(family, draws, function.feature_names, function.spread)
 
 
 def minimize_risk(risk: Risk, function: FunctionPrior, max_iter: int, monitor: Monitor, seed: int) -> Result:

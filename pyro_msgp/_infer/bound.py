@@ -64,6 +64,10 @@ class BoundMultiscale(BoundModel):
             raise ValueError("A MultiscaleModel needs targets to infer from: pass X and y.")
         return data
 
+    @property
+    def is_distributed(self) -> bool:
+        return len(self.data) < self.data.count
+
     def prepared(self, for_sampling: bool) -> BoundModel:
         data = self.data
         if data.X.requires_grad or data.y.requires_grad:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .._model.prior import MultiscalePrior
-from .density import LogDensity
+from .density import Differentiated, LogDensity
 
 MAX_DENSE = 500
 """With more latent numbers than this, the metric is diagonal."""
 
 
-def laplace_covariance(density: LogDensity, point: Tensor) -> Tensor:
+def laplace_covariance(density: LogDensity, point: Tensor, evaluate: Differentiated) -> Tensor:
     """The inverse curvature at ``point``, bounded in flat directions; a vector beyond ``MAX_DENSE`` numbers.
 
     It takes differences of gradients, since the fast path has no second derivatives.
@@ -23,7 +23,7 @@ def laplace_covariance(density: LogDensity, point: Tensor) -> Tensor:
 
     def curvature_along(direction: Tensor) -> Tensor:
         with pyro.validation_enabled(False):
-            ahead, behind = (density.value_and_gradient(point + sign * step * direction) for sign in (1, -1))
+            ahead, behind = (evaluate(point + sign * step * direction) for sign in (1, -1))
         return direction if math.isnan(ahead[0] + behind[0]) else (behind[1] - ahead[1]) / (2 * step)
 
     if len(point) > MAX_DENSE:

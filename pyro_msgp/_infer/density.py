@@ -56,6 +56,11 @@ class BoundModel:
         """Whether it may use random numbers even where every site has its value."""
         return True
 
+    @property
+    def is_distributed(self) -> bool:
+        """Whether other processes take part in every run."""
+        return False
+
     def prepared(self, for_sampling: bool) -> "BoundModel":
         """With its data checked once, for the many runs to come."""
         return self
@@ -101,6 +106,7 @@ class _Block:
     part: slice
     shape: torch.Size
     dtype: torch.dtype
+    device: torch.device
 
 
 def is_deterministic(site: Message) -> bool:
@@ -164,10 +170,12 @@ class LogDensity:
         }
         ends = itertools.accumulate(part.numel() for part in parts.values())
         blocks = {
-            name: _Block(slice(end - part.numel(), end), part.shape, part.dtype)
+            name: _Block(slice(end - part.numel(), end), part.shape, part.dtype, part.device)
             for (name, part), end in zip(parts.items(), ends, strict=True)
         }
-        flat = [part.reshape(-1).double() for part in parts.values()]
+        # A prior that is written with plain numbers is on the CPU, wherever the rest is.
+        device = next((part.device for part in parts.values() if not part.is_cpu), "cpu")
+        flat = [part.reshape(-1).to(device, torch.float64) for part in parts.values()]
         start = torch.cat(flat) if flat else torch.zeros(0, dtype=torch.float64, device="cpu")
         return cls(bound, sites, blocks, start, list(trace.param_nodes), jacobian)
 
@@ -251,7 +259,7 @@ class LogDensity:
         with torch.no_grad():
             sites = sample_sites(poutine.trace(poutine.condition(self.bound.prototype(), given)).get_trace())
         parts = [biject_to(sites[name]["fn"].support).inv(value) for name, value in given.items()]
-        return self.extended(torch.cat([self.start[:0], *(part.reshape(-1).double() for part in parts)]))
+        return self.extended(torch.cat([self.start[:0], *(part.reshape(-1).to(self.start) for part in parts)]))
 
     def unpack(self, z: Tensor) -> Values:
         # This also writes the parameters.
@@ -261,7 +269,7 @@ class LogDensity:
             for leaf, part in zip(self.leaves, parts[len(self.blocks) :], strict=False):
                 leaf.copy_(part.view(leaf.shape))
         return {
-            name: part.view(block.shape).to(block.dtype)
+            name: part.view(block.shape).to(block.device, block.dtype)
             for (name, block), part in zip(self.blocks.items(), parts, strict=False)
         }
 
@@ -313,7 +321,7 @@ class LogDensity:
             run.terms.append(TraceEinsumEvaluator(trace, True, self.plate_nesting).log_prob(trace))
         else:
             run(self.bound)()
-        return torch.stack([term.double() for term in run.terms]).sum()
+        return torch.stack([term.to(self.start) for term in run.terms]).sum()
 
 
 class _Evaluate(DensityRun):

@@ -6,7 +6,6 @@ learning rate suits every parameter, and the guide starts close to the Laplace a
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import pyro
@@ -30,7 +29,7 @@ from .._core.sites import factor
 from .curvature import laplace_covariance
 from .density import BoundModel, LogDensity, is_deterministic
 from .draws import values_at
-from .replay import compiled, repays_compiling, with_gradient
+from .engine import Adaptive
 
 GUIDES = {
     "mean_field": AutoDiagonalNormal,
@@ -42,15 +41,16 @@ GUIDES = {
 class StandardizedGuide:
     """``model`` is the density with one site, u, at the point mode + S·u; ``guide`` is a normal over u."""
 
-    def __init__(
-        self, kind: str, density: LogDensity, mode: Tensor, batch_size: int | None, max_iter: int
-    ) -> None:
+    def __init__(self, kind: str, density: LogDensity, mode: Tensor, batch_size: int | None) -> None:
         if batch_size is not None:
             # The weights' own coordinates read every row.
             density, mode = replace(density, reparams={}), density.pack(density.values(mode))
         self.density, self.mode = density, mode
-        self.scale = _scale(density, mode, dense=kind == "full_rank")
-        self.log_density = self._log_density(batch_size, max_iter)
+        # Native code would freeze the parameters, or the minibatch.
+        self.frozen = batch_size is None and not (density.param_names or density.subsampled)
+        self.evaluate = Adaptive(density, self.frozen)
+        self.scale = _scale(self.evaluate, mode, dense=kind == "full_rank")
+        self.log_density = self._log_density(batch_size)
 
         forget_params(GUIDES[kind])
         self.guide = GUIDES[kind](self.model, init_loc_fn=init_to_mean, init_scale=0.3)
@@ -67,29 +67,27 @@ class StandardizedGuide:
         return Trace_ELBO(max_plate_nesting=0).differentiable_loss(self.model, self.guide)
 
     @torch.no_grad()
+    def points(self, count: int) -> Tensor:
+        return self._point(self.guide.get_posterior().sample((count,)))
+
     def draw(self, count: int) -> Values:
-        return values_at(self.density, self._point(self.guide.get_posterior().sample((count,))))
+        return values_at(self.density, self.points(count))
 
     def _point(self, u: Tensor) -> Tensor:
         return self.mode + (u @ self.scale.mT if self.scale.ndim == 2 else u * self.scale)
 
-    def _log_density(self, batch_size: int | None, max_iter: int) -> Callable[[Tensor], Tensor]:
+    def _log_density(self, batch_size: int | None) -> Callable[[Tensor], Tensor]:
         density = self.density
         if batch_size is not None:
             return replace(density, bound=BoundModel(Minibatches(density, batch_size)))
-        # A replay would freeze the parameters, or the minibatch.
-        if density.param_names or density.subsampled or not repays_compiling(density, max_iter):
-            return density
-        with pyro.validation_enabled(False):
-            fast = compiled(density, self.mode, self._point(0.3 * torch.randn_like(self.mode)))
-        return density if fast is None else partial(with_gradient, fast)
+        return self.evaluate.as_tensor if self.frozen else density
 
 
-def _scale(density: LogDensity, mode: Tensor, dense: bool) -> Tensor:
+def _scale(evaluate: Adaptive, mode: Tensor, dense: bool) -> Tensor:
     """S. It is diagonal unless the guide has full rank, so that the guide's family stays what its name says."""
-    if density.subsampled:
+    if evaluate.density.subsampled:
         return torch.ones_like(mode)
-    covariance = laplace_covariance(density, mode)
+    covariance = laplace_covariance(evaluate.density, mode, evaluate)
     if covariance.ndim == 1:
         return covariance.sqrt()
     tril = torch.linalg.cholesky(covariance)

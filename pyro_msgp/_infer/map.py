@@ -88,7 +88,13 @@ def run_map(
         )
         latent = {name: value[None] for name, value in maximizer.density.values(found.point).items()}
         result = Result.collect(
-            "map", density, latent, later_seed, losses=np.array(found.losses[1:]), converged=found.converged
+            "map",
+            density,
+            latent,
+            later_seed,
+            losses=np.array(found.losses[1:]),
+            converged=found.converged,
+            engine=maximizer.evaluate.engine,
         )
     if warn_unconverged and not (found.converged or maximizer.monitor.stopped):
         warn_not_converged(STOPPED_EARLY.format(max_iter))
@@ -117,7 +123,12 @@ def run_quietly(
 
 
 def find_mode(
-    bound: BoundModel, init: Starts, seed: int, verbose: bool | None, max_iter: int = MAX_ITER
+    bound: BoundModel,
+    init: Starts,
+    seed: int,
+    verbose: bool | None,
+    max_iter: int = MAX_ITER,
+    may_compile: bool = True,
 ) -> tuple[LogDensity, Tensor]:
     """The density that a sampler or guide is to see, and its mode.
 
@@ -131,7 +142,7 @@ def find_mode(
         whitened = all(function.whiten for function in density.functions)
         held = [name for name in density.hyperparameters() if not (whitened and name in density.labels)]
         tol = density.bound.tolerance(len(density.start), True)
-        maximizer = Maximizer(density.holding(held), max_iter, tol, Monitor(bar))
+        maximizer = Maximizer(density.holding(held), max_iter, tol, Monitor(bar), may_compile=may_compile)
         best = maximizer.trial(starts)
         best = _try_greedy_bases(maximizer, best, seed) if search_bases else best
         # Fit the weights' coordinates and find the mode in them, in turn. That mode approximates the one with the

@@ -1,39 +1,32 @@
-"""The No-U-Turn sampler: its chains, run side by side so that an interrupt loses nothing."""
+"""The No-U-Turn sampler."""
 
-import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import joblib
 import numpy as np
-import pyro
 import torch
-from joblib import Parallel, delayed
-from pyro.params.param_store import StateDict
 from torch import Tensor
-from tqdm import tqdm
 
-from .._core.isolation import RandomState, isolated, spawn_seeds, stored_params
-from .._runtime.checks import whole_number
+from .._core.isolation import RandomState, isolated, spawn_seeds
+from .._native.sampler import N_STATISTICS, STATISTICS
+from .._native.tape import NotCompilable
+from .._runtime.checks import one_of, whole_number
 from .bound import bind
-from .chain import STATISTICS, Chain
+from .chain import Settings
 from .curvature import laplace_covariance
-from .density import Differentiated, LogDensity, Model, differentiate
+from .density import Differentiated, LogDensity, Model
 from .draws import values_at
+from .engine import ENGINES, Compiled, is_small
 from .map import Starts, find_mode
 from .progress import progress_bar, warn_not_converged
-from .replay import compiled, repays_compiling
 from .result import Result
+from .workers import in_processes, in_threads
 
 MAX_DRAWN = 5 * 10**8
 """The limit on chains × iterations × latent numbers."""
-_STEPS = 15
-"""Of a typical iteration."""
+_CHECKS = 12
 
 
 def run_nuts(
@@ -45,6 +38,7 @@ def run_nuts(
     init: Starts = None,
     target_accept: float = 0.92,
     max_tree_depth: int = 10,
+    engine: str = "auto",
     n_jobs: int | None = None,
     random_state: RandomState = None,
     verbose: bool | None = None,
@@ -62,7 +56,10 @@ def run_nuts(
         init: Where the search for the mode starts; see ``run_map``.
         target_accept: Raise it toward 1 for smaller steps and fewer divergences.
         max_tree_depth: An iteration takes fewer than 2 to this power leapfrog steps.
-        n_jobs: Worker processes. By default one for each core, or none on a GPU.
+        engine: "native" compiles the model to machine code, and raises a ``ValueError`` if it cannot. "torch"
+            runs it as written. "auto" compiles, unless the model is large or on a GPU; if that fails, it warns
+            and runs in torch.
+        n_jobs: How many chains run at once. By default one for each core, or one on a GPU. The draws are the same.
         random_state, verbose: As for ``run_map``. Each chain gets an independent seed.
 
     Returns:
@@ -77,11 +74,12 @@ def run_nuts(
     num_chains, num_samples = whole_number("num_chains", num_chains), whole_number("num_samples", num_samples)
     num_warmup = whole_number("num_warmup", num_warmup, 0)
     max_tree_depth = whole_number("max_tree_depth", max_tree_depth)
+    engine = one_of("engine", engine, ENGINES)
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     seed, later_seed, *seeds = spawn_seeds(random_state, 2 + num_chains)
     with isolated(seed):
-        density, mode = find_mode(bind(model, args, kwargs), init, seed, verbose)
+        density, mode = find_mode(bind(model, args, kwargs), init, seed, verbose, may_compile=engine != "torch")
         density.require_all_rows("run_nuts")
         if not density.blocks:
             # Everything is fixed or integrated out, so the draws are exact.
@@ -89,27 +87,25 @@ def run_nuts(
 
         if num_chains * (num_warmup + num_samples) * len(mode) > MAX_DRAWN:
             raise ValueError(f"chains × iterations × {len(mode)} latent numbers may be at most {MAX_DRAWN:,}.")
-        covariance = laplace_covariance(density, mode).cpu()
-        differentiated = _on_the_cpu(density, mode, covariance, num_chains * (num_warmup + num_samples))
-        lengths, store = (num_warmup, num_samples), stored_params(density.param_names)
-        plan = _Plan(differentiated, store, mode.cpu(), covariance, *lengths, target_accept, max_tree_depth)
-        if threading.current_thread() is not threading.main_thread():
-            # joblib starts no processes from a thread, and threads would share Pyro's handlers.
-            n_jobs = 1
-        if n_jobs is None:
-            n_jobs = -1 if mode.device.type == "cpu" else 1
-        shape = (num_warmup + num_samples, len(STATISTICS) + len(mode))
-        with progress_bar("NUTS", num_chains * shape[0], verbose) as bar:
-            chains = _run_chains(plan, seeds, shape, min(joblib.effective_n_jobs(n_jobs), num_chains), bar)
-        rows = _of_equal_length([chain[num_warmup:] for chain in chains], num_samples)
+        workers = min(num_chains, joblib.effective_n_jobs(n_jobs or (-1 if mode.device.type == "cpu" else 1)))
+        lengths = {"num_warmup": num_warmup, "num_samples": num_samples}
+        settings = partial(Settings, **lengths, target_accept=target_accept, max_tree_depth=max_tree_depth)
 
+        def run(runner: Callable[..., list[np.ndarray]], settings: Settings) -> np.ndarray:
+            with progress_bar("NUTS", num_chains * (num_warmup + num_samples), verbose) as bar:
+                chains = runner(settings, seeds, workers, bar)
+            return _of_equal_length([chain[num_warmup:] for chain in chains], num_samples)
+
+        rows, engine = _sample(density, mode, engine, settings, run)
         stats: dict[str, np.ndarray] = {
             name: rows[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())
         }
-        points = torch.from_numpy(rows[..., len(STATISTICS) :]).flatten(0, 1).to(mode)
+        points = torch.from_numpy(rows[..., N_STATISTICS:]).flatten(0, 1).to(mode)
         kept, latent = (len(rows), rows.shape[1]), values_at(density, points)
         interrupted = kept != (num_chains, num_samples)
-        result = Result.collect("nuts", density, latent, later_seed, kept, stats=stats, interrupted=interrupted)
+        result = Result.collect(
+            "nuts", density, latent, later_seed, kept, stats=stats, interrupted=interrupted, engine=engine
+        )
     convergence = result.convergence()
     result.diagnosis = convergence.with_findings(result.findings)
     if not convergence.ok:
@@ -117,41 +113,41 @@ def run_nuts(
     return result
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """All that a worker needs to run a chain."""
+def _sample(
+    density: LogDensity,
+    mode: Tensor,
+    engine: str,
+    settings: Callable[..., Settings],
+    run: Callable[..., np.ndarray],
+) -> tuple[np.ndarray, str]:
+    """The kept rows (chains, draws, ...), and the engine that made them."""
 
-    differentiated: Differentiated
-    store: StateDict
-    mode: Tensor
-    covariance: Tensor
-    num_warmup: int
-    num_samples: int
-    target_accept: float
-    max_tree_depth: int
-    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    def tuned(evaluate: Differentiated) -> Settings:
+        covariance = laplace_covariance(density, mode, evaluate).cpu()
+        scale = torch.linalg.cholesky(covariance).contiguous() if covariance.ndim == 2 else covariance.sqrt()
+        return settings(mode.cpu().numpy(), scale.numpy())
 
-    def run(self, seed: int, folder: str, index: int) -> None:
-        rows, counts = (np.load(Path(folder, name), mmap_mode="r+") for name in ("rows.npy", "counts.npy"))
-        # Without validation, a parameter that overflows is a divergence and not an exception.
-        with isolated(seed, self.store), pyro.validation_enabled(False), _default_dtype(self.default_dtype):
-            start = dispersed_start(self.differentiated, self.mode, self.covariance)
-            chain = Chain(self.differentiated, self.covariance, self.target_accept, self.max_tree_depth)
-            for step, row in enumerate(chain.run(start, self.num_warmup, self.num_samples)):
-                rows[index, step], counts[index] = row, step + 1
+    if engine == "native" or (engine == "auto" and is_small(density)):
+        try:
+            compiled = Compiled.of(density, mode)
+            rows = run(partial(in_threads, compiled.program), tuned(compiled))
+            compiled.check(torch.from_numpy(_spread_over(rows[..., N_STATISTICS:].reshape(-1, len(mode)))))
+            return rows, "native"
+        except NotCompilable as reason:
+            if engine == "native":
+                raise ValueError(f"The model cannot be compiled: {reason}.") from None
+            warnings.warn(
+                f"The model runs in torch, much more slowly, since {reason}. To accept that, pass engine='torch'.",
+                stacklevel=3,
+            )
+    return run(partial(in_processes, density), tuned(density.value_and_gradient)), "torch"
 
 
-def dispersed_start(differentiated: Differentiated, mode: Tensor, covariance: Tensor) -> Tensor:
-    """A draw from twice the width of the Laplace approximation, so that R-hat has something to detect."""
-    noise = torch.randn_like(mode)
-    offset = 2 * (torch.linalg.cholesky(covariance) @ noise if covariance.ndim == 2 else covariance.sqrt() * noise)
-    # Where the posterior is a curved ridge, a straight line leaves it; come back until the density is fair.
-    lowest = differentiated(mode)[0] - 3 * len(mode) - 10
-    for _ in range(50):
-        if differentiated(mode + offset)[0] > lowest:
-            break
-        offset = 0.7 * offset
-    return mode + offset
+def _spread_over(points: np.ndarray) -> np.ndarray:
+    """A few from across the run, and the farthest out, where a recording is the likeliest to be wrong."""
+    distances = (points - points.mean(0)) / (points.std(0) + 1e-300)
+    extremes = np.abs(distances).max(1).argsort()[-_CHECKS:]
+    return points[np.union1d(np.linspace(0, len(points) - 1, _CHECKS).astype(int), extremes)]
 
 
 def _of_equal_length(chains: list[np.ndarray], wanted: int) -> np.ndarray:
@@ -165,56 +161,6 @@ def _of_equal_length(chains: list[np.ndarray], wanted: int) -> np.ndarray:
         warnings.warn(
             f"NUTS was interrupted when its chains had {lengths} of {wanted} draws. The result holds "
             f"{len(kept)} chain(s) of {length}.",
-            stacklevel=3,
+            stacklevel=5,
         )
     return kept
-
-
-def _on_the_cpu(density: LogDensity, mode: Tensor, covariance: Tensor, iterations: int) -> Differentiated:
-    """The sampler's density, of a vector on the CPU wherever the model is."""
-    plain = partial(differentiate, lambda z: density(z.to(mode)))
-    if not repays_compiling(density, _STEPS * iterations):
-        return plain
-    with pyro.validation_enabled(False):
-        return compiled(density, mode, dispersed_start(plain, mode, covariance)) or plain
-
-
-def _run_chains(plan: _Plan, seeds: list[int], shape: tuple[int, int], n_jobs: int, bar: tqdm) -> list[np.ndarray]:
-    """Each chain's rows: ``shape`` of them, or fewer after an interrupt.
-
-    joblib's workers, unlike Pyro's, accept models defined in a notebook, and use both of two cores. They write
-    to a shared file, since an interrupt ends them before they can return anything.
-    """
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        rows = np.lib.format.open_memmap(Path(folder, "rows.npy"), "w+", np.float64, (len(seeds), *shape))
-        counts = np.lib.format.open_memmap(Path(folder, "counts.npy"), "w+", np.int64, (len(seeds),))
-        done = threading.Event()
-
-        def show() -> None:
-            while not done.wait(0.25):
-                bar.update(int(counts.sum()) - bar.n)
-            bar.update(int(counts.sum()) - bar.n)
-
-        watcher = threading.Thread(target=show, daemon=True)
-        watcher.start()
-        try:
-            Parallel(n_jobs, backend="loky", max_nbytes=None)(
-                delayed(plan.run)(seed, folder, k) for k, seed in enumerate(seeds)
-            )
-        except KeyboardInterrupt:
-            pass
-        finally:
-            done.set()
-            watcher.join()
-        return [np.array(part[:count]) for part, count in zip(rows, counts, strict=True)]
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """A model may count on the one that its user set. In the user's own process this changes nothing."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)

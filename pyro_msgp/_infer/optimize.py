@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from .._core.parameter import Values
 from .density import Differentiated, LogDensity
+from .engine import Adaptive
 from .progress import Monitor
 
 WINDOW = 20
@@ -34,6 +36,11 @@ Optimizer = Callable[[Differentiated, Tensor, Callable[[], bool]], None]
 _POOLS = ThreadpoolController()
 
 
+def one_blas_thread() -> AbstractContextManager:
+    """SciPy's idle BLAS threads spin, and would take the cores from torch or from other chains."""
+    return _POOLS.limit(limits=1, user_api="blas")
+
+
 def lbfgs(loss: Differentiated, start: Tensor, step: Callable[[], bool]) -> None:
     def evaluate(x: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = loss(torch.from_numpy(x.copy()).to(start))
@@ -44,8 +51,7 @@ def lbfgs(loss: Differentiated, start: Tensor, step: Callable[[], bool]) -> None
             raise StopIteration
 
     options = {"maxiter": math.inf, "maxfun": math.inf, "maxcor": 30, "ftol": 0, "gtol": 0}
-    # SciPy's idle BLAS threads spin, and would take the cores from torch.
-    with _POOLS.limit(limits=1, user_api="blas"):
+    with one_blas_thread():
         optimize.minimize(
             evaluate, start.cpu().numpy(), jac=True, method="L-BFGS-B", callback=after_step, options=options
         )
@@ -70,6 +76,11 @@ class Maximizer:
     describe: Callable[[LogDensity, Tensor], Values] = LogDensity.values
     """What a callback is shown."""
     optimizer: Optimizer = lbfgs
+    may_compile: bool = True
+
+    @cached_property
+    def evaluate(self) -> Adaptive:
+        return Adaptive(self.density, self.may_compile)
 
     def is_possible(self, z: Tensor) -> bool:
         return not math.isnan(self.density.value_and_gradient(z)[0])
@@ -104,7 +115,7 @@ class Maximizer:
         """From an impossible start, the loss is infinite."""
         # A line search may overflow a parameter; that must give NaN, not an exception.
         with pyro.validation_enabled(False):
-            value, gradient = self.density.value_and_gradient(start)
+            value, gradient = self.evaluate(start)
             if math.isnan(value):
                 return Descent(start, [math.inf], False)
             losses, best, converged = [-value], (-value, start, -gradient), not len(start)
@@ -113,7 +124,7 @@ class Maximizer:
                 nonlocal best
                 if torch.equal(z, best[1]):
                     return best[0], best[2].clone()
-                value, gradient = self.density.value_and_gradient(z)
+                value, gradient = self.evaluate(z)
                 if math.isnan(value):
                     # NaN or inf would end a line search as if it had succeeded; a higher value makes it back off.
                     return losses[-1] + 1 + 0.01 * abs(losses[-1]), gradient
@@ -137,7 +148,8 @@ class Maximizer:
                 losses += [best[0]] * (len(losses) == steps)
                 # A failed line search may only mean a stale history, so start afresh for as long as that gains.
                 converged = stalled() or (may_go_on() and before - best[0] <= self.tol)
-        return Descent(best[1], losses, converged)
+        sound = self.evaluate.holds_at(best[1])
+        return Descent(best[1], losses, converged) if sound else self._descend(start, max_iter)
 
 
 def _possible(descent: Descent) -> Descent:

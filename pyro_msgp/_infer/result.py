@@ -22,8 +22,8 @@ from .._model.function_prior import FunctionPrior, site_prefix
 from .._predict.posterior import Posterior
 from .._predict.summary import summary_html
 from .._rkhs.features import WEIGHTS
-from .._runtime.arviz_data import Axis, InferenceData, inference_data
-from .._runtime.diagnosis import Diagnosis, judge, judge_optimizer
+from .._runtime.arviz_data import Axis, InferenceData, inference_data, labelled
+from .._runtime.diagnosis import Diagnosis, judge_chains, judge_optimizer
 from .density import LogDensity, is_deterministic
 from .draws import complete, counted_entries, is_factor, is_kept, match_basis_functions, over_draws, replay
 from .findings import at_bounds, in_basis, mirror_modes
@@ -42,6 +42,7 @@ class Result:
         num_chains: 1 for MAP and SVI.
         losses: The negative log joint density (MAP) or ELBO (SVI) at each iteration; empty for NUTS.
         converged: Whether MAP or SVI met its stopping rule; None for NUTS, which ``diagnose`` judges.
+        engine: "native" if the model's density ran as machine code, or "torch".
     """
 
     method: str
@@ -52,6 +53,7 @@ class Result:
     num_chains: int = 1
     losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
     converged: bool | None = None
+    engine: str = "torch"
     interrupted: bool = False
     log_objective: float = math.nan
     """Of a collapsed MAP fit, without the priors."""
@@ -153,7 +155,7 @@ class Result:
     def convergence(self) -> Diagnosis:
         if self.method != "nuts":
             return judge_optimizer(self.method, self.converged)
-        return judge(self.as_data(self.groups(self.draws), findings=()))
+        return judge_chains(labelled(self.groups(self.draws), self._axes())[0])
 
     @cached_property
     def findings(self) -> Sequence[str]:
@@ -195,7 +197,7 @@ class Result:
             added[f"{prefix}width_deviation"] = posterior.width_deviation().view(-1, *posterior.plates)
         return {name: value for name, value in draws.items() if name not in hidden} | added
 
-    def as_data(self, groups: Mapping[str, Mapping[str, np.ndarray]], findings: Sequence[str]) -> InferenceData:
+    def _axes(self) -> dict[str, tuple[Axis, ...]]:
         axes = {name: _plate_axes(site, self.observed.get(name)) for name, site in self._sites.items()}
         for name, posterior in self.posteriors.items():
             prefix = site_prefix(name)
@@ -209,12 +211,15 @@ class Result:
                 *axes[function.prefix + WEIGHTS.name][:-1],
                 ("row", function.probe_rows),
             )
+        return axes
+
+    def as_data(self, groups: Mapping[str, Mapping[str, np.ndarray]], findings: Sequence[str]) -> InferenceData:
         # The plots need each function's kind of kernel and basis.
         families = json.dumps({name: posterior.family.describe() for name, posterior in self.posteriors.items()})
         attrs: dict[str, str | int] = {"inference_library": "pyro_msgp", "inference_library_version": __version__}
         attrs |= {"method": self.method, "functions": families, "findings": json.dumps(findings)}
         attrs |= {} if self.converged is None else {"converged": int(self.converged)}
-        return inference_data(groups, axes, attrs)
+        return inference_data(groups, self._axes(), attrs)
 
     @property
     def _functions(self) -> list[FunctionPrior]:

@@ -74,6 +74,7 @@ def run_svi(
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     seed, later_seed = spawn_seeds(random_state, 2)
     bound = bind(model, args, kwargs)
+    evaluate = None
     with isolated(seed):
         if callable(guide) and not isinstance(guide, type):
             density = LogDensity.of(bound, next(iter(rival_inits(init)), None))
@@ -85,8 +86,8 @@ def run_svi(
                 # Everything is fixed or integrated out, so the draws are exact.
                 return Result.collect("svi", density, {}, later_seed, (1, num_samples), converged=True)
             if isinstance(kind, str):
-                built = StandardizedGuide(kind, density, mode, batch_size, max_iter)
-                loss, draw = built.loss, built.draw
+                built = StandardizedGuide(kind, density, mode, batch_size)
+                loss, draw, evaluate = built.loss, built.draw, built.evaluate
             else:
                 forget_params(kind)
                 start = init_to_value(values=density.values(mode))
@@ -99,11 +100,15 @@ def run_svi(
 
         with progress_bar("SVI", None, verbose) as bar:
             monitor = Monitor(bar, callback)
-            losses, converged = _optimize(loss, learning_rate, max_iter, lambda loss: monitor.step(loss, one_draw))
+            optimize = partial(_optimize, loss, learning_rate, max_iter, lambda loss: monitor.step(loss, one_draw))
+            losses, converged = optimize()
+            if evaluate and evaluate.compiled and not all(map(evaluate.holds_at, built.points(10))):
+                losses, converged = optimize()
         draws = _possible_draws(density, draw, num_samples)
         result = Result.collect(
             "svi", density, draws, later_seed, (1, num_samples), losses=np.array(losses), converged=converged
         )
+        result.engine = evaluate.engine if evaluate else "torch"
     if not (converged or monitor.stopped):
         warn_not_converged(f"SVI stopped at max_iter={max_iter} before its loss had settled. Raise max_iter.")
     return result

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .._core.dataset import Dataset
+from .._core.isolation import RECORDING
 from .._rkhs.features import FeatureMap, solve_transposed
 from .._rkhs.kernel import Kernel
 from .fast_path import GramInverse, fit_term, moments, unwhitened_terms
@@ -147,6 +148,7 @@ def _from_moments(
         or data.known_std is not None
         or data.weight is not None
         or n * m <= _FEW_VALUES
+        or RECORDING.get()
     ):
         return None
     batched = log_norm.ndim > 1 or offset.ndim > 0 or noise_variance.ndim > 1

@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,12 @@ def import_arviz() -> ModuleType:
     return arviz
 
 
+class Variable(NamedTuple):
+    values: np.ndarray
+    coords: dict[str, np.ndarray]
+    """Of each dimension in turn."""
+
+
 def inference_data(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     axes: Mapping[str, Sequence[Axis]],
@@ -35,6 +41,25 @@ def inference_data(
     arviz = import_arviz()
     import xarray
 
+    variables, renamed = labelled(groups, axes)
+    attrs = {**attrs, "renamed": json.dumps(renamed)} if renamed else attrs
+    datasets = {
+        group: xarray.Dataset(
+            {name: xarray.DataArray(values, coords, list(coords)) for name, (values, coords) in members.items()},
+            attrs=dict(attrs),
+        )
+        for group, members in variables.items()
+        if members
+    }
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**datasets)
+    return xarray.DataTree.from_dict(datasets)
+
+
+def labelled(
+    groups: Mapping[str, Mapping[str, np.ndarray]], axes: Mapping[str, Sequence[Axis]]
+) -> tuple[dict[str, dict[str, Variable]], dict[str, str]]:
+    """Each group's variables, and the new names of any sites that needed one."""
     named = _without_clashes(axes)
     dims = {"chain", "draw"} | {legal_name(dim) for labels in named.values() for dim, _ in labels}
     renamed: dict[str, str] = {}
@@ -44,11 +69,9 @@ def inference_data(
         while legal in dims or (legal != name and legal in [*sites, *renamed.values()]):
             legal += "_"
         renamed |= {name: legal} if legal != name else {}
-    attrs = {**attrs, "renamed": json.dumps(renamed)} if renamed else attrs
-    datasets = {}
+    found: dict[str, dict[str, Variable]] = {group: {} for group in groups}
     for group, arrays in groups.items():
         leading = [] if group == "observed_data" else ["chain", "draw"]
-        variables = {}
         for name, array in arrays.items():
             coords = dict(zip(leading, map(np.arange, array.shape), strict=False))
             shape, labels, name = array.shape[len(leading) :], named.get(name, []), renamed.get(name, name)
@@ -59,12 +82,8 @@ def inference_data(
             else:
                 labels = [(f"{name}_dim_{k}", range(size)) for k, size in enumerate(shape)]
             coords |= {legal_name(dim): np.asarray(values) for dim, values in labels}
-            variables[name] = xarray.DataArray(array, coords=coords, dims=list(coords))
-        if variables:
-            datasets[group] = xarray.Dataset(variables, attrs=dict(attrs))
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(**datasets)
-    return xarray.DataTree.from_dict(datasets)
+            found[group][name] = Variable(array, coords)
+    return found, renamed
 
 
 def legal_name(name: str) -> str:

@@ -2,17 +2,18 @@
 
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .arviz_data import InferenceData, import_arviz
+from .arviz_data import InferenceData, Variable
+from .chains import r_hat_and_ess
 
 if TYPE_CHECKING:
-    from xarray import DataArray
+    pass
 
 MAX_DIVERGING = 0.01
 
@@ -73,26 +74,29 @@ class Diagnosis:
 
 def judge(data: InferenceData) -> Diagnosis:
     """The diagnosis of an ``InferenceData`` or ``DataTree``."""
-    return _convergence(data).with_findings(json.loads(data["posterior"].attrs.get("findings", "[]")))
+    attrs = data["posterior"].attrs
+    if attrs.get("method") in _OPTIMIZERS:
+        found = judge_optimizer(attrs["method"], attrs.get("converged"))
+    else:
+        found = judge_chains({name: _group(data, name) for name in ("posterior", "predictions", "sample_stats")})
+    return found.with_findings(json.loads(attrs.get("findings", "[]")))
 
 
-def _convergence(data: InferenceData) -> Diagnosis:
-    posterior = data["posterior"]
-    if posterior.attrs.get("method") in _OPTIMIZERS:
-        return judge_optimizer(posterior.attrs["method"], posterior.attrs.get("converged"))
-    chains, draws = posterior.sizes["chain"], posterior.sizes["draw"]
+def judge_chains(groups: Mapping[str, dict[str, Variable]]) -> Diagnosis:
+    """Of draws in ArviZ's groups."""
+    chains, draws = next(iter(groups["posterior"].values())).values.shape[:2]
     if draws < 8:
         return Diagnosis(False, f"{draws} draw(s) of each chain are too few to judge. Raise num_samples.")
 
-    sets: dict[str, dict[str, DataArray]] = {kind: {} for kind in _LIMITS}
-    sets["predictions"] |= _group(data, "predictions")
-    for name, variable in _group(data, "posterior").items():
+    sets: dict[str, dict[str, Variable]] = {kind: {} for kind in _LIMITS}
+    sets["predictions"] |= groups["predictions"]
+    for name, variable in groups["posterior"].items():
         key = name.rpartition(".")[2]
         kind = {"noise_std": "predictions", "sigma": "widths"}.get(key, "other")
         sets[kind][name] = variable
     checks = {kind: _check(variables, *_LIMITS[kind]) for kind, variables in sets.items()}
-    stats = _group(data, "sample_stats")
-    divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
+    stats = groups["sample_stats"]
+    divergences = int(stats["diverging"].values.sum()) if "diverging" in stats else 0
     diverged = divergences >= MAX_DIVERGING * chains * draws
     failed = [kind for kind, check in checks.items() if check and not check.ok]
 
@@ -161,36 +165,28 @@ def _advice(checks: dict[str, Check | None], failed: list[str], diverged: bool, 
     return advice
 
 
-def _group(data: InferenceData, name: str) -> dict[str, "DataArray"]:
-    return dict(data[name].data_vars) if name in data else {}
+def _group(data: InferenceData, name: str) -> dict[str, Variable]:
+    arrays = data[name].data_vars if name in data else {}
+    return {key: Variable(a.values, {dim: a[dim].values for dim in a.dims}) for key, a in arrays.items()}
 
 
-def _check(variables: dict[str, "DataArray"], max_r_hat: float, min_ess: float) -> Check | None:
-    arviz = import_arviz()
-    import xarray
-
+def _check(variables: dict[str, Variable], max_r_hat: float, min_ess: float) -> Check | None:
     labels, columns = [], []
-    for name, variable in variables.items():
-        values = variable.values.reshape(*variable.shape[:2], -1)
+    for name, (array, coords) in variables.items():
+        values = array.reshape(*array.shape[:2], -1)
         # Fixed values have no R-hat.
         varying = np.flatnonzero(values.max((0, 1)) != values.min((0, 1)))
         for k in varying[:: 1 + len(varying) // _MAX_VALUES]:
-            index = np.unravel_index(k, variable.shape[2:])
-            place = ", ".join(str(variable[d].values[i]) for d, i in zip(variable.dims[2:], index, strict=True))
+            index = np.unravel_index(k, array.shape[2:])
+            place = ", ".join(str(axis[i]) for axis, i in zip(list(coords.values())[2:], index, strict=True))
             labels.append(f"{name}[{place}]" if place else name)
             columns.append(values[..., k])
     if not columns:
         return None
-    draws = np.stack(columns, -1).astype(float)
-    if len(draws) == 1:
-        draws = draws[0, : draws.shape[1] // 2 * 2].reshape(2, -1, len(labels))
-    dims = ("chain", "draw", "value")
-    dataset = xarray.Dataset(
-        {"x": (dims, draws)}, coords=dict(zip(dims, map(np.arange, draws.shape), strict=True))
-    )
-    with np.errstate(all="ignore"):
-        r_hat = np.nan_to_num(arviz.rhat(dataset)["x"].values, nan=np.inf, posinf=np.inf)
-        ess = np.nan_to_num(arviz.ess(dataset)["x"].values, nan=0.0)
+    draws = np.stack(columns).astype(float)
+    if draws.shape[1] == 1:
+        draws = draws[..., : draws.shape[2] // 2 * 2].reshape(len(labels), 2, -1)
+    r_hat, ess = r_hat_and_ess(draws)
     worst = r_hat.argmax() if r_hat.max() > max_r_hat else ess.argmin()
     ok = bool(r_hat.max() <= max_r_hat and ess.min() >= min_ess)
     return Check(float(r_hat.max()), float(ess.min()), ok, labels[worst])

@@ -73,7 +73,7 @@ def test_it_is_saved(inference, tmp_path):
     model.save(tmp_path / "model")
     loaded = ms.load(tmp_path / "model")
     np.testing.assert_array_equal(loaded.predict(X, True), model.predict(X, True))
-    assert loaded.basis is GaborBasis
+    assert loaded.basis.__name__ == "GaborBasis"
     assert loaded.to_arviz()["posterior"]["frequency"].dims[2:] == ("basis", "feature")
 
 

@@ -165,7 +165,7 @@ class TestToArviz:
 
         data = to_arviz(guide, model=model, num_samples=50)
         loc = data["posterior"]["loc"].values[..., None]
-        expected = stats.t.logpdf(values, 4, loc, np.where(loc > 0, 1, 2)) * seen.numpy()
+        expected = stats.t.logpdf(values[seen], 4, loc, np.where(loc > 0, 1, 2))
         np.testing.assert_allclose(data["log_likelihood"]["obs"], expected)
         with pytest.raises(ValueError, match="model=model"):
             to_arviz(guide)

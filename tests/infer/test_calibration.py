@@ -1,13 +1,12 @@
 """Simulation-based calibration: the rank of a prior draw among the posterior draws for its data is uniform."""
 
-import joblib
 import numpy as np
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
 from scipy import stats
-from support import short_run
+from support import short_run, slow
 
 from pyro_msgp import MultiscaleModel, run_nuts
 
@@ -27,21 +26,23 @@ def ranks(seed, collapsed):
         name: site["value"] for name, site in poutine.trace(model).get_trace(X).nodes.items() if "value" in site
     }
     with short_run():
+        # The start comes from the prior, which saves the search for a good basis.
+        lengths = {"num_chains": 1, "num_warmup": 200, "num_samples": 495}
         result = run_nuts(
-            model, X, truth["obs"], num_chains=1, num_warmup=100, num_samples=198, random_state=seed, verbose=False
+            model, X, truth["obs"], init={"lengthscale": 0.6}, **lengths, random_state=seed, verbose=False
         )
     return np.concatenate(
         [
-            (result.samples[name][::2] < truth[name]).sum(0).reshape(-1)
+            (result.samples[name][::5] < truth[name]).sum(0).reshape(-1)
             for name in ("sigma", "noise_std", "weights")
         ]
     )
 
 
-@pytest.mark.slow
-def test_ranks_are_uniform():
+@pytest.mark.parametrize("count", [24, slow(200)])
+def test_ranks_are_uniform(count):
     # Half of the data sets go to each way of treating the weights.
-    found = np.array(joblib.Parallel(-1)(joblib.delayed(ranks)(seed, seed % 2 == 0) for seed in range(100)))
+    found = np.array([ranks(seed, seed % 2 == 0) for seed in range(count)])
     p_values = [stats.chisquare(np.bincount(column // 20, minlength=5)).pvalue for column in found.T]
     print("p-values of sigma[0], sigma[1], noise_std, weights[0], weights[1]:", np.round(p_values, 3))
     assert min(p_values) > 0.01 / len(p_values)

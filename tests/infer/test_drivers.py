@@ -30,7 +30,6 @@ from pyro_msgp import (
     to_arviz,
 )
 from pyro_msgp._infer import nuts
-from pyro_msgp._infer.replay import compiled
 from pyro_msgp._infer.weight_reparam import fit_reparams
 
 X, y = wave()
@@ -275,24 +274,6 @@ def test_stopping_early_is_announced(run, steps):
     with pytest.warns(ConvergenceWarning, match=f"max_iter={steps}"):
         result = run(MultiscaleModel(X, 3), X, y, max_iter=steps, random_state=0)
     assert (result.converged, len(result.losses), diagnose(result).ok) == (False, steps, False)
-
-
-class TestCompiling:
-    @pytest.mark.parametrize("options", [{"objective": "tight"}, {"basis": "rotated"}])
-    def test_the_replay_is_the_model(self, options):
-        target = log_density(MultiscaleModel(X, 3, **options), X, y, jacobian=True)
-        with pyro.validation_enabled(False):
-            fast = compiled(target, target.start, target.start + 0.1)
-            for z in randn(3, len(target.start)):
-                torch.testing.assert_close(fast(z), target.value_and_gradient(z))
-            assert math.isnan(fast(torch.full_like(target.start, 1e4))[0])
-
-    @pytest.mark.parametrize(
-        "function",
-        [lambda z: z.sum() if z[0] > 5 else z.square().sum(), lambda z: z.sum() * float(z.detach().numpy()[0])],
-    )
-    def test_a_function_that_cannot_be_replayed_is_declined(self, function):
-        assert compiled(function, tensor([1.0, 2.0]), tensor([2.0, 3.0])) is None
 
 
 class TestChains:

@@ -1,0 +1,128 @@
+"""Running chains side by side, so that an interrupt loses nothing.
+
+Native chains run in threads. Those that call torch need processes, since Pyro's handlers belong to a whole one.
+"""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pyro
+import torch
+from joblib import Parallel, delayed
+from pyro.params.param_store import StateDict
+from tqdm import tqdm
+
+from .._core.isolation import isolated, stored_params
+from .._native.program import Interpreted, Program
+from .._native.sampler import DONE, N_COUNTERS, N_STATISTICS, STOP
+from .chain import Chain, Settings
+from .density import LogDensity
+from .optimize import one_blas_thread
+
+
+def in_threads(program: Program, settings: Settings, seeds: list[int], n_jobs: int, bar: tqdm) -> list[np.ndarray]:
+    """Each chain's rows, warm-up included: all of them, or fewer after an interrupt."""
+    rows, counters = (np.zeros(shape, dtype) for shape, dtype in _layout(settings, len(seeds)))
+
+    def run(k: int) -> None:
+        Chain(program.for_thread(), settings, seeds[k], rows[k], counters[k]).run()
+
+    with one_blas_thread(), ThreadPoolExecutor(n_jobs) as pool, _shown(counters, bar):
+        try:
+            chains = [pool.submit(run, k) for k in range(len(seeds))]
+            while wait(chains, 0.1).not_done:
+                pass
+            for chain in chains:
+                chain.result()
+        finally:
+            counters[:, STOP] = 1
+    return _done(rows, counters)
+
+
+def in_processes(
+    density: LogDensity, settings: Settings, seeds: list[int], n_jobs: int, bar: tqdm
+) -> list[np.ndarray]:
+    """The same for a model in torch.
+
+    joblib's workers, unlike Pyro's, accept models defined in a notebook. They write to shared files, since an
+    interrupt ends them before they can return anything.
+    """
+    job = _Job(density, settings, stored_params(density.param_names))
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        paths = [Path(folder, name) for name in ("rows.npy", "counters.npy")]
+        rows, counters = (
+            np.lib.format.open_memmap(path, "w+", dtype, shape)
+            for path, (shape, dtype) in zip(paths, _layout(settings, len(seeds)), strict=True)
+        )
+        # joblib starts no processes from a thread.
+        n_jobs = n_jobs if threading.current_thread() is threading.main_thread() else 1
+        with _shown(counters, bar):
+            parallel = Parallel(n_jobs, backend="loky", max_nbytes=None)
+            parallel(delayed(job.run)(seed, paths, k) for k, seed in enumerate(seeds))
+        return _done(rows, counters)
+
+
+@dataclass(frozen=True)
+class _Job:
+    density: LogDensity
+    settings: Settings
+    store: StateDict
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+
+    def run(self, seed: int, paths: list[Path], k: int) -> None:
+        rows, counters = (np.load(path, mmap_mode="r+")[k] for path in paths)
+        program = Interpreted(self._evaluate, len(self.settings.mode), counters[STOP:])
+        # Without validation, a parameter that overflows is a divergence and not an exception.
+        unchecked = pyro.validation_enabled(False)
+        with isolated(seed, self.store), unchecked, _default_dtype(self.default_dtype), one_blas_thread():
+            Chain(program, self.settings, seed, rows, counters).run()
+
+    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = self.density.value_and_gradient(torch.from_numpy(point).to(self.density.start))
+        return value, gradient.cpu().numpy()
+
+
+def _layout(settings: Settings, count: int) -> list[tuple[tuple[int, ...], type]]:
+    shape = count, settings.num_warmup + settings.num_samples, N_STATISTICS + len(settings.mode)
+    return [(shape, np.float64), ((count, N_COUNTERS), np.int64)]
+
+
+def _done(rows: np.ndarray, counters: np.ndarray) -> list[np.ndarray]:
+    return [np.array(part[:count]) for part, count in zip(rows, counters[:, DONE], strict=True)]
+
+
+@contextmanager
+def _shown(counters: np.ndarray, bar: tqdm) -> Iterator[None]:
+    """Show the chains' progress, until they end or the user interrupts them."""
+    done = threading.Event()
+
+    def show() -> None:
+        while not done.wait(0.25):
+            bar.update(int(counters[:, DONE].sum()) - bar.n)
+        bar.update(int(counters[:, DONE].sum()) - bar.n)
+
+    watcher = threading.Thread(target=show, daemon=True)
+    watcher.start()
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        done.set()
+        watcher.join()
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """A model may count on the one that its user set. In the user's own process this changes nothing."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

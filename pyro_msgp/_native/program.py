@@ -1,0 +1,122 @@
+"""A function's value and gradient, as instructions for ``kernels.run`` and the workspace that they start from."""
+
+import ctypes
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from . import kernels
+from .jit import native
+from .tape import BITS, Instruction, Places, Tape
+
+POINT = 8
+"""Where the point starts in a workspace. The value follows it, and then the gradient."""
+
+Evaluate = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+
+class Program:
+    """Calling it is for one thread at a time. Others run ``code`` on a copy of ``workspace``."""
+
+    def __init__(self, code: np.ndarray, workspace: np.ndarray, size: int) -> None:
+        self.code, self.workspace, self.size = code, workspace, size
+        self.error: BaseException | None = None
+
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """Where the function fails they are NaN and zeros."""
+        numbers = self.workspace[POINT : POINT + 2 * self.size + 1]
+        numbers[: self.size] = point
+        self._run(self.code, self.workspace)
+        self.raise_any_error()
+        if not np.isfinite(numbers).all():
+            return math.nan, np.zeros(self.size)
+        return float(numbers[self.size]), numbers[self.size + 1 :].copy()
+
+    def raise_any_error(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def for_thread(self) -> "Program":
+        return Program(self.code, _aligned(self.workspace), self.size)
+
+    @cached_property
+    def _run(self) -> Callable[..., None]:
+        return native(kernels.run)
+
+
+class Interpreted(Program):
+    """A program whose one instruction calls back into Python."""
+
+    def __init__(self, evaluate: Evaluate, size: int, stop: np.ndarray) -> None:
+        """An exception cannot pass through native code. It is kept, and sets ``stop[0]``."""
+        workspace = np.concatenate([np.arange(POINT), np.zeros(2 * size + 1)])
+
+        def instruction(*_: int) -> None:
+            try:
+                workspace[POINT + size] = math.nan
+                workspace[POINT + size], workspace[POINT + size + 1 :] = evaluate(workspace[POINT:][:size].copy())
+            except BaseException as error:
+                self.error, stop[0] = error, 1
+
+        self._callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(instruction)
+        super().__init__(np.array([ctypes.cast(self._callback, ctypes.c_void_p).value, 2, 0]), workspace, size)
+
+    def for_thread(self) -> Program:
+        return self
+
+
+def link(tape: Tape, point: Places, value: Places, gradient: Places) -> Program:
+    """Drop what the results do not need, give every block its place, and compile any kernel that is new."""
+    if tape.failures:
+        value = tape.map("NAN if b else a", value, tape.sum(np.concatenate([x.ravel() for x in tape.failures])))
+    results = np.append(value, gradient)
+    last = int(tape.block(len(results))[0] >> BITS)
+    needed, steps = {last}, []
+    for step in reversed(
+        [*tape.instructions, Instruction(kernels.each("a", 1), last, (len(results),), results, ())]
+    ):
+        if step.block in needed:
+            # Going backwards, a block is first met where it is last read.
+            ending = set(np.unique(step.places >> BITS).tolist()) - needed
+            needed |= ending
+            steps.append((step, ending))
+
+    starts = np.zeros(2 * max(len(tape.sizes), len(tape.constants)), dtype=np.int64)
+    fixed = {0: 0, int(point[0] >> BITS): POINT, last: POINT + len(point)}
+    starts[list(fixed)], end = list(fixed.values()), _round_up(POINT + len(point) + len(results))
+    for block in sorted(needed & tape.constants.keys() - {0}):
+        starts[block], end = end, end + _round_up(len(tape.constants[block]))
+    # A block takes over one that is no longer read, and so is still in the cache.
+    free: dict[int, list[int]] = defaultdict(list)
+    for step, ending in steps[:0:-1]:
+        size = _round_up(tape.sizes[step.block])
+        starts[step.block], end = (free[size].pop(), end) if free[size] else (end, end + size)
+        for block in sorted(ending & tape.sizes.keys() - fixed.keys()):
+            free[_round_up(tape.sizes[block])].append(starts[block])
+
+    workspace = np.zeros(end)
+    for block in needed & tape.constants.keys() | {0}:
+        workspace[starts[block] :][: len(tape.constants[block])] = tape.constants[block]
+    found, code = kernels.kernel_addresses({step.kernel for step, _ in steps}), []
+    for (kernel, block, before, places, after), _ in reversed(steps):
+        length = 3 + len(before) + len(places) + len(after)
+        located = starts[places >> BITS] + (places & (1 << BITS) - 1)
+        code += [(found[kernel.source], length, starts[block], *before), located, after]
+    return Program(
+        np.concatenate([np.array(part, np.int64) for part in [*code, [0]]]), _aligned(workspace), len(point)
+    )
+
+
+def _round_up(size: int) -> int:
+    return -(-size // 8) * 8
+
+
+def _aligned(numbers: np.ndarray) -> np.ndarray:
+    """A copy at a multiple of 64 bytes. BLAS may round differently at other addresses."""
+    room = np.empty(len(numbers) + 8)
+    copy = room[-room.ctypes.data % 64 // 8 :][: len(numbers)]
+    copy[:] = numbers
+    return copy

@@ -1,0 +1,47 @@
+"""Functions that torch computes or differentiates by branching on the values, written again without."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def _cumprod(x: Tensor, dim: int) -> Tensor:
+    """By doubling, which is right at zeros too."""
+    result, reach = torch.atleast_1d(x).movedim(dim, 0), 1
+    while reach < len(result):
+        result, reach = torch.cat([result[:reach], result[reach:] * result[:-reach]]), 2 * reach
+    return result.movedim(0, dim).reshape(x.shape)
+
+
+def _prod(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    if dim is None or not x.ndim:
+        x, dim, keepdim = x.flatten(), 0, False
+    last = _cumprod(x, dim).narrow(dim, -1, 1) if x.shape[dim] else 1 + x.sum(dim, keepdim=True)
+    return last if keepdim else last.squeeze(dim)
+
+
+def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    if B.ndim == 1 or B.shape == A.shape[:-1]:
+        return (torch.linalg.inv(A) @ B[..., None])[..., 0]
+    return torch.linalg.inv(A) @ B if left else B @ torch.linalg.inv(A)
+
+
+def _matrix_exp(A: Tensor) -> Tensor:
+    """A series for exp(A / 2²⁰) − I, squared 20 times. It is NaN beyond the norm at which that is exact."""
+    small = A.double() / 2**20
+    excess = small / 7
+    for k in range(6, 0, -1):
+        excess = (small + small @ excess) / k
+    for _ in range(20):
+        excess = 2 * excess + excess @ excess
+    exact = small.detach().abs().sum(-1, keepdim=True) < 0.05
+    return (excess.where(exact, torch.nan) + torch.eye(A.shape[-1], device=A.device)).to(A)
+
+
+STAND_INS: dict[Callable, Callable[..., Tensor]] = {
+    **dict.fromkeys([torch.cumprod, Tensor.cumprod], _cumprod),
+    **dict.fromkeys([torch.prod, Tensor.prod], _prod),
+    **dict.fromkeys([torch.linalg.matrix_exp, torch.matrix_exp, Tensor.matrix_exp], _matrix_exp),
+    torch.linalg.solve: _solve,
+}

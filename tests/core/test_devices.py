@@ -1,0 +1,94 @@
+"""Every public path on a second device: CUDA if there is one, and always a stand-in."""
+
+import contextlib
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from second_device import second_device
+from support import BRIEF, Cauchy, fit_briefly, short_run, slow, wave
+
+import pyro_msgp as ms
+
+X, y = wave(40, d=2)
+KERNELS = [ms.GaussianKernel(1.0), ms.MaternKernel(1.0), Cauchy(1.0)]
+
+
+@pytest.fixture(params=["stand-in", "cuda"][: 1 + torch.cuda.is_available()])
+def device(request):
+    with second_device() if request.param == "stand-in" else contextlib.nullcontext("cuda") as device, short_run():
+        yield device
+
+
+def test_the_stand_in_refuses_to_mix():
+    with second_device() as device:
+        assert (X.to(device) * torch.tensor(2.0)).sum().item() == pytest.approx(2 * X.sum())
+        with pytest.raises(RuntimeError, match="same device"):
+            X.to(device) + X
+        with pytest.raises((RuntimeError, TypeError)):
+            X.to(device).numpy()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"kernel": kernel} for kernel in KERNELS),
+        {"kernel": ms.PeriodicKernel(1.0, period=5.0), "basis": "wrapped"},
+        {"basis": "rotated", "objective": "tight"},
+        {"priors": {"lengthscale": dist.Gamma(2.0, 2.0), "sigma": dist.LogNormal(0.0, 1.0), "variance": 1.0}},
+        *({"likelihood": name} for name in ("student_t", "poisson", "bernoulli")),
+    ],
+)
+def test_the_log_density(options, device):
+    targets = (y > 0).double()
+    found = []
+    for place in ("cpu", device):
+        data = X.to(place), targets.to(place)
+        density = ms.log_density(ms.MultiscaleModel(data[0], 3, **options), *data)
+        value, gradient = density.value_and_gradient(density.start + 0.1)
+        found.append((value, gradient.cpu()))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    ("run", "options"),
+    [(ms.run_map, BRIEF["map"]), (ms.run_svi, BRIEF["svi"]), (ms.run_nuts, BRIEF["nuts"] | {"max_tree_depth": 1})],
+)
+def test_a_model_of_ones_own_with_a_prior_on_the_cpu(run, options, device):
+    f = ms.MultiscaleFunction("f", X.to(device), 1, priors={"centers": X[:1]}, basis="tied")
+
+    def model(X, y):
+        noise = pyro.sample("noise", dist.LogNormal(0.0, 1.0))
+        pyro.sample("obs", dist.Normal(f(X), noise.to(X)).to_event(1), obs=y)
+
+    result = run(model, X.to(device), y.to(device), random_state=0, **options)
+    assert result.samples["f.weights"].device.type == torch.device(device).type
+    assert np.isfinite(ms.to_arviz(result)["log_likelihood"]["obs"]).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"likelihood": "poisson"}, slow({"inference": "svi"})])
+def test_the_regressor(options, device, tmp_path):
+    counts = y.abs().round() if "likelihood" in options else y
+    model = fit_briefly(ms.MultiscaleRegressor, X, counts, 2, device=device, max_iter=3, **options)
+    model.save(tmp_path / "model")
+    for other in (ms.load(tmp_path / "model"), ms.load(tmp_path / "model", device)):
+        np.testing.assert_allclose(model.predict(X, True), other.predict(X, True), atol=1e-9)
+        np.testing.assert_allclose(*(each.log_predictive_density(X, counts) for each in (model, other)))
+    assert np.isfinite(model.sample_y(X, 2)).all()
+    if not options:
+        assert np.isfinite(model.sample_functions()[0](X.numpy())).all()
+        assert np.isfinite(model.update(X, y).predict(X, return_cov=True)[1]).all()
+
+
+@pytest.mark.parametrize("kind", [ms.MultiscaleClassifier, ms.MultiscaleSVC, ms.MultiscaleKernelRidge])
+def test_the_other_estimators(kind, device):
+    labels = y.round().clamp(-1, 1).numpy()
+    fits = [kind(2, max_iter=3, random_state=0, device=place).fit(X, labels) for place in ("cpu", device)]
+    np.testing.assert_allclose(*(fit.predict(X) for fit in fits), atol=1e-6)
+
+
+def test_check_pair(device):
+    basis = ms.GaussianBasis(X[:3].to(device), 1.5)
+    assert max(ms.check_pair(ms.GaussianKernel(torch.ones(2).double().to(device)), basis).values()) < 1e-3

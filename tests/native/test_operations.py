@@ -1,0 +1,223 @@
+"""Each native operation's value and gradient against torch's, on random shapes, strides and edge values."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import randn, tensor
+from torch import linalg, special
+from torch.nn import functional as F
+
+from pyro_msgp._native import formulas, operations
+from pyro_msgp._native.recorder import compile_function
+from pyro_msgp._native.tape import NotCompilable
+
+EDGES = [0.0, 1.0, -1.0, 0.5, 2.5, 1e-310, 1e-17, -1e-17, 30.0, -30.0, 709.7, -740.0, 1e300, -1e300]
+EDGES += [math.inf, -math.inf, math.nan]
+
+UNARY = (
+    "exp expm1 log log1p log2 log10 exp2 sqrt rsqrt reciprocal neg abs sign sgn floor ceil trunc round sigmoid "
+)
+UNARY += (
+    "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma digamma i0 relu logit "
+)
+UNARY += "isnan isinf isposinf isneginf logical_not nan_to_num"
+ONE_ARGUMENT = {name: getattr(torch, name) for name in UNARY.split()}
+ONE_ARGUMENT |= {name: getattr(special, name) for name in ["erfcx", "ndtri", "log_ndtr", "i1", "i0e", "i1e"]}
+ONE_ARGUMENT |= {
+    name: getattr(F, name) for name in ["softplus", "logsigmoid", "leaky_relu", "hardtanh", "elu", "silu"]
+}
+ONE_ARGUMENT |= {f"pow {power}": lambda x, power=power: x**power for power in [*formulas.POWERS, 1, 1.7]}
+ONE_ARGUMENT |= {"clamp": lambda x: x.clamp(-0.5, 1) + x.clamp_min(0.5) + x.clamp_max(0), "rsub": lambda x: 2 - x}
+BINARY = "add sub mul div pow atan2 hypot fmod remainder logaddexp maximum minimum xlogy lt le gt ge eq ne "
+BINARY += "logical_and logical_or logical_xor"
+TWO_ARGUMENTS = {name: getattr(torch, name) for name in BINARY.split()} | {
+    "xlog1py": special.xlog1py,
+    "igamma": lambda a, b: torch.igamma(a.detach().abs().clamp(0.1, 9), b) + 2 * torch.igammac(tensor(2.0), b),
+    "where": lambda a, b: torch.where((a > 0) & ~(b > 1) | (a < -1) ^ (b < 0), a, b),
+    "masked_fill": lambda a, b: (a + b).masked_fill(b > 0, 2.0),
+    "scaled": lambda a, b: a.add(b, alpha=2).sub(a, alpha=3).addcmul(a, b, value=2).addcdiv(a, b).lerp(b, 0.3),
+    "rounded": lambda a, b: a.div(b, rounding_mode="trunc"),
+    "casts": lambda a, b: (a.clamp(-9, 9).nan_to_num().long() + (b.bool() + (a > 0))) * b,
+    "cross entropy": lambda a, b: F.binary_cross_entropy_with_logits(
+        *torch.broadcast_tensors(a, b), reduction="none"
+    ),
+}
+
+
+def in_place(x):
+    y = torch.zeros(2, *x.shape, dtype=x.dtype)
+    y[0] = x
+    y[1, :, ::2] = 3.0
+    y.mT[1, 0].add_(x[:, 0]).mul_(2)
+    z = x.clone()
+    z[z > 0] = 0.25
+    return y + z
+
+
+def picks(x):
+    return torch.tensor([0, len(x) - 1, 0])
+
+
+OF_A_MATRIX = {
+    "sums": lambda x: x.sum() + x.sum(0) + x.sum(1, True) + x.mean() * x.mean(0),
+    "products": lambda x: x.prod(0) + x.prod() + x.relu().cumprod(1) + x.cumsum(0),
+    "extremes": lambda x: x.max() + x.min() + x.amax(0) + x.amin(1, True) + x.max(0)[0] * x.min(1, True)[0],
+    "their indices": lambda x: x * x.max(0)[1] + x.min(1, True)[1],
+    "any and all": lambda x: x * (x > 0).any(0) + (x > -1).all(1, True) + (x > 1).any(),
+    "logarithmic": lambda x: x.logsumexp(0) + x.logsumexp((0, 1)) + x.softmax(1) + x.log_softmax(0),
+    "logcumsumexp": lambda x: x.logcumsumexp(1),
+    "mvlgamma": lambda x: (2 + x.abs()).mvlgamma(3),
+    "spreads": lambda x: x.var(0, correction=0) + torch.cat([x, x + 1]).std() + x.norm(dim=0) + x.norm(1),
+    "joins": lambda x: torch.stack([torch.cat([x, x.flip(0)], 1), x.roll(1, 1).repeat(1, 2)]),
+    "triangles": lambda x: x.tril() + 2 * x.triu(1) + x.diagonal().sum() + x[0].diag_embed().trace(),
+    "pads": lambda x: F.pad(x, (1, 2, 0, 1), value=1.5) + torch.block_diag(x, x).sum(),
+    "indices": lambda x: x[picks(x)] * x.index_select(0, picks(x)) + x.gather(0, picks(x)[:, None]),
+    "masks": lambda x: x[torch.arange(x.numel()).view(x.shape) % 3 == 0],
+    "scatters": lambda x: x.index_add(0, picks(x), x[picks(x)]).index_fill(0, picks(x)[:1], 2.0),
+    "unfold": lambda x: torch.cat([x, x]).unfold(0, 2, 1),
+    "in place": in_place,
+    "mm": lambda x: x @ x.mT @ x + (x.mT @ x).sum(0) + x @ x[0] @ x + x[0] @ x[0],
+    "bmm": lambda x: torch.stack([x, x.sin()]) @ torch.stack([x.mT, x.mT.cos()]),
+    "addmm": lambda x: torch.addmm(x[0], x.mT, x, beta=2, alpha=-1),
+    "with constants": lambda x: x @ torch.arange(3.0 * x.shape[1]).view(3, -1).mT.to(x).cos(),
+}
+
+
+def definite(x):
+    return x @ x.mT / x.shape[1] + torch.eye(len(x))
+
+
+def triangular(upper, left, unit):
+    def solve(x):
+        tril = linalg.cholesky(definite(x), upper=upper)
+        return linalg.solve_triangular(tril, x if left else x.mT, upper=upper, left=left, unitriangular=unit)
+
+    return solve
+
+
+OF_A_MATRIX |= {
+    "cholesky": lambda x: linalg.cholesky(torch.stack([definite(x), definite(x.cos())])),
+    "cholesky_solve": lambda x: torch.cholesky_solve(x, linalg.cholesky(definite(x))),
+    "cholesky_inverse": lambda x: torch.cholesky_inverse(linalg.cholesky(definite(x))),
+    "inverse": lambda x: linalg.inv(definite(x) + definite(x).triu()),
+    "solve": lambda x: linalg.solve(definite(x), x) + linalg.solve(definite(x), x[:, 0])[:, None],
+    "matrix_exp": lambda x: linalg.matrix_exp(definite(x).triu() - definite(x.cos())),
+    "lower": triangular(False, True, False),
+    "upper, from the right": triangular(True, False, False),
+    "upper with a unit diagonal": triangular(True, True, True),
+}
+SIDES = st.sampled_from([1, 2, 3, 7, 13, 30, 110])
+LAYOUTS = st.sampled_from(["plain", "transposed", "strided"])
+quick = settings(max_examples=6, deadline=None, derandomize=True, database=None)
+
+
+def laid_out(z, shape, layout):
+    size = math.prod(shape)
+    if layout == "transposed":
+        return z[:size].view(shape[::-1]).T
+    return (z[: 2 * size : 2] if layout == "strided" else z[:size]).view(shape)
+
+
+def assert_same(function, size, rtol=1e-9):
+    """Record at one point and compare at another."""
+    weights = torch.rand(function(randn(size)).shape, dtype=torch.float64)
+
+    def total(z):
+        return (function(z) * weights).sum()
+
+    program, z = compile_function(total, randn(size)), randn(size).requires_grad_()
+    value = total(z)
+    gradient = torch.autograd.grad(value, z)[0] if value.requires_grad else torch.zeros_like(z)
+    found, slope = program(z.detach().numpy())
+    assert found == pytest.approx(value.item(), rel=rtol, abs=1e-9)
+    np.testing.assert_allclose(slope, gradient, rtol=rtol, atol=1e-9 * (1 + gradient.abs().max().item()))
+
+
+def raw(program, z):
+    """The value and the gradient, even if they are not finite."""
+    program(np.asarray(z, float))
+    numbers = program.workspace[8 + len(z) :][: len(z) + 1]
+    return numbers[0], numbers[1:].copy()
+
+
+def at_points(function, points, length):
+    """With one number in a short loop, or many in a vectorized one."""
+    count = len(points[0])
+
+    def total(z):
+        return function(*z.view(count, length)).double().sum() / length
+
+    program = compile_function(total, torch.full((count * length,), 0.5, dtype=torch.float64))
+    for point in points:
+        z = tensor(point).repeat_interleave(length).requires_grad_()
+        value, (found, slope) = total(z), raw(program, z.detach())
+        np.testing.assert_allclose(found, value.item(), rtol=1e-11, atol=1e-15, err_msg=f"at {point}")
+        if value.requires_grad and all(abs(each) < 100 and abs(each) > 1e-10 or each == 0 for each in point):
+            expected = torch.autograd.grad(value, z)[0]
+            if value.isfinite() and expected.isfinite().all():
+                np.testing.assert_allclose(slope, expected, rtol=1e-7, atol=1e-12, err_msg=f"gradient at {point}")
+
+
+@pytest.mark.parametrize("name", ONE_ARGUMENT)
+def test_a_function_of_one_number(name):
+    # Where the standards leave a result open, or torch's own overflows early, the two may differ.
+    edges = [x for x in EDGES if abs(x) < 100] if name in ("digamma", "i0", "i1", "erfcx", "log_ndtr") else EDGES
+    edges = [x for x in edges if name != "digamma" or x % 1 or x > 0]
+    at_points(ONE_ARGUMENT[name], [[x] for x in [*edges, *(2 * randn(8)).tolist()]], 1)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "log1p", "sigmoid", "softplus", "sqrt"])
+def test_vectorized_over_the_whole_range(name):
+    points = np.r_[EDGES[:-5], np.geomspace(1e-320, 1e300, 60), np.linspace(-746, 700, 60), EDGES[-3:]]
+    at_points(ONE_ARGUMENT[name], points[:, None].tolist(), 128)
+
+
+@pytest.mark.parametrize("name", TWO_ARGUMENTS)
+def test_a_function_of_two_numbers(name):
+    edges = [0.0, 1.0, -1.0, 2.5, -30.0] + [math.inf, -math.inf, math.nan] * (name in BINARY.split())
+    at_points(TWO_ARGUMENTS[name], [[a, b] for a in edges for b in edges] + randn(8, 2).tolist(), 1)
+
+
+@quick
+@given(m=SIDES, n=SIDES, layouts=st.tuples(LAYOUTS, LAYOUTS))
+@pytest.mark.parametrize("other", ["same", "row", "column", "number", "constant"])
+def test_broadcasting(other, m, n, layouts):
+    shape = {"row": (1, n), "column": (m, 1), "number": (1, 1)}.get(other, (m, n))
+    constant = laid_out(randn(2 * m * n), shape, layouts[1])
+
+    def function(z):
+        b = constant if other == "constant" else laid_out(z[2 * m * n :], shape, layouts[1])
+        return laid_out(z, (m, n), layouts[0]) * b + b
+
+    assert_same(function, 4 * m * n)
+
+
+@quick
+@given(m=SIDES.filter(lambda m: m < 100), n=SIDES, layout=LAYOUTS)
+@pytest.mark.parametrize("name", OF_A_MATRIX)
+def test_a_function_of_a_matrix(name, m, n, layout):
+    assert_same(lambda z: OF_A_MATRIX[name](laid_out(z, (m, n), layout)), 2 * m * n)
+
+
+def test_every_formula_is_tested():
+    tested = {*ONE_ARGUMENT, *TWO_ARGUMENTS, "clamp_min", "clamp_max", "addcmul", "addcdiv", "lerp", "igammac"}
+    names = {name.removeprefix("special_").removesuffix("_backward") for name in formulas.FORMULAS}
+    assert {name for name in names - tested if not name.startswith("bitwise")} == {"log_sigmoid", "threshold"}
+    assert formulas.FORMULAS.keys() <= operations.RULES.keys()
+
+
+@pytest.mark.parametrize("factorize", [linalg.cholesky, linalg.inv])
+def test_a_failed_factorization_is_nan_even_if_nothing_uses_it(factorize):
+    program = compile_function(lambda z: (factorize(z.diag()), z.sum())[1], tensor([1.0, 2.0]))
+    assert math.isnan(program(np.array([1.0, 0.0]))[0])
+    assert program(np.array([1.0, 3.0]))[0] == 4
+
+
+def test_too_much_is_refused(monkeypatch):
+    monkeypatch.setattr("pyro_msgp._native.tape.MAX_NUMBERS", 1000)
+    with pytest.raises(NotCompilable, match="over 1,000 numbers"):
+        compile_function(lambda z: (z[:, None] * z).sum(), randn(40))
