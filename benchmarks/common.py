@@ -19,6 +19,7 @@ def options(description, parts):
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--gpflow", help="a Python that has GPflow; without one, its rows are left out")
+    parser.add_argument("--earlier", type=Path, help="a checkout of another commit, to compare sampling with")
     chosen = parser.parse_args()
     if not chosen.data.is_dir():
         parser.error(f"{chosen.data} is not a folder")

@@ -1,18 +1,15 @@
-"""Whether NUTS converges with default settings, whether its intervals cover, and how fast it is."""
+"""Whether NUTS converges with default settings, and whether its intervals cover."""
 
 import warnings
 
-import joblib
 import numpy as np
-import pyro
 import torch
 from common import header, nmse, options, row, table, timed
 from own_models import poisson_data, poisson_field, varying_noise
-from pyro.infer import MCMC, NUTS
 from scipy.stats import binomtest
 from sklearn.exceptions import ConvergenceWarning
 
-from pyro_msgp import GaussianKernel, MultiscaleModel, MultiscaleRegressor, diagnose, run_map, run_nuts, to_arviz
+from pyro_msgp import GaussianKernel, MultiscaleModel, MultiscaleRegressor, diagnose, run_nuts, to_arviz
 
 with warnings.catch_warnings(action="ignore", category=FutureWarning):
     import arviz as az
@@ -24,7 +21,7 @@ COLUMNS = "R-hat, predictions", "R-hat, σᵢ", "ESS, σᵢ", "divergences", "se
 def measures(fit, seconds, draws=4000):
     found = diagnose(fit)
     r_hats = f"{found.predictions.r_hat:.3f}", f"{found.widths.r_hat:.3f}"
-    return *r_hats, f"{found.widths.ess:.0f}", f"{found.divergences / draws:.2%}", f"{seconds:.0f}"
+    return *r_hats, f"{found.widths.ess:.0f}", f"{found.divergences / draws:.2%}", f"{seconds:.1f}"
 
 
 def real(chosen):
@@ -74,7 +71,7 @@ def ranks_of_truth(seed):
 
 def coverage(chosen, count=40):
     """One short chain for each of many data sets."""
-    ranks = np.array(joblib.Parallel(-1)(joblib.delayed(ranks_of_truth)(100 + k) for k in range(count)))
+    ranks = np.array([ranks_of_truth(100 + k) for k in range(count)])
     header("interval", *(f"true {value}" for value in SIGMA), "all", "95% range of that rate")
     for level in (0.5, 0.9):
         covered = np.abs(ranks - 0.5) < level / 2
@@ -106,65 +103,8 @@ def poisson(chosen):
         row("Poisson field", seed, *measures(*timed(run_nuts, model, *data, random_state=seed, verbose=False)))
 
 
-def stock_chain(X, y, m, seed, iterations):
-    """The explicit-weights model under ``MCMC(NUTS(model))``, with nothing set but the length."""
-    model = MultiscaleModel(X, m, collapsed=False)
-    pyro.set_rng_seed(seed)
-    mcmc = MCMC(NUTS(model), num_samples=iterations, warmup_steps=iterations, disable_progbar=True)
-    mcmc.run(X, y)
-    return pyro.infer.Predictive(model, mcmc.get_samples(), return_sites=["sigma"])(X)["sigma"].numpy()
-
-
-def stock_widths(X, y, m, seed, iterations):
-    # Pyro would run its chains one after another on two cores, so give it a process for each.
-    jobs = (joblib.delayed(stock_chain)(X, y, m, seed + k, iterations) for k in range(2))
-    return np.stack(joblib.Parallel(2)(jobs)).reshape(2, iterations, m, -1)
-
-
-def compare_speed(name, X, y, m, seed, *, stock_iterations, num_warmup=400, num_samples=1000):
-    from numpyro_model import sample_widths
-
-    model, lengths = MultiscaleModel(X, m, y=y), {"num_warmup": num_warmup, "num_samples": num_samples}
-
-    def runs():
-        """One at a time, so that each row is printed before a slow peer starts."""
-        result, seconds = timed(run_nuts, model, X, y, random_state=seed, verbose=False, **lengths)
-        yield "run_nuts", result.samples["sigma"].unflatten(0, (4, -1)).numpy(), seconds
-        mode = run_map(model, X, y, random_state=seed, verbose=False).samples
-        yield "NumPyro, collapsed", *timed(sample_widths, model, mode, X, y, seed, **lengths)
-        if stock_iterations:
-            yield "stock Pyro, explicit", *timed(stock_widths, X, y, m, seed, stock_iterations)
-
-    rates = {}
-    for sampler, sigma, seconds in runs():
-        columns = [sigma[..., i, j] for i, j in np.ndindex(sigma.shape[2:])]
-        ess, r_hat = min(map(az.ess, columns)), max(map(az.rhat, columns))
-        rates[sampler] = ess / seconds
-        ratio = f"{rates['run_nuts'] / rates[sampler]:.2f}×"
-        draws = "{} × {}".format(*sigma.shape)
-        row(name, sampler, draws, f"{r_hat:.3f}", f"{ess:.0f}", f"{seconds:.0f}", f"{rates[sampler]:.2f}", ratio)
-
-
-def speed_header():
-    header("data", "sampler", "draws", "R-hat, σᵢ", "least ESS, σᵢ", "seconds", "ESS a second", "ours over this")
-
-
-def speed(chosen):
-    speed_header()
-    compare_speed("snelson, m = 6", *table(chosen.data, "snelson"), 6, chosen.seeds[0], stock_iterations=60)
-
-
-def speed_2d(chosen):
-    rng = np.random.default_rng(chosen.seeds[0])
-    X = rng.uniform(size=(2000, 2))
-    y = np.sin(7 * X[:, 0]) * np.cos(6 * X[:, 1]) + 0.3 * rng.standard_normal(len(X))
-    speed_header()
-    lengths = {"stock_iterations": 0, "num_warmup": 100, "num_samples": 100}
-    compare_speed("2-D, m = 20, 2,000 rows", X, y, 20, chosen.seeds[0], **lengths)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (real, bumps, coverage, noise, poisson, speed, speed_2d)}
+    parts = {part.__name__: part for part in (real, bumps, coverage, noise, poisson)}
     chosen = options(__doc__, list(parts))
     # The tables report convergence themselves.
     warnings.simplefilter("ignore", ConvergenceWarning)

@@ -32,7 +32,7 @@ def test_interrupting_a_kernel_keeps_the_draws():
 import pyro, pyro.distributions as dist
 from pyro_msgp import run_nuts
 model = lambda: pyro.sample("x", dist.Normal(5.0, 1.0))
-x = run_nuts(model, num_chains=2, num_warmup=50, num_samples=10**6, n_jobs=2, verbose=True).samples["x"]
+x = run_nuts(model, num_chains=2, num_warmup=50, num_samples=10**7, n_jobs=2, verbose=True).samples["x"]
 print(len(x), x.mean().item())
 """
     manager, client = start_new_kernel()
@@ -40,9 +40,9 @@ print(len(x), x.mean().item())
 
     def watch(message):
         if message["msg_type"] == "stream":
-            under_way = re.search(r"\d{4}/2000100", printed["stderr"])
+            under_way = re.search(r"\d{4}/20000100", printed["stderr"])
             printed[message["content"]["name"]] += message["content"]["text"]
-            if not under_way and re.search(r"\d{4}/2000100", printed["stderr"]):
+            if not under_way and re.search(r"\d{4}/20000100", printed["stderr"]):
                 manager.interrupt_kernel()
 
     try:

@@ -112,7 +112,8 @@ def outside_rows(n_rows: int | None, output_plates: set[str]) -> Iterator[list[T
     gives what the latter would have multiplied a density by.
     """
     muted: list[Messenger] = []
-    amounts, inside = [], False
+    amounts: list[Tensor] = []
+    inside = False
     for handler in _PYRO_STACK:
         if isinstance(handler, PlateMessenger) and handler.name not in _PARTICLE_PLATES:
             if handler.dim not in (None, -1) and handler.subsample_size != n_rows:

@@ -46,7 +46,7 @@ from .search import FEWEST_ROWS, SIZES, Candidate, Search
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
-    "nuts": ("num_chains", "num_samples", "num_warmup", "target_accept", "n_jobs", "verbose"),
+    "nuts": ("num_chains", "num_samples", "num_warmup", "target_accept", "engine", "n_jobs", "verbose"),
 }
 
 
@@ -75,6 +75,7 @@ class BayesianEstimator(Estimator):
         num_samples: int | None = None,
         num_warmup: int | None = None,
         target_accept: float | None = None,
+        engine: str = "auto",
         warm_start: bool = False,
         callback: Callback | None = None,
         device: Device = "cpu",

@@ -20,7 +20,7 @@ class MultiscaleClassifier(ClassifierMixin, BayesianEstimator):
     Args:
         n_basis, basis, kernel, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
         guide, batch_size, max_iter, num_chains, num_samples, num_warmup, warm_start, callback: Likewise.
-        target_accept, device, dtype, n_jobs, random_state, verbose: Likewise.
+        target_accept, engine, device, dtype, n_jobs, random_state, verbose: Likewise.
 
     Attributes:
         classes_: The labels in ascending order, which is that of ``predict_proba``'s columns. The

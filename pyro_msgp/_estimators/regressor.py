@@ -44,7 +44,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         guide: For SVI: "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
         max_iter: The limit on iterations of SVI (by default 10,000), or of each fit that MAP tries (3,000).
-        num_chains, num_warmup, target_accept: For NUTS; see ``run_nuts``.
+        num_chains, num_warmup, target_accept, engine: For NUTS; see ``run_nuts``.
         num_samples: Draws from each chain, or from the guide. By default 1,000.
         warm_start: Whether ``fit`` goes on from the earlier fit. Raise ``n_basis`` to grow it, or change
             ``basis`` to free its widths.
@@ -52,7 +52,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         distributed: Whether each process of ``torch.distributed`` passes its own shard of the rows to ``fit``.
         device: Where to compute, such as "cpu" or "cuda".
         dtype: Of the results: "float64" or "float32". The algebra is float64, since G is ill-conditioned.
-        n_jobs: Worker processes for NUTS. By default one for each core.
+        n_jobs: How many chains of NUTS run at once. By default one for each core.
         random_state: An integer, a NumPy generator, or None for a fresh seed.
         verbose: Whether to show progress. By default it is shown once the work has taken two seconds.
 
@@ -66,6 +66,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         candidates_: For MAP: each choice of those three that was tried, with its mean held-out log density.
         log_objective_: For MAP: the objective on all rows, without the priors.
         loss_curve_: The loss at each iteration of MAP or SVI, up to a constant.
+        n_groups_: The number of rows that were taken as independent.
         n_iter_: The iterations of MAP or SVI, or the draws of each chain.
         interrupted_fit_: After NUTS was interrupted in a fitted estimator: another one, with the draws so far.
 
@@ -94,6 +95,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         num_samples: int | None = None,
         num_warmup: int | None = None,
         target_accept: float | None = None,
+        engine: str = "auto",
         warm_start: bool = False,
         callback: Callback | None = None,
         distributed: bool = False,

@@ -131,7 +131,8 @@ def counted_entries(site: Any) -> Tensor | None:
     while isinstance(fn, dist.MaskedDistribution):
         masks, fn = [*masks, fn._mask], fn.base_dist
     given = [torch.as_tensor(mask, device=site["value"].device) for mask in masks if mask is not None]
-    shape = torch.broadcast_shapes(
+    # torch's own imports SymPy, which takes a second.
+    shape = np.broadcast_shapes(
         site["fn"].batch_shape, site["value"].shape[: site["value"].ndim - site["fn"].event_dim]
     )
     kept = reduce(operator.and_, given).expand(shape) if given else None

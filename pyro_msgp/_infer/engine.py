@@ -11,15 +11,17 @@ from torch import Tensor
 
 from .._native.program import Program
 from .._native.recorder import compile_function
-from .._native.tape import NotCompilable
+from .._native.tape import MAX_NUMBERS, NotCompilable
 from .density import LogDensity
 
 ENGINES = ("auto", "native", "torch")
 MAX_VALUES = 2**17
 """With more basis values (n·m), matrix products are all the cost, and torch's fast path has fewer of them."""
 MAX_ROWS = 2**19
-_PATIENCE = 30
+PATIENCE = 30
 """Compiling costs about as much as this many evaluations in torch."""
+_MODEST = 2**22
+"""If an evaluation computes more numbers, an optimizer gains too little."""
 
 
 def is_small(density: LogDensity) -> bool:
@@ -36,13 +38,13 @@ class Compiled:
     program: Program
 
     @classmethod
-    def of(cls, density: LogDensity, z: Tensor) -> "Compiled":
+    def of(cls, density: LogDensity, z: Tensor, limit: int = MAX_NUMBERS) -> "Compiled":
         """From a run at ``z``, where the model must not fail. It raises ``NotCompilable``."""
         if z.device.type != "cpu":
             raise NotCompilable(f"it is on {z.device}")
         with pyro.validation_enabled(False):
-            compiled = cls(density, compile_function(density, z))
-        compiled.check([z + 0.01 * torch.arange(1, len(z) + 1).to(z).sin()])
+            compiled = cls(density, compile_function(density, z, limit))
+        compiled.check([z + 0.01 * torch.ones_like(z).cumsum(0).sin()])
         return compiled
 
     def __call__(self, z: Tensor) -> tuple[float, Tensor]:
@@ -71,11 +73,12 @@ class Compiled:
 
 
 class Adaptive:
-    """A density that compiles itself, if it can, once it has been evaluated often enough to repay that."""
+    """A density that compiles itself, if it can, once it has been evaluated ``patience`` times."""
 
-    def __init__(self, density: LogDensity, allowed: bool = True) -> None:
-        self.density, self.compiled = density, None
-        self.left = _PATIENCE if allowed and is_small(density) else math.inf
+    def __init__(self, density: LogDensity, patience: float) -> None:
+        self.density = density
+        self.compiled: Compiled | None = None
+        self.left = patience if is_small(density) else math.inf
 
     def __call__(self, z: Tensor) -> tuple[float, Tensor]:
         if self.compiled:
@@ -85,7 +88,7 @@ class Adaptive:
         if self.left <= 0 and not math.isnan(value):
             self.left = math.inf
             with contextlib.suppress(NotCompilable):
-                self.compiled = Compiled.of(self.density, z)
+                self.compiled = Compiled.of(self.density, z, _MODEST)
         return value, gradient
 
     @property

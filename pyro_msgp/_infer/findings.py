@@ -6,12 +6,14 @@ The limits are set so that a sound fit to independent rows fails about once in t
 import contextlib
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import pyro
 import torch
 from scipy import spatial, stats
+from torch import Tensor
 
 from .._core.dataset import Dataset
 from .._core.parameter import Values
@@ -124,7 +126,7 @@ def at_bounds(density: LogDensity, draws: Values) -> list[str]:
             if hasattr(support, key)
         ]
         # A bound that depends on another site is not where it was at the start.
-        if not ends or not support.check(draws[name]).all():
+        if support is None or not ends or not support.check(draws[name]).all():
             continue
         reach = 0.01 * (ends[1] - ends[0]) if len(ends) == 2 else 0.05 * ends[0].abs()
         for side, end in zip(("lower", "upper"), ends, strict=False):
@@ -144,6 +146,7 @@ def mirror_modes(density: LogDensity, draws: Values) -> list[str]:
     signed = [name for name in names if is_unbounded(density.sites[name]["fn"])]
     ordered = [name for name in names if 1 < draws[name][0].numel() <= 10 and draws[name].ndim == 2]
     groups = [group for size in (1, 2) for group in itertools.combinations(signed[:8], size)] + [tuple(signed)]
+    mirrors: list[tuple[str, tuple[str, ...], Callable[[Tensor], Tensor]]]
     mirrors = [("signs", group, torch.neg) for group in dict.fromkeys(groups) if group]
     for size in {draws[name].shape[1] for name in ordered}:
         mirrors.append(

@@ -4,6 +4,7 @@ The guides are Pyro's normal autoguides, in coordinates that the curvature at th
 learning rate suits every parameter, and the guide starts close to the Laplace approximation.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -48,7 +49,7 @@ class StandardizedGuide:
         self.density, self.mode = density, mode
         # Native code would freeze the parameters, or the minibatch.
         self.frozen = batch_size is None and not (density.param_names or density.subsampled)
-        self.evaluate = Adaptive(density, self.frozen)
+        self.evaluate = Adaptive(density, 0 if self.frozen else math.inf)
         self.scale = _scale(self.evaluate, mode, dense=kind == "full_rank")
         self.log_density = self._log_density(batch_size)
 

@@ -142,7 +142,9 @@ def find_mode(
         whitened = all(function.whiten for function in density.functions)
         held = [name for name in density.hyperparameters() if not (whitened and name in density.labels)]
         tol = density.bound.tolerance(len(density.start), True)
-        maximizer = Maximizer(density.holding(held), max_iter, tol, Monitor(bar), may_compile=may_compile)
+        maximizer = Maximizer(
+            density.holding(held), max_iter, tol, Monitor(bar), patience=0 if may_compile else math.inf
+        )
         best = maximizer.trial(starts)
         best = _try_greedy_bases(maximizer, best, seed) if search_bases else best
         # Fit the weights' coordinates and find the mode in them, in turn. That mode approximates the one with the

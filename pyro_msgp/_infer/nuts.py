@@ -20,6 +20,7 @@ from .density import Differentiated, LogDensity, Model
 from .draws import values_at
 from .engine import ENGINES, Compiled, is_small
 from .map import Starts, find_mode
+from .optimize import one_blas_thread
 from .progress import progress_bar, warn_not_converged
 from .result import Result
 from .workers import in_processes, in_threads
@@ -78,7 +79,7 @@ def run_nuts(
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
     seed, later_seed, *seeds = spawn_seeds(random_state, 2 + num_chains)
-    with isolated(seed):
+    with isolated(seed), one_blas_thread():
         density, mode = find_mode(bind(model, args, kwargs), init, seed, verbose, may_compile=engine != "torch")
         density.require_all_rows("run_nuts")
         if not density.blocks:
@@ -88,8 +89,13 @@ def run_nuts(
         if num_chains * (num_warmup + num_samples) * len(mode) > MAX_DRAWN:
             raise ValueError(f"chains × iterations × {len(mode)} latent numbers may be at most {MAX_DRAWN:,}.")
         workers = min(num_chains, joblib.effective_n_jobs(n_jobs or (-1 if mode.device.type == "cpu" else 1)))
-        lengths = {"num_warmup": num_warmup, "num_samples": num_samples}
-        settings = partial(Settings, **lengths, target_accept=target_accept, max_tree_depth=max_tree_depth)
+        settings = partial(
+            Settings,
+            num_warmup=num_warmup,
+            num_samples=num_samples,
+            target_accept=target_accept,
+            max_tree_depth=max_tree_depth,
+        )
 
         def run(runner: Callable[..., list[np.ndarray]], settings: Settings) -> np.ndarray:
             with progress_bar("NUTS", num_chains * (num_warmup + num_samples), verbose) as bar:

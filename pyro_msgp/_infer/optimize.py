@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._core.parameter import Values
 from .density import Differentiated, LogDensity
-from .engine import Adaptive
+from .engine import PATIENCE, Adaptive
 from .progress import Monitor
 
 WINDOW = 20
@@ -76,11 +76,12 @@ class Maximizer:
     describe: Callable[[LogDensity, Tensor], Values] = LogDensity.values
     """What a callback is shown."""
     optimizer: Optimizer = lbfgs
-    may_compile: bool = True
+    patience: float = PATIENCE
+    """The evaluations after which the density is compiled."""
 
     @cached_property
     def evaluate(self) -> Adaptive:
-        return Adaptive(self.density, self.may_compile)
+        return Adaptive(self.density, self.patience)
 
     def is_possible(self, z: Tensor) -> bool:
         return not math.isnan(self.density.value_and_gradient(z)[0])

@@ -106,7 +106,8 @@ class Result:
                 f"The result holds only the latent sites, since running the model on them failed: {error!r}",
                 stacklevel=3,
             )
-            result = cls(method, latent, {}, **fields | {"density": None})
+            del fields["density"]
+            result = cls(method, latent, {}, **fields)
         return result
 
     @classmethod

@@ -1,5 +1,6 @@
 """Starting values for a ``MultiscaleModel``, from the data or from an earlier fit."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -43,7 +44,8 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
         density = LogDensity.of(BoundModel(exact_gp), jacobian=True)
     except torch.linalg.LinAlgError:
         return {}  # The noise is held so low that only the sparse model can be factored.
-    maximizer = Maximizer(density, max_iter=100, tol=1.0)
+    # Its few evaluations are mostly one large factorization, which compiling would not speed up.
+    maximizer = Maximizer(density, max_iter=100, tol=1.0, patience=math.inf)
     if not density.blocks or not maximizer.is_possible(density.start):
         return {}
     found = maximizer.run([density.start])

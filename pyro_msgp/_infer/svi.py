@@ -22,6 +22,7 @@ from .density import BoundModel, LogDensity, Model
 from .draws import complete, completed, over_draws, stack
 from .guides import GUIDES, Minibatches, StandardizedGuide
 from .map import Starts, find_mode, rival_inits
+from .optimize import one_blas_thread
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .result import Result
 
@@ -75,7 +76,7 @@ def run_svi(
     seed, later_seed = spawn_seeds(random_state, 2)
     bound = bind(model, args, kwargs)
     evaluate = None
-    with isolated(seed):
+    with isolated(seed), one_blas_thread():
         if callable(guide) and not isinstance(guide, type):
             density = LogDensity.of(bound, next(iter(rival_inits(init)), None))
             loss, draw = _own_guide(density, BoundModel(guide, args, kwargs), batch_size)

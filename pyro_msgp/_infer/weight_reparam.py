@@ -18,7 +18,7 @@ from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._model.function_prior import FunctionPrior
 from .._model.greedy import MANY_ROWS, greedy_basis, match_priors
-from .._rkhs.features import WHITE_WEIGHTS, solve_transposed
+from .._rkhs.features import WHITE_WEIGHTS, row_products, solve_transposed
 from .._rkhs.kernel import LENGTHSCALE
 from .density import LogDensity
 
@@ -41,9 +41,8 @@ class WeightReparam:
     def __call__(self, z: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
         """The whitened weights for ε = ``free``, and the log Jacobian."""
         features = self.function.design(self.function.current_features(), self.rows)
-        factor = torch.linalg.cholesky(
-            (features * self.precision) @ features.mT + torch.diag(z.new_ones(len(free)))
-        )
+        information = row_products(features * self.precision.sqrt())
+        factor = torch.linalg.cholesky(information + torch.diag(z.new_ones(len(free))))
         pull = features @ self.shift_at(z)
         half = torch.linalg.solve_triangular(factor, pull[:, None], upper=False)[:, 0]
         return solve_transposed(factor, half + free).to(free), -factor.diagonal().log().sum()

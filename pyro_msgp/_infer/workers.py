@@ -3,6 +3,7 @@
 Native chains run in threads. Those that call torch need processes, since Pyro's handlers belong to a whole one.
 """
 
+import itertools
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -28,12 +29,12 @@ from .optimize import one_blas_thread
 
 def in_threads(program: Program, settings: Settings, seeds: list[int], n_jobs: int, bar: tqdm) -> list[np.ndarray]:
     """Each chain's rows, warm-up included: all of them, or fewer after an interrupt."""
-    rows, counters = (np.zeros(shape, dtype) for shape, dtype in _layout(settings, len(seeds)))
+    rows, counters = itertools.starmap(np.zeros, _layout(settings, len(seeds)))
 
     def run(k: int) -> None:
         Chain(program.for_thread(), settings, seeds[k], rows[k], counters[k]).run()
 
-    with one_blas_thread(), ThreadPoolExecutor(n_jobs) as pool, _shown(counters, bar):
+    with ThreadPoolExecutor(n_jobs) as pool, _shown(counters, bar):
         try:
             chains = [pool.submit(run, k) for k in range(len(seeds))]
             while wait(chains, 0.1).not_done:

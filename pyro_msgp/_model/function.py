@@ -21,6 +21,7 @@ from .._core.handlers import (
     outside_rows,
 )
 from .._core.inputs import read_inputs
+from .._core.isolation import RECORDING
 from .._core.parameter import Priors
 from .._core.sites import Site, over_plates, report, sample
 from .._rkhs.basis import BasisLike
@@ -184,12 +185,17 @@ class Draw:
             assert self.intercept is not None
             values = self.feature_map.evaluate_outputs(self.weights, rows) + self.intercept[..., None]
             return values.squeeze(-3) if values.ndim > 3 else values
-        values = announce_values(
-            self.function.key, self.feature_map, rows, self.feature_map.evaluate(self.weights, rows)
-        )
+        values = announce_values(self.function.key, self.feature_map, rows, self._without_intercept(rows))
         if self.intercept is not None:
             values = values + self.intercept[..., None]
         return over_rows(values).to(self.function.dtype)
+
+    def _without_intercept(self, rows: Tensor) -> Tensor:
+        over = self.function.zero_mean_over
+        if RECORDING.get() and over is not None and not rows.requires_grad and torch.equal(rows, over):
+            # Sharing the basis values with the intercept saves a second pass back through them.
+            return (self.weights[..., None, :] @ self.function.zero_mean_values(self.feature_map)[0])[..., 0, :]
+        return self.feature_map.evaluate(self.weights, rows)
 
 
 def over_rows(values: Tensor) -> Tensor:

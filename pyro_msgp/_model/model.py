@@ -407,7 +407,7 @@ class MultiscaleModel:
             values[NOISE_STD.name] = variance.sqrt()
         with pyro.plate("data", len(X), dim=-1), contextlib.ExitStack() as handlers:
             if weight is not None:
-                handlers.enter_context(poutine.mask(mask=weight > 0))
+                handlers.enter_context(poutine.mask(mask=cast(torch.BoolTensor, weight > 0)))
                 handlers.enter_context(poutine.scale(scale=torch.where(weight > 0, weight, 1.0)))
             outputs = int(self.function.n_outputs is not None)
             report("mean", mean.mT if outputs else mean, outputs, Label(per_row=True))

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from .tape import ONE, ZERO, NotCompilable, Operand, Places, Tape
 
 Dims = int | Sequence[int] | None
 Rule = Callable[..., Places | Sequence[Places]]
+_R = TypeVar("_R", bound=Rule)
 RULES: dict[str, Rule] = {}
 """By name, or by name and overload."""
 
@@ -50,8 +51,8 @@ def move(tape: Tape, operation: Callable[..., Tensor], data: tuple[int, ...], *a
     return moved.numpy().astype(np.int64)
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def enter(function: Rule) -> Rule:
+def rule(*names: str) -> Callable[[_R], _R]:
+    def enter(function: _R) -> _R:
         RULES.update(dict.fromkeys(names, function))
         return function
 

@@ -19,7 +19,7 @@ from .._core.isolation import RECORDING
 from .operations import MOVES, RULES, VARYING_INDEX, move
 from .program import Program, link
 from .stand_ins import STAND_INS
-from .tape import NotCompilable, Places, Tape
+from .tape import MAX_NUMBERS, NotCompilable, Places, Tape
 
 _SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like", "is_same_size", "_unsafe_view"}
 _SHAPE_ONLY |= {"new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"}
@@ -39,9 +39,9 @@ _PLUMBING = (
 )
 
 
-def compile_function(function: Callable[[Tensor], Tensor], point: Tensor) -> Program:
+def compile_function(function: Callable[[Tensor], Tensor], point: Tensor, limit: int = MAX_NUMBERS) -> Program:
     """The value () and the gradient of a function of one float64 vector. It raises ``NotCompilable``."""
-    z, recorder = point.detach().clone().requires_grad_(), _Recorder()
+    z, recorder = point.detach().clone().requires_grad_(), _Recorder(limit)
     inputs = recorder.tape.block(len(z))
     recorder.write(z, inputs)
     with _recording(), recorder, _Exits(recorder):
@@ -77,9 +77,9 @@ class _Mode(TorchDispatchMode):
 class _Recorder(_Mode):
     """It keeps the places of each storage that depends on the point. Views and work in place then need no care."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
         super().__init__()
-        self.tape = Tape()
+        self.tape = Tape(limit)
         self.storages: dict[int, tuple[Places, object]] = {}
         self.problem = ""
         self.checks = 0
@@ -142,7 +142,8 @@ class _Recorder(_Mode):
         schema = [argument for argument in operation._schema.arguments if not argument.is_out]
         given = self.read([*args, *(kwargs.get(each.name, each.default_value) for each in schema[len(args) :])])
         if name == _CHECK:
-            return self.tape.failures.append(given[0])
+            self.tape.failures.append(given[0])
+            return None
         if name in _READS:
             raise NotCompilable("it branches on a latent value, or makes a Python number of one")
         whole = isinstance(args[0], Tensor) and args[0].dtype != torch.bool

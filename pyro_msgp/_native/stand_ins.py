@@ -1,4 +1,4 @@
-"""Functions that torch computes or differentiates by branching on the values, written again without."""
+"""Functions that cannot be recorded as torch computes or differentiates them, in terms of others that can."""
 
 from collections.abc import Callable
 
@@ -39,9 +39,18 @@ def _matrix_exp(A: Tensor) -> Tensor:
     return (excess.where(exact, torch.nan) + torch.eye(A.shape[-1], device=A.device)).to(A)
 
 
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    return torch.linalg.vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1)
+
+
 STAND_INS: dict[Callable, Callable[..., Tensor]] = {
-    **dict.fromkeys([torch.cumprod, Tensor.cumprod], _cumprod),
-    **dict.fromkeys([torch.prod, Tensor.prod], _prod),
-    **dict.fromkeys([torch.linalg.matrix_exp, torch.matrix_exp, Tensor.matrix_exp], _matrix_exp),
+    torch.cdist: _cdist,
+    torch.cumprod: _cumprod,
+    Tensor.cumprod: _cumprod,
+    torch.prod: _prod,
+    Tensor.prod: _prod,
+    torch.matrix_exp: _matrix_exp,
+    Tensor.matrix_exp: _matrix_exp,
+    torch.linalg.matrix_exp: _matrix_exp,
     torch.linalg.solve: _solve,
 }

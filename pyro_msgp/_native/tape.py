@@ -44,7 +44,8 @@ class Instruction(NamedTuple):
 
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self.constants: dict[int, np.ndarray] = {0: np.array([0.0, 1.0])}
         self.sizes: dict[int, int] = {}
         """Of the blocks that are not constant."""
@@ -57,8 +58,8 @@ class Tape:
     def block(self, size: int) -> Places:
         """Room for new numbers."""
         self._total += size
-        if self._total >= MAX_NUMBERS:
-            raise NotCompilable(f"it computes over {MAX_NUMBERS:,} numbers")
+        if self._total >= self.limit:
+            raise NotCompilable(f"it computes over {self.limit:,} numbers")
         number = 2 * len(self.sizes) + 1
         self.sizes[number] = size
         return (number << BITS) + np.arange(size)
@@ -78,7 +79,7 @@ class Tape:
 
     def map(self, formula: str, *operands: Operand) -> Places:
         """A formula in a, b, c and so on, entry by entry."""
-        arrays = np.broadcast_arrays(*map(self.place, operands))
+        arrays = list(np.broadcast_arrays(*map(self.place, operands)))
         shape = arrays[0].shape
         if arrays[0].size >= _LONG:
             for axis in range(len(shape)):
@@ -245,7 +246,8 @@ class Tape:
         return (out - out[0] + self._known[key]).reshape(-1, n)
 
     def _long_dots(self, left: Places, right: Places, length: int) -> Places:
-        symmetric, result, groups = np.array_equal(left, right), np.zeros((len(left), len(right) + 3), int), []
+        symmetric, result = np.array_equal(left, right), np.zeros((len(left), len(right) + 3), int)
+        groups: list[list[int]] = []
         for i, row in enumerate(left):
             for k, four in enumerate(_in_fours(right[: i + 1] if symmetric else right, right[0])):
                 result[i, 4 * k : 4 * k + 4] = 4 * len(groups) + np.arange(4)

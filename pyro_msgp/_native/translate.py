@@ -12,11 +12,12 @@ import itertools
 import struct
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-Ints = Floats = np.ndarray
+Ints: TypeAlias = np.ndarray
+Floats: TypeAlias = np.ndarray
 
 _TYPES = {"int": "i64", "float": "double", "bool": "i1", "Ints": "i64*", "Floats": "double*", "None": "void"}
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}

@@ -108,7 +108,7 @@ class _Moments(torch.autograd.Function):
         expansion, data, offset = ctx.data
         if torch.is_grad_enabled():
             # Second derivatives are wanted, which the work in place below would not give.
-            live, symmetric = Expansion(*ctx.saved_tensors, expansion.terms), grads[0] + grads[0].mT
+            live, symmetric = Expansion(ctx.saved_tensors[0], expansion.terms), grads[0] + grads[0].mT
             return (
                 sum(_pull(live, symmetric, *chunk, offset) for chunk in _terms(expansion, data)),
                 None,

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._core.dataset import Dataset
 from .._core.isolation import RECORDING
-from .._rkhs.features import FeatureMap, solve_transposed
+from .._rkhs.features import FeatureMap, row_products, solve_transposed
 from .._rkhs.kernel import Kernel
 from .fast_path import GramInverse, fit_term, moments, unwhitened_terms
 
@@ -107,7 +107,7 @@ def _whiten_then_sum(
             variance = variance + feature_map.residual_variance(chunk.X, features)
         weight = 1.0 if chunk.weight is None else chunk.weight
         if variance.shape[-1] == 1 and chunk.weight is None:
-            products, cost = block @ block.mT / variance[..., None], len(chunk) * variance[..., 0].log()
+            products, cost = row_products(block) / variance[..., None], len(chunk) * variance[..., 0].log()
         else:
             products, cost = (
                 (block * (weight / variance)[..., None, :]) @ block.mT,
@@ -198,7 +198,7 @@ def exact_log_evidence(
     """log N(y; 0, K + noise + intercept_std²), summed over the columns of y if it has several."""
     covariance = kernel(data.X) if intercept_std is None else kernel(data.X) + intercept_std.square()
     noise = (noise_std if data.known_std is None else noise_std.hypot(data.known_std)).square().expand(len(data))
-    y, rest = data.y.reshape(len(data), -1), 0.0
+    y, rest = data.y.reshape(len(data), -1), noise.new_zeros(())
     if data.weight is not None:
         # N(y; f, s²)^w is N(y; f, s²/w) times a factor that does not depend on f.
         rest = 0.5 * y.shape[1] * ((1 - data.weight) * (2 * math.pi * noise).log() - data.weight.log()).sum()

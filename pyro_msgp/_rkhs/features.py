@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.dataset import row_chunks
+from .._core.isolation import RECORDING
 from .._core.parameter import Parameter
 from .basis import Basis, Expansion
 from .gram import inner_products
@@ -124,6 +125,14 @@ class FeatureMap:
 def solve_transposed(tril: Tensor, vector: Tensor) -> Tensor:
     """L⁻ᵀv, for a lower triangular L (..., m, m) and v (..., m)."""
     return torch.linalg.solve_triangular(tril.mT, vector[..., None], upper=True)[..., 0]
+
+
+def row_products(a: Tensor) -> Tensor:
+    """AAᵀ. Native code needs no second derivatives, so there one product gives the gradient in place of two."""
+    if not RECORDING.get():
+        return a @ a.mT
+    half = a @ a.detach().mT
+    return half + (half - half.detach()).mT
 
 
 def by_output(weights: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from .._core.isolation import RECORDING
 from .._core.parameter import Parameter, Values
 from .basis import SIGMA, Basis
 from .kernel import Kernel
@@ -173,7 +174,7 @@ def registered_type(name: str) -> type:
 def inner_products(kernel: Kernel, basis: Basis, *, validate: bool) -> InnerProducts:
     rule = find_rule(type(kernel), type(basis))
     kernel._check_features(basis.centers.shape[-1])
-    if validate:
+    if validate and not RECORDING.get():
         kernel._check_values()
         rule.check(kernel, basis)
     return rule.inner_products(kernel, basis)

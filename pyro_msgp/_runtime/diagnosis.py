@@ -113,7 +113,7 @@ def judge_chains(groups: Mapping[str, dict[str, Variable]]) -> Diagnosis:
         share = divergences / (chains * draws)
         lines.append(f"  Divergences: {divergences} ({share:.1%}): {'TOO MANY' if diverged else 'good'}.")
     lines += [textwrap.fill(line, 100) for line in _advice(checks, failed, diverged, chains)]
-    return Diagnosis(ok, "\n".join(lines), divergences=divergences, **checks)
+    return Diagnosis(ok, "\n".join(lines), divergences=divergences, findings=(), **checks)
 
 
 _OPTIMIZERS = {

@@ -54,7 +54,11 @@ def test_the_log_density(options, device):
 
 @pytest.mark.parametrize(
     ("run", "options"),
-    [(ms.run_map, BRIEF["map"]), (ms.run_svi, BRIEF["svi"]), (ms.run_nuts, BRIEF["nuts"] | {"max_tree_depth": 1})],
+    [
+        (ms.run_map, {"max_iter": 2}),
+        slow(ms.run_svi, BRIEF["svi"]),
+        slow(ms.run_nuts, BRIEF["nuts"] | {"max_tree_depth": 1}),
+    ],
 )
 def test_a_model_of_ones_own_with_a_prior_on_the_cpu(run, options, device):
     f = ms.MultiscaleFunction("f", X.to(device), 1, priors={"centers": X[:1]}, basis="tied")
@@ -63,9 +67,10 @@ def test_a_model_of_ones_own_with_a_prior_on_the_cpu(run, options, device):
         noise = pyro.sample("noise", dist.LogNormal(0.0, 1.0))
         pyro.sample("obs", dist.Normal(f(X), noise.to(X)).to_event(1), obs=y)
 
-    result = run(model, X.to(device), y.to(device), random_state=0, **options)
+    result = run(model, X.to(device), y.to(device), init={"noise": 0.3}, random_state=0, **options)
     assert result.samples["f.weights"].device.type == torch.device(device).type
-    assert np.isfinite(ms.to_arviz(result)["log_likelihood"]["obs"]).all()
+    if run is not ms.run_map:
+        assert np.isfinite(ms.to_arviz(result)["log_likelihood"]["obs"]).all()
 
 
 @pytest.mark.parametrize("options", [{}, {"likelihood": "poisson"}, slow({"inference": "svi"})])

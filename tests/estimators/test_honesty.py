@@ -32,7 +32,7 @@ def test_a_rare_class_keeps_its_share(seed, n_basis):
 def test_counts_that_are_all_zero_in_a_region():
     rng = np.random.default_rng(1)
     X = rng.uniform(0, 6, (150, 1))
-    model = fit(X, rng.poisson(12.0 * (X[:, 0] < 3)), 6, likelihood="poisson")
+    model = fit(X, rng.poisson(12.0 * (X[:, 0] < 3)), 6, likelihood="poisson", objective="evidence", max_iter=40)
     mean, std = model.predict([[4.0], [5.0]], return_std=True)
     assert mean.max() < 0.5
     assert std.max() < 3
@@ -90,7 +90,10 @@ def test_a_sentinel_is_named(column):
     columns[column][3] = -9999999
     with pytest.warns(UserWarning) as seen:  # noqa: PT030
         fit_briefly(ms.MultiscaleRegressor, pl.DataFrame(columns).drop("y"), y, 2)
-    assert any("missing value" in str(w.message) and column in str(w.message)[:30] for w in seen)
+    assert any(
+        "missing value" in str(w.message) and {"b": "in column 'b'", "y": "in y"}[column] in str(w.message)
+        for w in seen
+    )
 
 
 def test_one_changed_bit_is_noticed(tmp_path):

@@ -185,9 +185,9 @@ def test_an_interrupt_keeps_the_earlier_fit(case):
 def test_interrupted_sampling_loses_neither_the_fit_nor_the_draws(monkeypatch):
     model, run = pickle.loads(pickle.dumps(plain("regressor nuts"))), Chain.run
 
-    def cut_short(self, start, num_warmup, num_samples):
-        self._max_tree_depth = 2
-        yield from run(self, start, num_warmup, 5)
+    def cut_short(self):
+        self.rows = self.rows[: self.settings.num_warmup + 5]
+        run(self)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Chain, "run", cut_short)

@@ -29,7 +29,7 @@ from pyro_msgp import (
     run_svi,
     to_arviz,
 )
-from pyro_msgp._infer import nuts
+from pyro_msgp._infer import chain
 from pyro_msgp._infer.weight_reparam import fit_reparams
 
 X, y = wave()
@@ -325,8 +325,8 @@ class TestChains:
             torch.set_default_dtype(torch.float32)
 
     def test_chains_start_dispersed_also_from_a_fit(self, monkeypatch):
-        starts, original = [], nuts.dispersed_start
-        monkeypatch.setattr(nuts, "dispersed_start", lambda *args: starts.append(original(*args)) or starts[-1])
+        starts, original = [], chain.dispersed_start
+        monkeypatch.setattr(chain, "dispersed_start", lambda *args: starts.append(original(*args)) or starts[-1])
         with short_run():
             run_nuts(
                 counts_model,
@@ -335,7 +335,7 @@ class TestChains:
                 **TINY | {"num_chains": 20},
                 random_state=0,
             )
-        assert torch.cat(starts).std() > 1.3 / 19**0.5
+        assert np.std(starts) > 1.3 / 19**0.5
 
     def test_exchangeable_basis_functions_are_matched(self):
         rows, targets = map(torch.from_numpy, bumps())
@@ -365,15 +365,16 @@ class TestChains:
         assert not exchangeable(centers="exchangeable", log_width=[0.0, 0.0, 1.0])
 
     @pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
-    @pytest.mark.parametrize("n_jobs", [slow(1), 2])
-    def test_an_interrupt_keeps_the_draws(self, n_jobs, tmp_path):
+    @pytest.mark.parametrize(("engine", "n_jobs"), [("native", 2), slow("torch", 1), slow("torch", 2)])
+    def test_an_interrupt_keeps_the_draws(self, engine, n_jobs, tmp_path):
         script = f"""
             import signal, pyro, pyro.distributions as dist
             from pyro_msgp import run_nuts
             signal.signal(signal.SIGINT, signal.default_int_handler)
             result = run_nuts(
                 lambda: pyro.sample("x", dist.Normal(5.0, 1.0)),
-                num_chains=2, num_warmup=50, num_samples=10**6, n_jobs={n_jobs}, random_state=0, verbose=True,
+                num_chains=2, num_warmup=50, num_samples=10**7, n_jobs={n_jobs}, random_state=0, verbose=True,
+                engine="{engine}",
             )
             print(len(result.samples["x"]), result.samples["x"].mean().item())
         """
@@ -386,7 +387,7 @@ class TestChains:
             try:
                 deadline = time.monotonic() + 120
                 while (
-                    not re.search(r"\d{4}/2000100", log.read_text(errors="replace"))
+                    not re.search(r"\d{4}/20000100", log.read_text(errors="replace"))
                     and time.monotonic() < deadline
                 ):
                     time.sleep(0.2)

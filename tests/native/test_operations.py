@@ -106,6 +106,7 @@ OF_A_MATRIX |= {
     "inverse": lambda x: linalg.inv(definite(x) + definite(x).triu()),
     "solve": lambda x: linalg.solve(definite(x), x) + linalg.solve(definite(x), x[:, 0])[:, None],
     "matrix_exp": lambda x: linalg.matrix_exp(definite(x).triu() - definite(x.cos())),
+    "cdist": lambda x: torch.cdist(x, x.cos()),
     "lower": triangular(False, True, False),
     "upper, from the right": triangular(True, False, False),
     "upper with a unit diagonal": triangular(True, True, True),
@@ -156,7 +157,7 @@ def at_points(function, points, length):
         z = tensor(point).repeat_interleave(length).requires_grad_()
         value, (found, slope) = total(z), raw(program, z.detach())
         np.testing.assert_allclose(found, value.item(), rtol=1e-11, atol=1e-15, err_msg=f"at {point}")
-        if value.requires_grad and all(abs(each) < 100 and abs(each) > 1e-10 or each == 0 for each in point):
+        if value.requires_grad and all((abs(each) < 100 and abs(each) > 1e-10) or each == 0 for each in point):
             expected = torch.autograd.grad(value, z)[0]
             if value.isfinite() and expected.isfinite().all():
                 np.testing.assert_allclose(slope, expected, rtol=1e-7, atol=1e-12, err_msg=f"gradient at {point}")
@@ -217,7 +218,6 @@ def test_a_failed_factorization_is_nan_even_if_nothing_uses_it(factorize):
     assert program(np.array([1.0, 3.0]))[0] == 4
 
 
-def test_too_much_is_refused(monkeypatch):
-    monkeypatch.setattr("pyro_msgp._native.tape.MAX_NUMBERS", 1000)
+def test_too_much_is_refused():
     with pytest.raises(NotCompilable, match="over 1,000 numbers"):
-        compile_function(lambda z: (z[:, None] * z).sum(), randn(40))
+        compile_function(lambda z: (z[:, None] * z).sum(), randn(40), limit=1000)
