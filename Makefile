@@ -14,11 +14,11 @@ test: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-slow: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m slow
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow -n 2 --dist worksteal
 
 # Runs each notebook in a Jupyter kernel, with a few draws.
 test-notebooks: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m notebook
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m notebook -n 2 --dist worksteal tests/test_notebooks.py
 
 # ArviZ 1.x needs Python 3.12 or later. The converter needs no torch, so this environment has none.
 PYTHON_312 ?= python3.12

@@ -86,18 +86,20 @@ def gradient():
         return np.array([seconds, result.stats["n_steps"].sum()])
 
     seconds_and_steps(1)
-    seconds, steps = seconds_and_steps(150) - seconds_and_steps(10)
+    seconds, steps = seconds_and_steps(300) - seconds_and_steps(10)
     terms, coefficients, block, square = (
         torch.rand(s).double() for s in [(5, 2000), (20, 5), (22, 2000), (22, 22)]
     )
     tril, values = torch.eye(20).double() + square[:20, :20].tril(), torch.empty(20, 2000).double()
 
+    wide, solved = torch.empty_like(block), torch.empty_like(values)
+
     def least(whiten):
         torch.mm(coefficients, terms, out=values).exp_()
-        _ = block @ block.mT, square @ block, values @ terms.mT
+        _ = block @ block.mT, torch.mm(square, block, out=wide), values @ terms.mT
         if whiten:
-            torch.linalg.solve_triangular(tril, values, upper=False)
-            _ = torch.linalg.solve_triangular(tril.mT, values, upper=True) @ values.mT
+            torch.linalg.solve_triangular(tril, values, upper=False, out=solved)
+            _ = torch.linalg.solve_triangular(tril.mT, values, upper=True, out=solved) @ values.mT
 
     header("one leapfrog step, µs", "exp and products alone", "ratio", "with the whitening's too", "ratio")
     bare = [min(timeit.repeat(lambda w=whiten: least(w), number=200, repeat=5)) / 200 for whiten in (False, True)]
@@ -112,7 +114,8 @@ if __name__ == "__main__":
         print(json.dumps(one_run(*json.loads(sys.argv[2]))))
         sys.exit()
     chosen = options(__doc__, [*OURS, *standard_models.MODELS, "gradient"])
-    header("model", "seed", "sampler", "R-hat", "least ESS", "seconds", "ESS a second", "ours over this")
+    if chosen.only != ["gradient"]:
+        header("model", "seed", "sampler", "R-hat", "least ESS", "seconds", "ESS a second", "ours over this")
     for part in chosen.only:
         if part == "gradient":
             gradient()

@@ -78,7 +78,7 @@ class Adaptive:
     def __init__(self, density: LogDensity, patience: float) -> None:
         self.density = density
         self.compiled: Compiled | None = None
-        self.left = patience if is_small(density) else math.inf
+        self.left = patience if len(density.start) and is_small(density) else math.inf
 
     def __call__(self, z: Tensor) -> tuple[float, Tensor]:
         if self.compiled:

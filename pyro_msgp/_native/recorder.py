@@ -49,7 +49,7 @@ def compile_function(function: Callable[[Tensor], Tensor], point: Tensor, limit:
         gradient = torch.autograd.grad(value, z, materialize_grads=True)[0] if value.requires_grad else 0 * z
     if recorder.problem:
         raise NotCompilable(recorder.problem)
-    for k in range(recorder.checks):
+    for k in recorder.first_checks.values():
         with contextlib.suppress(torch.linalg.LinAlgError), _recording(), _Failing(k) as failing:
             function(z)
             if failing.where:
@@ -83,6 +83,8 @@ class _Recorder(_Mode):
         self.storages: dict[int, tuple[Places, object]] = {}
         self.problem = ""
         self.checks = 0
+        self.first_checks: dict[object, int] = {}
+        """For each line of calls that leads to a factorization, the number of its first one."""
 
     def refuse(self, reason: str) -> None:
         """An exception might be caught by the function itself."""
@@ -116,7 +118,10 @@ class _Recorder(_Mode):
 
     def __torch_dispatch__(self, operation: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs, name = kwargs or {}, operation.overloadpacket.__name__.removesuffix("_")
-        self.checks += name == _CHECK
+        if name == _CHECK:
+            calls = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
+            self.first_checks.setdefault(calls, self.checks)
+            self.checks += 1
         if torch.Tag.nondeterministic_seeded in operation.tags:
             self.refuse(f"it draws random numbers with {name}")
         aliases = operation.is_view or torch.Tag.inplace_view in operation.tags
