@@ -72,7 +72,7 @@ def varying_noise(medians, X, y):
 
 def poisson_field(medians, X, covariates, exposure, counts):
     linear = numpyro.sample("intercept", dist.Normal(0.0, 3.0))
-    linear += covariates @ numpyro.sample("effects", dist.Normal(np.zeros(2), 1.0))
+    linear = linear + covariates @ numpyro.sample("effects", dist.Normal(np.zeros(2), 1.0))
     numpyro.sample("obs", dist.Poisson(exposure * jnp.exp(linear + function("field.", X, medians))), obs=counts)
 
 

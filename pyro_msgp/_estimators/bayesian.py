@@ -235,20 +235,15 @@ class BayesianEstimator(Estimator):
             warn_not_converged(STOPPED_EARLY.format(search.max_iter))
 
         # The diagnosis reads the model's priors and its rows.
-        final, point = (
-            model
-            if result.posterior.n_basis == model.function.n_basis
-            else search.build(result.posterior.n_basis),
-            result.posterior.draw(0),
-        )
-        final = final.variant(*candidate)
+        m, point = result.posterior.n_basis, result.posterior.draw(0)
+        final = (model if m == model.function.n_basis else search.build(m)).variant(*candidate)
         result = replace(result, density=LogDensity.of(bind(final, (search.data,), {}), final.latent_only(point)))
 
         def chosen(candidate: Candidate, n_basis: int) -> dict[str, object]:
             width_std = candidate.width_std if model.function.widths.is_default else None
             return {"n_basis": n_basis, "objective": candidate.objective, "width_prior_std": width_std}
 
-        attributes = {f"{name}_": value for name, value in chosen(candidate, result.posterior.n_basis).items()}
+        attributes = {f"{name}_": value for name, value in chosen(candidate, m).items()}
         attributes |= {"loss_curve_": result.losses, "n_iter_": len(result.losses)}
         attributes["log_objective_"] = result.log_objective + search.data.mass * units.log_jacobian
         attributes["candidates_"] = [

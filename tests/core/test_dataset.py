@@ -83,6 +83,7 @@ def test_distributed_needs_a_process_group():
         MultiscaleRegressor(3, distributed=True).fit(*wave())
 
 
+@pytest.mark.slow
 def test_two_processes_match_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
