@@ -43,7 +43,7 @@ class Kernel(Parameterized):
     Example:
         >>> class Exponential(Kernel):
         ...     def correlation(self, x, other):
-        ...         return torch.exp(-torch.cdist(x, other) ** self.power)
+        ...         return torch.exp(-(torch.cdist(x, other) ** self.power))
         >>> Exponential(2.0, power=1.5).set_params(variance=3.0)
         Exponential(lengthscale=[2.0], variance=3.0, power=1.5)
     """
