@@ -75,23 +75,6 @@ def _apply(formula: str, count: int, tape: Tape, *arguments: Operand) -> Places:
 for _name, _formula in FORMULAS.items():
     RULES[_name] = partial(_apply, _formula, 1 + LETTERS.index(max(re.findall(r"\b[a-f]\b", _formula))))
 
-RULES |= {
-    "add": lambda t, a, b, alpha: t.map("a + b", a, _scaled(t, b, alpha)),
-    "sub": lambda t, a, b, alpha: t.map("a - b", a, _scaled(t, b, alpha)),
-    "rsub": lambda t, a, b, alpha: t.map("a - b", b, _scaled(t, a, alpha)),
-    "div": lambda t, a, b, mode=None: t.map(f"{mode}(a / b)" if mode else "a / b", a, b),
-    "round.default": lambda t, a: t.map("rint(a)", a),
-    "masked_fill": lambda t, a, mask, value: _where(t, mask, value, a),
-    "clone": lambda t, a, *_: a,
-    "_to_copy": lambda t, a, *_: a,
-    "copy": lambda t, a, source, *_: t.place(source),
-    "fill": lambda t, a, value: t.place(value),
-    "zero": lambda t, a: np.array(ZERO),
-    "log_sigmoid_forward": lambda t, a: (t.map("-softplus(-a)", a), np.array(ZERO)),
-    "logit": lambda t, a, eps: t.map("log(a / (1 - a))", _clamp(t, a, eps, eps and 1 - eps)),
-    "logit_backward": lambda t, g, a, eps: t.map("0.0 if b < c or b > 1 - c else a / (b - b * b)", g, a, eps or 0),
-}
-
 
 def _scaled(tape: Tape, x: Operand, factor: float) -> Operand:
     return x if factor == 1 else tape.map("a * b", x, factor)
@@ -147,6 +130,24 @@ def _cross_entropy(
     return (_mean if reduction == 1 else _sum)(tape, loss) if reduction else loss
 
 
+RULES |= {
+    "add": lambda t, a, b, alpha: t.map("a + b", a, _scaled(t, b, alpha)),
+    "sub": lambda t, a, b, alpha: t.map("a - b", a, _scaled(t, b, alpha)),
+    "rsub": lambda t, a, b, alpha: t.map("a - b", b, _scaled(t, a, alpha)),
+    "div": lambda t, a, b, mode=None: t.map(f"{mode}(a / b)" if mode else "a / b", a, b),
+    "round.default": lambda t, a: t.map("rint(a)", a),
+    "masked_fill": lambda t, a, mask, value: _where(t, mask, value, a),
+    "clone": lambda t, a, *_: a,
+    "_to_copy": lambda t, a, *_: a,
+    "copy": lambda t, a, source, *_: t.place(source),
+    "fill": lambda t, a, value: t.place(value),
+    "zero": lambda t, a: np.array(ZERO),
+    "log_sigmoid_forward": lambda t, a: (t.map("-softplus(-a)", a), np.array(ZERO)),
+    "logit": lambda t, a, eps: t.map("log(a / (1 - a))", _clamp(t, a, eps, eps and 1 - eps)),
+    "logit_backward": lambda t, g, a, eps: t.map("0.0 if b < c or b > 1 - c else a / (b - b * b)", g, a, eps or 0),
+}
+
+
 # Along dimensions
 
 
@@ -182,29 +183,6 @@ def _extreme(formula: str, beats: str, tape: Tape, x: Places, dim: int, keep: bo
     return best.reshape(index.shape), index
 
 
-RULES |= {
-    "sum": _sum,
-    "mean": _mean,
-    "sum.default": lambda t, x, _: _sum(t, x),
-    "mean.default": lambda t, x, _: _mean(t, x),
-    **dict.fromkeys(["amax", "max.default"], partial(_fold, SCANS["max"])),
-    **dict.fromkeys(["amin", "min.default"], partial(_fold, SCANS["min"])),
-    "max.dim": partial(_extreme, SCANS["max"], "a > b"),
-    "min.dim": partial(_extreme, SCANS["min"], "a < b"),
-    "any": lambda t, x, *rest: _fold(SCANS["max"], t, t.map("a != b", x, 0), *rest),
-    "all": lambda t, x, *rest: _fold(SCANS["min"], t, t.map("a != b", x, 0), *rest),
-    "cumsum": partial(_scan, SCANS["sum"]),
-    "logcumsumexp": partial(_scan, FORMULAS["logaddexp"]),
-    "trace": lambda t, x: t.sum(x.diagonal()),
-    "_log_softmax": lambda t, x, dim, _: t.map("a - b", x, _logsumexp(t, x, dim, True)),
-    "_softmax": lambda t, x, dim, _: t.map("exp(a - b)", x, _logsumexp(t, x, dim, True)),
-    "_log_softmax_backward_data": lambda t, g, y, dim, _: t.map("a - exp(b) * c", g, y, _sum(t, g, dim, True)),
-    "_softmax_backward_data": lambda t, g, y, dim, _: t.map(
-        "b * (a - c)", g, y, _sum(t, t.map("a * b", g, y), dim, True)
-    ),
-}
-
-
 @rule("logsumexp")
 def _logsumexp(tape: Tape, x: Places, dims: Dims, keep: bool) -> Places:
     top = tape.map("0.0 if fabs(a) == INF else a", _fold(SCANS["max"], tape, x, dims, True))
@@ -228,6 +206,29 @@ def _norm(tape: Tape, x: Places, order: float, dims: Dims, keep: bool, *_: objec
     if not 0 < order < math.inf:
         raise NotCompilable(f"it uses a norm of order {order}")
     return _pow(tape, _sum(tape, _pow(tape, tape.map("fabs(a)", x), order), dims, keep), 1 / order)
+
+
+RULES |= {
+    "sum": _sum,
+    "mean": _mean,
+    "sum.default": lambda t, x, _: _sum(t, x),
+    "mean.default": lambda t, x, _: _mean(t, x),
+    **dict.fromkeys(["amax", "max.default"], partial(_fold, SCANS["max"])),
+    **dict.fromkeys(["amin", "min.default"], partial(_fold, SCANS["min"])),
+    "max.dim": partial(_extreme, SCANS["max"], "a > b"),
+    "min.dim": partial(_extreme, SCANS["min"], "a < b"),
+    "any": lambda t, x, *rest: _fold(SCANS["max"], t, t.map("a != b", x, 0), *rest),
+    "all": lambda t, x, *rest: _fold(SCANS["min"], t, t.map("a != b", x, 0), *rest),
+    "cumsum": partial(_scan, SCANS["sum"]),
+    "logcumsumexp": partial(_scan, FORMULAS["logaddexp"]),
+    "trace": lambda t, x: t.sum(x.diagonal()),
+    "_log_softmax": lambda t, x, dim, _: t.map("a - b", x, _logsumexp(t, x, dim, True)),
+    "_softmax": lambda t, x, dim, _: t.map("exp(a - b)", x, _logsumexp(t, x, dim, True)),
+    "_log_softmax_backward_data": lambda t, g, y, dim, _: t.map("a - exp(b) * c", g, y, _sum(t, g, dim, True)),
+    "_softmax_backward_data": lambda t, g, y, dim, _: t.map(
+        "b * (a - c)", g, y, _sum(t, t.map("a * b", g, y), dim, True)
+    ),
+}
 
 
 # Sums through an index
