@@ -87,7 +87,7 @@ def test_the_regressor(options, device, tmp_path):
         assert np.isfinite(model.update(X, y).predict(X, return_cov=True)[1]).all()
 
 
-@pytest.mark.parametrize("kind", [ms.MultiscaleClassifier, ms.MultiscaleSVC, ms.MultiscaleKernelRidge])
+@pytest.mark.parametrize("kind", [slow(ms.MultiscaleClassifier), ms.MultiscaleSVC, ms.MultiscaleKernelRidge])
 def test_the_other_estimators(kind, device):
     labels = y.round().clamp(-1, 1).numpy()
     fits = [kind(2, max_iter=3, random_state=0, device=place).fit(X, labels) for place in ("cpu", device)]

@@ -48,7 +48,7 @@ def test_many_columns():
     assert 0.5 < np.median(std) / np.sqrt(np.mean((mean - y[400:]) ** 2)) < 2.5
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, slow(1)])
 def test_the_band_holds_past_the_end_of_the_data(seed):
     rng = np.random.default_rng(seed)
     X, beyond = rng.uniform(-3, 3, (100, 1)), np.r_[-5:-3:25j, 3:5:25j][:, None]

@@ -23,7 +23,9 @@ EXPECTED_FAILURES = {
 }
 
 
-@pytest.mark.parametrize("kind", ESTIMATORS)
+@pytest.mark.parametrize(
+    "kind", [MultiscaleRegressor, slow(MultiscaleClassifier), slow(MultiscaleSVC), MultiscaleKernelRidge]
+)
 @pytest.mark.parametrize("size", [{"n_basis": 6, "max_iter": 12}, slow({})], ids=["small", "full"])
 def test_check_estimator(kind, size):
     """With the default objective, basis and inference; in the slow tests, with the default sizes too."""

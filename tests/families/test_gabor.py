@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from gabor import GaborBasis
-from support import BRIEF, fit_briefly, short_run, tensor
+from support import BRIEF, fit_briefly, short_run, slow, tensor
 
 import pyro_msgp as ms
 
@@ -28,8 +28,8 @@ def test_its_closed_form_is_the_grid_limit(lengthscale):
 @pytest.mark.parametrize(
     ("run", "options"),
     [
-        (ms.run_map, {}),
-        (ms.run_svi, {"max_iter": 100, "num_samples": 50}),
+        slow(ms.run_map, {}),
+        slow(ms.run_svi, {"max_iter": 100, "num_samples": 50}),
         (ms.run_nuts, {"num_chains": 1, "num_warmup": 40, "num_samples": 40, "max_tree_depth": 4}),
     ],
 )

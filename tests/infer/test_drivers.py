@@ -74,7 +74,7 @@ class TestClosedFormWeights:
             self.joint(run_nuts(self.model(), X, y, **SERIAL)), self.mean, self.covariance, effective=1000
         )
 
-    @pytest.mark.parametrize("batch_size", [None, 20])
+    @pytest.mark.parametrize("batch_size", [slow(None), 20])
     def test_svi(self, batch_size):
         result = run_svi(
             self.model(), X, y, guide="full_rank", batch_size=batch_size, num_samples=2000, random_state=0
@@ -155,7 +155,7 @@ class TestAnyModel:
         draws = run_nuts(counts_model, COUNTS, **SERIAL).samples["rate"]
         assert stats.kstest(draws[::3], stats.gamma(19, scale=1 / 5).cdf).pvalue > 1e-3
 
-    @pytest.mark.parametrize("guide", ["mean_field", "low_rank", AutoNormal, "own"])
+    @pytest.mark.parametrize("guide", ["mean_field", slow("low_rank"), slow(AutoNormal), "own"])
     def test_svi(self, guide):
         def own(counts):
             shape = pyro.param("shape", tensor([10.0, 10.0]), dist.constraints.positive)

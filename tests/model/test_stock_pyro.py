@@ -45,7 +45,7 @@ def train(model, guide, *args, steps=250, elbo=None):
     return [svi.step(*args) for _ in range(steps)]
 
 
-@pytest.mark.parametrize("guide_type", [AutoDelta, AutoNormal, AutoMultivariateNormal])
+@pytest.mark.parametrize("guide_type", [slow(AutoDelta), slow(AutoNormal), AutoMultivariateNormal])
 @pytest.mark.parametrize("kind", MODELS)
 def test_autoguides_and_predictive(kind, guide_type):
     model = MODELS[kind](RAW)

@@ -19,7 +19,7 @@ def held(rows=X, targets=y, known_std=None, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"inference": "nuts", "num_samples": 3000}, {"inference": "svi", "batch_size": 30}]
+    "options", [{}, {"inference": "nuts", "num_samples": 3000}, slow({"inference": "svi", "batch_size": 30})]
 )
 def test_known_noise_weights_the_rows(options):
     known, dense = torch.where(X[:, 0] > 0, 2.0, 0.0), Dense(**held_values())
