@@ -19,6 +19,7 @@ __all__ = [
     "MultiscaleFunction",
     "MultiscaleKernelRidge",
     "MultiscaleModel",
+    "MultiscalePeaks",
     "MultiscalePrior",
     "MultiscaleRegressor",
     "MultiscaleSVC",
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
     from ._estimators import (
         MultiscaleClassifier,
         MultiscaleKernelRidge,
+        MultiscalePeaks,
         MultiscaleRegressor,
         MultiscaleSVC,
         load,

@@ -51,6 +51,6 @@ print(len(x), x.mean().item())
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     count, mean = printed["stdout"].split()
-    assert "NUTS was interrupted" in printed["stderr"]
+    assert "Sampling was interrupted" in printed["stderr"]
     assert int(count) > 400
     assert float(mean) == pytest.approx(5, abs=0.4)

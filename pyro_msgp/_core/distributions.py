@@ -159,6 +159,26 @@ class CellPrior(BaseDistribution):
         return anchors + scale * torch.randn_like(anchors)
 
 
+class BoxPrior(BaseDistribution):
+    """Flat from ``low`` to ``high``, and falling beyond them like a normal of standard deviation ``edge``."""
+
+    support = constraints.real
+
+    def __init__(self, low: Tensor, high: Tensor, edge: Tensor) -> None:
+        self.low, self.high, self.edge = low, high, edge
+        self._mass = high - low + math.sqrt(2 * math.pi) * edge
+        super().__init__(low.shape, validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        outside = (self.low - value).clamp(min=0) + (value - self.high).clamp(min=0)
+        return -0.5 * (outside / self.edge).square() - self._mass.log()
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        low = self.low.expand(self._extended_shape(torch.Size(sample_shape)))
+        inside, beyond = low + self._mass * torch.rand_like(low), self.edge * torch.randn_like(low)
+        return torch.where(inside <= self.high, inside, beyond + torch.where(beyond < 0, low, self.high))
+
+
 class Truncated(BaseDistribution):
     """A scalar distribution with a ``cdf``, restricted to positive values between ``low`` and ``high``."""
 

@@ -2,6 +2,7 @@
 
 from .classifier import MultiscaleClassifier
 from .machines import MultiscaleKernelRidge, MultiscaleSVC
+from .peaks import MultiscalePeaks
 from .regressor import MultiscaleRegressor
 from .saving import load
 from .shrinking import sparsify
@@ -9,6 +10,7 @@ from .shrinking import sparsify
 __all__ = [
     "MultiscaleClassifier",
     "MultiscaleKernelRidge",
+    "MultiscalePeaks",
     "MultiscaleRegressor",
     "MultiscaleSVC",
     "load",

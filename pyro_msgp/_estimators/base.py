@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,8 +15,12 @@ from .._core.dataset import Dataset, read_dataset
 from .._core.inputs import find_device, read_inputs, warn_of_sentinels
 from .._infer.result import Result
 from .._predict.export import formulas_of
+from .._predict.local_scale import local_lengthscale
 from .._predict.posterior import Posterior
 from .._predict.summary import summary_html
+from .._rkhs.basis import Basis
+from .._rkhs.features import FeatureMap
+from .._rkhs.kernel import Kernel
 from .._runtime.checks import column_names
 from .._runtime.files import FilePath
 from .._runtime.predictor import Predictor
@@ -56,6 +60,30 @@ class Estimator(BaseEstimator):
             formulas_of(posterior, self._link()), posterior.feature_names, getattr(self, "classes_", None)
         )
 
+    @property
+    def kernel_(self) -> Kernel:
+        """The fitted kernel."""
+        return self._feature_map().kernel
+
+    @property
+    def basis_(self) -> Basis:
+        """The fitted basis functions, with peaks of 1. ``weights_`` multiplies them."""
+        return self._feature_map().basis
+
+    def local_lengthscale(self, X: ArrayLike, return_std: bool = False) -> Any:
+        """How far the function runs along each input before it bends, (n, d), near the rows ``X`` (n, d).
+
+        It is the lengthscale that a Gaussian kernel would need there: a posterior median, in the units of X.
+        ``return_std`` adds half the width of its central 68% interval, (n, d).
+        """
+        low, median, high = self._array(local_lengthscale(self._posterior(), self._read(X), (0.16, 0.5, 0.84)))
+        return (median, (high - low) / 2) if return_std else median
+
+    def _feature_map(self) -> FeatureMap:
+        posterior = self._posterior()
+        medians = {name: posterior.spread.new_tensor(value) for name, value in posterior.medians().items()}
+        return posterior.family.feature_map(medians)
+
     def _keep_settings(self, arguments: Mapping[str, object]) -> None:
         """scikit-learn expects each argument of ``__init__`` as an attribute, untouched."""
         self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
@@ -80,7 +108,7 @@ class Estimator(BaseEstimator):
             posterior = replace(posterior, output_names=np.array(np.asarray(classes).tolist()).tolist())
         medians = {f"{name}_": value.astype(dtype) for name, value in posterior.medians().items()}
         state: dict[str, object] = {name: value if value.ndim else float(value) for name, value in medians.items()}
-        state |= {**attributes, "n_basis_": posterior.n_basis, "n_features_in_": posterior.n_features}
+        state |= {**attributes, "n_basis_": posterior.labelled().n_basis, "n_features_in_": posterior.n_features}
         if posterior.feature_names:
             state["feature_names_in_"] = np.array(posterior.feature_names, dtype=object)
         state |= {"_result": result.with_posterior(posterior), "_attributes": dict(attributes), "_dtype": dtype}

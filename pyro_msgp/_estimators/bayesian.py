@@ -4,10 +4,12 @@ import copy
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self, cast
 
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.distributions import Distribution
 
 from .._core.cells import count_distinct
 from .._core.dataset import SAMPLE, Dataset, T, read_dataset, with_repeats_grouped
@@ -26,14 +28,18 @@ from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converge
 from .._infer.result import Result
 from .._infer.starts import continued_starts, fit_pilot
 from .._infer.svi import run_svi
+from .._jump.chains import Effort
+from .._jump.driver import JumpModel
+from .._jump.result import JumpResult
+from .._jump.space import MOST
 from .._model.function_prior import DEFAULT_N_BASIS
 from .._model.greedy import match_priors
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import OBJECTIVES
 from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
 from .._predict.floor import measure_floor
-from .._predict.posterior import Posterior, in_users_units
-from .._rkhs.basis import CENTERS, BasisLike
+from .._predict.posterior import N_BASIS, Posterior, in_users_units
+from .._rkhs.basis import CENTERS, Basis, BasisLike
 from .._rkhs.features import WEIGHTS
 from .._rkhs.kernel import KernelLike
 from .._runtime.arviz_data import InferenceData
@@ -46,6 +52,7 @@ from .search import FEWEST_ROWS, SIZES, Candidate, Search
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
+    "jump": ("num_chains", "num_samples", "num_warmup"),
     "nuts": ("num_chains", "num_samples", "num_warmup", "target_accept", "engine", "n_jobs", "verbose"),
 }
 
@@ -139,7 +146,9 @@ class BayesianEstimator(Estimator):
                 model = build(model.function.n_basis)
 
             earlier = self._earlier(model, units)
-            if method == "map":
+            if method == "jump":
+                result, reported = self._jump(config.in_units(units, data), standard, seed)
+            elif method == "map":
                 search = Search(
                     build, standard, self._objective(), self._max_iter(), seed, grouped, pilot, earlier
                 )
@@ -167,6 +176,9 @@ class BayesianEstimator(Estimator):
     ) -> tuple[ModelConfig, int | None]:
         """Check which settings go together, and fill in the defaults that depend on others."""
         exact, grow, found = is_exact(self.basis), isinstance(self.n_basis, str), find_likelihood(likelihood)
+        if method == "jump":
+            self._check_jump(found)
+            grow = False
         if (
             grow
             and one_of("n_basis", self.n_basis, ["auto"])
@@ -189,7 +201,11 @@ class BayesianEstimator(Estimator):
         found.check(data.y)
 
         # The fit keeps these, and must not change when the user's objects do.
-        priors = {key: _detached(value) for key, value in check_keys(self.priors).items()}
+        priors = {
+            key: _detached(value)
+            for key, value in check_keys(self.priors).items()
+            if not (method == "jump" and key == N_BASIS)
+        }
         kernel, collapsed = self.kernel, None
         if not isinstance(kernel, str):
             kernel = copy.copy(as_kernel(kernel, data.few(SAMPLE, 0, find_device(self.device)).X))
@@ -202,7 +218,7 @@ class BayesianEstimator(Estimator):
         config = ModelConfig(
             kernel, copy.copy(self.basis), likelihood, priors, _detached(self.centers), collapsed, data.names
         )
-        n_basis = count_distinct(data.X, SIZES[0]) if grow else self.n_basis
+        n_basis = 1 if method == "jump" else count_distinct(data.X, SIZES[0]) if grow else self.n_basis
         on_rows = config.with_centers_on_rows(data.X, n_basis, seed)
         return on_rows, n_basis if on_rows is config else None
 
@@ -220,7 +236,7 @@ class BayesianEstimator(Estimator):
         renamed = function.feature_names and posterior.feature_names not in (None, function.feature_names)
         if posterior.n_features != function.n_features or renamed:
             raise ValueError("warm_start needs the columns of the earlier fit, in the same order.")
-        values = {name: value.to(function.device) for name, value in posterior.draw(-1).items()}
+        values = {name: value.to(function.device) for name, value in posterior.labelled().draw(-1).items()}
         return units.standard(values, posterior.parameters)
 
     def _optimize(self, model: MultiscaleModel, search: Search, units: Units) -> tuple[Result, dict[str, object]]:
@@ -258,7 +274,7 @@ class BayesianEstimator(Estimator):
     ) -> tuple[Result, dict[str, object]]:
         objective = "vfe" if is_exact(self.basis) else self._objective().replace("auto", "evidence")
         model, data = model.variant(objective, 1.0), data.to(model.function.device)
-        options = {name: value for name in _OPTIONS[method] if (value := getattr(self, name)) is not None}
+        options = self._options(method)
         if method == "svi":
             options["callback"] = Monitor(None, self.callback, partial(units.users, declared=model.parameters))
         if earlier is not None and len(earlier[CENTERS.name]) == model.function.n_basis:
@@ -270,6 +286,39 @@ class BayesianEstimator(Estimator):
         attributes["n_iter_"] = result.n_draws // result.num_chains if method == "nuts" else len(result.losses)
         return result, attributes
 
+    def _options(self, method: str) -> dict[str, Any]:
+        return {name: value for name in _OPTIONS[method] if (value := getattr(self, name)) is not None}
+
+    def _check_jump(self, likelihood: Likelihood) -> None:
+        priors = check_keys(self.priors)
+        needs = {
+            "Gaussian noise": likelihood.name == "gaussian",
+            "the objective 'evidence'": self._objective() in ("auto", "evidence"),
+            "a sparse basis, given by its name or class": not (
+                is_exact(self.basis) or isinstance(self.basis, Basis)
+            ),
+            "centers that are left to it": self.centers is None
+            and isinstance(priors.get(CENTERS.name), Distribution | None),
+            "the GP's own prior on the weights": WEIGHTS.name not in priors,
+        }
+        if unmet := [need for need, met in needs.items() if not met]:
+            raise ValueError(f"inference='jump' needs {unmet[0]}. Use inference='nuts' or 'map'.")
+
+    def _jump_model(self, config: ModelConfig, data: Dataset) -> JumpModel:
+        """Here ``n_basis`` is a limit."""
+        given = (
+            None if isinstance(self.n_basis, str) and one_of("n_basis", self.n_basis, ["auto"]) else self.n_basis
+        )
+        model = config.build(data.stand_in(1, torch.device("cpu")), 1)
+        most = whole_number("n_basis", MOST if given is None else given)
+        return JumpModel(model, most, cast(Distribution | None, check_keys(self.priors).get(N_BASIS)))
+
+    def _jump(self, config: ModelConfig, data: Dataset, seed: int) -> tuple[Result, dict[str, object]]:
+        effort, data = Effort(**self._options("jump")), data.to(find_device(self.device))
+        result = self._jump_model(config, data).run(data, effort, seed, self.n_jobs, self.verbose)
+        attributes = {"objective_": "evidence", "loss_curve_": result.losses, "width_prior_std_": None}
+        return result, attributes | {"n_iter_": result.n_draws // result.num_chains}
+
     def _with_model(self, data: Dataset) -> Result:
         """The fit, with the model on these rows in the user's units."""
         result, config = self._result, self._config
@@ -278,6 +327,10 @@ class BayesianEstimator(Estimator):
         if missing := find_missing(config.priors):
             raise ValueError(
                 f"The file could not hold the prior {missing[0].description}. Use load(path, priors=...)."
+            )
+        if isinstance(result, JumpResult):
+            return replace(
+                result, data=data, prior=partial(self._jump_model(config, data).prior_draws, data, result.seed)
             )
         if config.centers is None and count_distinct(data.X, m) < m:
             raise ValueError(f"to_arviz needs the training rows, of which at least {m} are distinct.")
@@ -320,6 +373,8 @@ def _with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int)
     if posterior.family.extrapolates or posterior.likelihood.has_classes:
         return posterior
     X, widths = data.few(SAMPLE // 5, seed, sample.X.device).X, posterior.sigma.median(0).values
+    if N_BASIS in posterior.draws:
+        widths = posterior.sigma[posterior.used] if posterior.used.any() else posterior.spread.square()[None]
     return replace(posterior, floor=measure_floor(X, widths, posterior.spread, sample.y, data))
 
 

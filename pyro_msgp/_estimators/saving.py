@@ -11,6 +11,7 @@ from .. import __version__
 from .._core.inputs import Device, as_float, find_device, find_dtype
 from .._families.foreign import with_function
 from .._infer.result import Result
+from .._jump.result import JumpResult
 from .._objectives.likelihoods import LogNormalPoisson, find_likelihood
 from .._predict.posterior import Posterior
 from .._rkhs.family import Family
@@ -49,13 +50,11 @@ def save(
     config: ModelConfig | None,
 ) -> None:
     posterior = result.posterior
-    settings = settings | {
+    settings = _seedless(settings) | {
         "device": str(settings["device"]),
         "dtype": find_dtype(settings["dtype"]),
         "callback": None,
     }
-    if not isinstance(encode(settings["random_state"]), int):
-        settings["random_state"] = None
     fit = {name: getattr(result, name) for name in _RESULT}
     content = {
         "estimator": estimator,
@@ -67,6 +66,12 @@ def save(
         "fit": fit | {"spread": posterior.spread, "attributes": attributes, "dtype": dtype},
         "recipe": config and _without_tables(vars(config), posterior.feature_names),
     }
+    write_tree(path, "model", encode(content))
+
+
+def save_state(path: FilePath, estimator: str, settings: dict[str, Any], state: Mapping[str, object]) -> None:
+    """For an estimator that has no ``Posterior``, and is rebuilt by its ``_restore``."""
+    content = {"estimator": estimator, "version": __version__, "settings": _seedless(settings), "state": state}
     write_tree(path, "model", encode(content))
 
 
@@ -89,7 +94,10 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
     """
     place, tree = find_device(device), read_tree(path, "model")
     try:
-        content = _in_present_format(decode(tree, place))
+        content = decode(tree, place)
+        if "state" in content:
+            return ESTIMATORS[content["estimator"]](**content["settings"])._restore(content["state"])
+        content = _in_present_format(content)
         kind, stored, fit, config = (
             ESTIMATORS[content["estimator"]],
             content["settings"],
@@ -115,7 +123,9 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
     }
     if content["link"] == LogNormalPoisson.link:
         posterior["likelihood"] = LogNormalPoisson()
-    result = Result.of(Posterior(**posterior), **{name: fit[name] for name in _RESULT})
+    result = (JumpResult if fit["method"] == "jump" else Result).of(
+        Posterior(**posterior), **{name: fit[name] for name in _RESULT}
+    )
     return kind(**stored | settings | {"device": device})._publish(result, fit["attributes"], fit["dtype"], config)
 
 
@@ -126,6 +136,11 @@ def _in_present_format(content: dict[str, Any]) -> dict[str, Any]:
         content["posterior"]["offset"] = 0.0
         content["link"] = LogNormalPoisson.link if content["likelihood"] == "poisson" else None
     return content
+
+
+def _seedless(settings: dict[str, Any]) -> dict[str, Any]:
+    """A file holds a seed, but no generator."""
+    return settings | ({} if isinstance(encode(settings["random_state"]), int) else {"random_state": None})
 
 
 def _check_settings(settings: Mapping[str, object], stored: Mapping[str, object], family: Family) -> None:

@@ -1,11 +1,9 @@
 """Whatever holds a fit, as ArviZ data and as a diagnosis."""
 
 import contextlib
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -22,22 +20,10 @@ from .._runtime.diagnosis import Diagnosis, judge
 from .bound import bind
 from .density import BoundModel, LogDensity, Model
 from .draws import over_draws, replay
-from .result import Result, by_chain
+from .result import PRIOR_DRAWS, HoldsResult, Result, by_chain, may_be_pointwise
 from .svi import draw_from_guide
 
-MAX_POINTWISE = 10**8
-"""The limit on draws × observations, for the groups that hold a number for each."""
-
 _MAP_DRAWS = 1000
-_PRIOR_DRAWS = 1000
-
-
-@runtime_checkable
-class HoldsResult(Protocol):
-    """A fitted estimator."""
-
-    def __msgp_result__(self, with_model: bool) -> Result:
-        """Its fit. That has a model to run only on request, and if the estimator has kept its rows."""
 
 
 def to_arviz(
@@ -88,7 +74,7 @@ def to_arviz(
 
     density = result.density
     if density is None:
-        return result.as_data(result.groups(result.draws), result.findings)
+        return result.as_data(result.all_groups(), result.findings)
     with isolated(result.seed, result.store):
         collapsed = "" in result.posteriors and result.posterior.precision_tril is not None
         draws = result.draws
@@ -97,10 +83,7 @@ def to_arviz(
             draws = choose_draws(replace(result.posterior, function_scale=1.0), _MAP_DRAWS).draws
         groups = result.groups(draws)
         count = len(next(iter(draws.values())))
-        pointwise = (
-            max(count, _PRIOR_DRAWS) * sum(value.size for value in groups["observed_data"].values())
-            <= MAX_POINTWISE
-        )
+        pointwise = may_be_pointwise(count, sum(value.size for value in groups["observed_data"].values()))
         if pointwise:
             scored = over_draws(density, partial(_score, result, density), draws, count)
             for group in ("log_likelihood", "posterior_predictive"):
@@ -112,12 +95,6 @@ def to_arviz(
                     },
                     result.num_chains,
                 )
-        else:
-            warnings.warn(
-                f"log_likelihood and the predictive groups are left out: draws × observations exceeds "
-                f"{MAX_POINTWISE:,}.",
-                stacklevel=2,
-            )
         if prior := prior_draws(result, predictive=pointwise):
             groups["prior_predictive"] = by_chain(
                 {n: result.counted(n, prior.pop(n)) for n in result.observed if n in prior}, 1
@@ -141,6 +118,8 @@ def diagnose(fit: object) -> Diagnosis:
         >>> diagnose(run_map(MultiscaleModel(X, 1), X, y)).ok
         True
     """
+    if hasattr(fit, "diagnose"):
+        return fit.diagnose()
     result = find_result(fit)
     return judge(fit) if result is None else result.judged()
 
@@ -173,9 +152,9 @@ def prior_draws(result: Result, predictive: bool) -> Values:
         return {name: sites[name]["value"] for name in names if name in sites}
 
     # Our own priors are fixed, so they can be drawn in bulk.
-    bulk = {name: prior.sample(torch.Size([_PRIOR_DRAWS])) for name, prior in density.fixed_priors.items()}
+    bulk = {name: prior.sample(torch.Size([PRIOR_DRAWS])) for name, prior in density.fixed_priors.items()}
     try:
-        return over_draws(density, draw, bulk, _PRIOR_DRAWS, skip_failures=True)
+        return over_draws(density, draw, bulk, PRIOR_DRAWS, skip_failures=True)
     except NotImplementedError:
         return {}
 

@@ -38,39 +38,47 @@ _CANCELLING = 10.0
 def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
     """Structure that the fit has left, and a spread that changes along an input."""
     data = data.few(_ROWS, 0, posterior.centers.device)
-    if posterior.likelihood.has_classes or len(data) < 30:
+    if posterior.likelihood.has_classes:
         return []
-    posterior = _thinned(posterior)
+    posterior = posterior.thinned(_DRAWS)
     mean, _, noise = posterior.in_chunks(lambda X: torch.stack(posterior.moments(X)), data.X)
     variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
+    unit = posterior.draws[LENGTHSCALE.name].median(0).values.cpu().numpy()
+    remedies = (
+        "Try a larger n_basis, a shorter lengthscale, or a kernel that suits it, such as a periodic one.",
+        "Try a transform of y such as the logarithm, known_std, or a second MultiscaleFunction for the noise.",
+    )
+    residuals = replace(data, y=(data.y - mean) / variance.sqrt())
+    return in_misfit(residuals, unit, posterior.likelihood.link == "identity", remedies)
+
+
+def in_misfit(data: Dataset, unit: np.ndarray | None, continuous: bool, remedies: tuple[str, str]) -> list[str]:
+    """The same, where the targets are standardized residuals. Several inputs are measured in their ``unit``."""
     # Ranks, so that outliers count for little. In random order, so that equal inputs imply nothing.
     shuffled = np.random.default_rng(0).permutation(len(data))
-    residuals, X = ((data.y - mean) / variance.sqrt()).cpu().numpy()[shuffled], data.X.cpu().numpy()[shuffled]
-    if not np.isfinite(residuals).all() or np.median(np.abs(residuals)) < 0.1:
+    residuals, X = data.y.cpu().numpy()[shuffled], data.X.cpu().numpy()[shuffled]
+    if len(data) < 30 or not np.isfinite(residuals).all() or np.median(np.abs(residuals)) < 0.1:
         return []
     ranks, n = stats.zscore(stats.rankdata(residuals)), len(X)
     names = [repr(name) for name in data.names] if data.names else [f"column {j}" for j in range(X.shape[1])]
     orders = {f"along {name}": column.argsort(kind="stable") for name, column in zip(names, X.T, strict=True)}
     pairs = {where: (order[1:], order[:-1]) for where, order in orders.items()}
     if X.shape[1] > 1:
-        unit = posterior.draws[LENGTHSCALE.name].median(0).values.cpu().numpy()
         nearest = spatial.KDTree((X - X[0]) / unit).query((X - X[0]) / unit, 2)[1]
         # Many are each other's nearest, so only half count as pairs.
         pairs["between neighboring rows"] = nearest[::2, 0], nearest[::2, 1]
     found = []
     # Under the Poisson likelihood, a run of zeros has residuals that follow the mean.
-    discrete = posterior.likelihood.link != "identity"
-    values = stats.zscore(residuals.clip(-3, 3)) if discrete else ranks
+    values = ranks if continuous else stats.zscore(residuals.clip(-3, 3))
     correlation, count, where = max(
         ((values[a] * values[b]).mean(), len(a), where) for where, (a, b) in pairs.items()
     )
     if correlation > max(_CORRELATION, _SIGNIFICANT / math.sqrt(count)):
         found.append(
             f"The residuals have structure {where} (correlation {correlation:.2f}), which is being taken for "
-            "noise. "
-            "Try a larger n_basis, a shorter lengthscale, or a kernel that suits it, such as a periodic one."
+            f"noise. {remedies[0]}"
         )
-    for where, order in {} if discrete else orders.items():
+    for where, order in orders.items() if continuous else {}:
         fifths = np.array_split(np.abs(residuals[order] - np.median(residuals)), 5)
         sizes = [part.mean() for part in fifths]
         if (
@@ -81,9 +89,7 @@ def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
             return [
                 *found,
                 f"The residuals' spread changes {max(sizes) / min(sizes):.1f}-fold {where}, so the error bars "
-                "are too "
-                "narrow in some places and too wide in others. Try a transform of y such as the logarithm, "
-                "known_std, or a second MultiscaleFunction for the noise.",
+                f"are too narrow in some places and too wide in others. {remedies[1]}",
             ]
     return found
 
@@ -92,7 +98,7 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
     """Only under "evidence" do free widths describe the data, so only there does it matter what they are."""
     if posterior.objective != "evidence" or not function.widths.site.is_latent:
         return []
-    posterior, found, whose = _thinned(posterior), [], f" of {function.name!r}" * bool(function.name)
+    posterior, found, whose = posterior.thinned(_DRAWS), [], f" of {function.name!r}" * bool(function.name)
     ratios = []
     for feature_map, draws in posterior.groups:
         weights, values = by_output(draws[WEIGHTS.name]), feature_map.values(function.probes)
@@ -177,8 +183,3 @@ def mirror_modes(density: LogDensity, draws: Values) -> list[str]:
                 "quantities that it does not change."
             ]
     return []
-
-
-def _thinned(posterior: Posterior) -> Posterior:
-    step = 1 + posterior.n_draws // _DRAWS
-    return replace(posterior, draws={name: value[::step] for name, value in posterior.draws.items()})

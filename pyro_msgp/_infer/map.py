@@ -18,7 +18,8 @@ from .density import BoundModel, Init, LogDensity, Model
 from .draws import completed
 from .optimize import NOT_FINITE, Descent, Maximizer, Optimizer, lbfgs
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
-from .result import Result
+from .result import HoldsResult, Result
+from .starts import handed_over
 from .weight_reparam import fit_reparams
 
 MAX_ITER = 3000
@@ -30,7 +31,7 @@ STOPPED_EARLY = (
 
 _REPARAM_ROUNDS = 3
 
-Starts = Init | Sequence[Init] | Result | None
+Starts = Init | Sequence[Init] | Result | HoldsResult | None
 
 
 def run_map(
@@ -54,7 +55,7 @@ def run_map(
     Args:
         model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
         init: Starting values for latent sites; a list of rival ones, of which the best after a short trial goes
-            on; or an earlier result. By default a ``MultiscaleModel`` starts from the data, and any other model
+            on; an earlier result; or a fitted estimator, whose basis goes to the first function of its size. By default a ``MultiscaleModel`` starts from the data, and any other model
             near the medians of its priors.
         max_iter: The limit on iterations.
         tol: Stop when 20 iterations gain fewer nats than this. By default 0.01 for each latent number of a
@@ -165,8 +166,10 @@ def find_mode(
     return maximizer.density.holding([]), best.point
 
 
-def rival_inits(init: Starts) -> list[Init]:
-    """The user's starting values, or the medians of an earlier result's latent sites."""
+def rival_inits(init: Starts, bound: BoundModel) -> list[Init]:
+    """The user's starting values, or the medians of an earlier fit's."""
+    if isinstance(init, HoldsResult):
+        return [handed_over(init.__msgp_result__(False).posterior, LogDensity.of(bound))]
     if isinstance(init, Result) and init.density is not None:
         return [{name: init.samples[name].median(0).values for name in init.density.blocks}]
     if not isinstance(init, Mapping | Sequence | None) or not all(
@@ -184,7 +187,7 @@ def _begin(
     bound: BoundModel, init: Starts, seed: int, for_sampling: bool
 ) -> tuple[LogDensity, list[Tensor], bool]:
     """The density, the possible ones of its rival starts, and whether its functions still need a good basis."""
-    bound, given = bound.prepared(for_sampling), rival_inits(init)
+    bound, given = bound.prepared(for_sampling), rival_inits(init, bound)
     starts = given or bound.starts(seed)
     densities: list[LogDensity] = []
     # A proposed basis may be impossible, as when a grid cannot resolve it. The priors' medians come last.

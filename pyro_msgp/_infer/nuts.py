@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
-import joblib
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ from .map import Starts, find_mode
 from .optimize import one_blas_thread
 from .progress import progress_bar, warn_not_converged
 from .result import Result
-from .workers import in_processes, in_threads
+from .workers import count_workers, in_processes, in_threads, of_equal_length
 
 MAX_DRAWN = 5 * 10**8
 """The limit on chains × iterations × latent numbers."""
@@ -88,7 +87,7 @@ def run_nuts(
 
         if num_chains * (num_warmup + num_samples) * len(mode) > MAX_DRAWN:
             raise ValueError(f"chains × iterations × {len(mode)} latent numbers may be at most {MAX_DRAWN:,}.")
-        workers = min(num_chains, joblib.effective_n_jobs(n_jobs or (-1 if mode.device.type == "cpu" else 1)))
+        workers = count_workers(n_jobs, num_chains, mode.device.type == "cpu")
         settings = partial(
             Settings,
             num_warmup=num_warmup,
@@ -100,7 +99,7 @@ def run_nuts(
         def run(runner: Callable[..., list[np.ndarray]], settings: Settings) -> np.ndarray:
             with progress_bar("NUTS", num_chains * (num_warmup + num_samples), verbose) as bar:
                 chains = runner(settings, seeds, workers, bar)
-            return _of_equal_length([chain[num_warmup:] for chain in chains], num_samples)
+            return of_equal_length([chain[num_warmup:] for chain in chains], num_samples)
 
         rows, engine = _sample(density, mode, engine, settings, run)
         stats: dict[str, np.ndarray] = {
@@ -154,19 +153,3 @@ def _spread_over(points: np.ndarray) -> np.ndarray:
     distances = (points - points.mean(0)) / (points.std(0) + 1e-300)
     extremes = np.abs(distances).max(1).argsort()[-_CHECKS:]
     return points[np.union1d(np.linspace(0, len(points) - 1, _CHECKS).astype(int), extremes)]
-
-
-def _of_equal_length(chains: list[np.ndarray], wanted: int) -> np.ndarray:
-    """The chains as one array. Of interrupted ones, take those and that length which keep the most draws."""
-    lengths = [len(chain) for chain in chains]
-    length = max(sorted(lengths), key=lambda n: n * sum(other >= n for other in lengths))
-    if length == 0:
-        raise KeyboardInterrupt("NUTS was interrupted during warm-up, before its first draw.")
-    kept = np.stack([chain[:length] for chain in chains if len(chain) >= length])
-    if min(lengths) < wanted:
-        warnings.warn(
-            f"NUTS was interrupted when its chains had {lengths} of {wanted} draws. The result holds "
-            f"{len(kept)} chain(s) of {length}.",
-            stacklevel=5,
-        )
-    return kept

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import pyro
@@ -27,6 +27,12 @@ from .._runtime.diagnosis import Diagnosis, judge_chains, judge_optimizer
 from .density import LogDensity, is_deterministic
 from .draws import complete, counted_entries, is_factor, is_kept, match_basis_functions, over_draws, replay
 from .findings import at_bounds, in_basis, mirror_modes
+
+MAX_POINTWISE = 10**8
+"""The limit on draws × observations, for the groups that hold a number for each."""
+PRIOR_DRAWS = 1000
+
+Groups = dict[str, dict[str, np.ndarray]]
 
 
 @dataclass(eq=False, repr=False)
@@ -154,7 +160,7 @@ class Result:
         return self.diagnosis
 
     def convergence(self) -> Diagnosis:
-        if self.method != "nuts":
+        if self.method in ("map", "svi"):
             return judge_optimizer(self.method, self.converged)
         return judge_chains(labelled(self.groups(self.draws), self._axes())[0])
 
@@ -171,15 +177,13 @@ class Result:
             )
 
     @torch.no_grad()
-    def groups(self, draws: Values) -> dict[str, dict[str, np.ndarray]]:
+    def groups(self, draws: Values) -> Groups:
         # The ArviZ groups that need no run of the model.
         predictions = {}
         for function in self._functions:
             posterior = function.posterior(draws)
-            values = [
-                posterior.values(feature_map, part, function.probes) for feature_map, part in posterior.groups
-            ]
-            predictions[function.predictions_name] = torch.cat(values).unflatten(0, (-1, *posterior.plates))
+            values = posterior.each_draw(function.probes)
+            predictions[function.predictions_name] = values.unflatten(0, (-1, *posterior.plates))
         observed = {name: self._observations(name).cpu().numpy().copy() for name in self.observed}
         return {
             "posterior": by_chain(self.shown(draws), self.num_chains),
@@ -187,6 +191,10 @@ class Result:
             "sample_stats": {name: values.copy() for name, values in self.stats.items()},
             "observed_data": observed,
         }
+
+    def all_groups(self) -> Groups:
+        # Those that it can give without a ``density``.
+        return self.groups(self.draws)
 
     def shown(self, draws: Values) -> Values:
         # Without the sites that only serve the computation, and with each function's width deviation.
@@ -245,6 +253,25 @@ class Result:
     def __repr__(self) -> str:
         size = f"{self.num_chains} chain(s) of {self.n_draws // self.num_chains} draw(s)"
         return f"Result({self.method!r}, {size}, sites {list(self.samples)})"
+
+
+@runtime_checkable
+class HoldsResult(Protocol):
+    """A fitted estimator."""
+
+    def __msgp_result__(self, with_model: bool) -> Result:
+        """Its fit. That has a model to run only on request, and if the estimator has kept its rows."""
+
+
+def may_be_pointwise(n_draws: int, n_observations: int) -> bool:
+    """It warns if not."""
+    if max(n_draws, PRIOR_DRAWS) * n_observations <= MAX_POINTWISE:
+        return True
+    warnings.warn(
+        f"log_likelihood and the predictive groups are left out: draws × observations exceeds {MAX_POINTWISE:,}.",
+        stacklevel=3,
+    )
+    return False
 
 
 def by_chain(draws: Mapping[str, Tensor], chains: int) -> dict[str, np.ndarray]:

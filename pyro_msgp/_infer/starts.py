@@ -14,6 +14,7 @@ from .._model.greedy import MANY_ROWS, further_values, greedy_basis, match_prior
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import collapse, exact_log_evidence
 from .._objectives.likelihoods import NOISE_STD
+from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
 from .._rkhs.kernel import LENGTHSCALE, VARIANCE
@@ -63,7 +64,8 @@ def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values, seed: int
     function = model.function
     medians = {name: site.start for name, site in (function.sites | model.other_sites).items()}
     values, few = medians | pilot, _as_regression(model, data, seed)
-    starts = [values]
+    # Widths that were given are measured in the lengthscale that came with them.
+    starts = [values, medians] if function.kernel_given and function.centers_given else [values]
     if function.may_place_centers:
         # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
         spread_out = {CENTERS.name: cell_centers(data.X, function.n_basis, values[LENGTHSCALE.name], seed)}
@@ -94,6 +96,32 @@ def continued_starts(model: MultiscaleModel, data: Dataset, earlier: Values, see
         same = wide and any_width and torch.equal(wide[CENTERS.name], any_width[CENTERS.name])
         bases = [basis for basis in ([wide] if same else [wide, any_width]) if basis]
     return data.agreed([model.latent_only(earlier | basis) for basis in bases], function.device)
+
+
+def handed_over(posterior: Posterior, density: LogDensity) -> Values:
+    """A fit's basis, kernel and weights, as a start for the first function of its size in any model."""
+    posterior = posterior.labelled()
+    size = posterior.n_basis, posterior.n_features
+    function = next((each for each in density.functions if (each.n_basis, each.n_features) == size), None)
+    if function is None:
+        raise ValueError(
+            f"init has {size[0]} basis function(s) of {size[1]} input(s), and no function of the model has. Build "
+            "one with kernel=init.kernel_ and basis=init.basis_."
+        )
+    found = {name: function.spread.new_tensor(value) for name, value in posterior.medians().items()}
+    family, kernel = function.family, function.family.kernel_at(found)
+    found = match_priors(function, found | family.as_latent(family.basis_in(found), kernel))
+    if found[WEIGHTS.name].shape == function.weight_shape:
+        found[WHITE_WEIGHTS.name] = found[WEIGHTS.name] @ family.feature_map(function.filled(found)).precision_tril
+
+    sites = {
+        name: density.sites[function.prefix + name] for name in found if function.prefix + name in density.blocks
+    }
+    return {
+        function.prefix + name: found[name]
+        for name, site in sites.items()
+        if found[name].shape == site["value"].shape and site["fn"].support.check(found[name]).all()
+    }
 
 
 def _as_regression(model: MultiscaleModel, data: Dataset, seed: int) -> Dataset:

@@ -78,7 +78,7 @@ def run_svi(
     evaluate = None
     with isolated(seed), one_blas_thread():
         if callable(guide) and not isinstance(guide, type):
-            density = LogDensity.of(bound, next(iter(rival_inits(init)), None))
+            density = LogDensity.of(bound, next(iter(rival_inits(init, bound)), None))
             loss, draw = _own_guide(density, BoundModel(guide, args, kwargs), batch_size)
         else:
             kind = guide if isinstance(guide, type) else one_of("guide", guide, GUIDES)

@@ -5,13 +5,15 @@ Native chains run in threads. Those that call torch need processes, since Pyro's
 
 import itertools
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import joblib
 import numpy as np
 import pyro
 import torch
@@ -34,16 +36,44 @@ def in_threads(program: Program, settings: Settings, seeds: list[int], n_jobs: i
     def run(k: int) -> None:
         Chain(program.for_thread(), settings, seeds[k], rows[k], counters[k]).run()
 
+    side_by_side(run, list(counters), n_jobs, bar)
+    return _done(rows, counters)
+
+
+def side_by_side(run: Callable[[int], None], counters: list[np.ndarray], n_jobs: int, bar: tqdm) -> None:
+    """Run chain k, which counts its draws in ``counters[k]`` and is stopped through them, in a thread."""
     with ThreadPoolExecutor(n_jobs) as pool, _shown(counters, bar):
         try:
-            chains = [pool.submit(run, k) for k in range(len(seeds))]
+            chains = [pool.submit(run, k) for k in range(len(counters))]
             while wait(chains, 0.1).not_done:
                 pass
             for chain in chains:
                 chain.result()
         finally:
-            counters[:, STOP] = 1
-    return _done(rows, counters)
+            for each in counters:
+                each[STOP] = 1
+
+
+def count_workers(n_jobs: int | None, num_chains: int, on_cpu: bool = True) -> int:
+    """By default one for each core, or one on a GPU."""
+    return min(num_chains, joblib.effective_n_jobs((-1 if on_cpu else 1) if n_jobs is None else n_jobs))
+
+
+def of_equal_length(chains: list[np.ndarray], wanted: int) -> np.ndarray:
+    """The chains as one array. Of interrupted ones, take those and that length which keep the most draws."""
+    lengths = [len(chain) for chain in chains]
+    length = max(sorted(lengths), key=lambda n: n * sum(other >= n for other in lengths))
+    if length == 0:
+        raise KeyboardInterrupt("Sampling was interrupted during warm-up, before its first draw.")
+
+    kept = np.stack([chain[:length] for chain in chains if len(chain) >= length])
+    if min(lengths) < wanted:
+        warnings.warn(
+            f"Sampling was interrupted when its chains had {lengths} of {wanted} draws. The result holds "
+            f"{len(kept)} chain(s) of {length}.",
+            stacklevel=5,
+        )
+    return kept
 
 
 def in_processes(
@@ -63,7 +93,7 @@ def in_processes(
         )
         # joblib starts no processes from a thread.
         n_jobs = n_jobs if threading.current_thread() is threading.main_thread() else 1
-        with _shown(counters, bar):
+        with _shown(list(counters), bar):
             parallel = Parallel(n_jobs, backend="loky", max_nbytes=None)
             parallel(delayed(job.run)(seed, paths, k) for k, seed in enumerate(seeds))
         return _done(rows, counters)
@@ -99,14 +129,14 @@ def _done(rows: np.ndarray, counters: np.ndarray) -> list[np.ndarray]:
 
 
 @contextmanager
-def _shown(counters: np.ndarray, bar: tqdm) -> Iterator[None]:
+def _shown(counters: list[np.ndarray], bar: tqdm) -> Iterator[None]:
     """Show the chains' progress, until they end or the user interrupts them."""
     done = threading.Event()
 
     def show() -> None:
         while not done.wait(0.25):
-            bar.update(int(counters[:, DONE].sum()) - bar.n)
-        bar.update(int(counters[:, DONE].sum()) - bar.n)
+            bar.update(sum(int(each[DONE]) for each in counters) - bar.n)
+        bar.update(sum(int(each[DONE]) for each in counters) - bar.n)
 
     watcher = threading.Thread(target=show, daemon=True)
     watcher.start()

@@ -238,6 +238,19 @@ class MultiscaleModel:
         )
         return laplace(feature_map, data, derivatives, self.objective, offset.reshape(-1), std)
 
+    def intercept_prior(self) -> tuple[Tensor, Tensor | None]:
+        """Its mean and standard deviation, or its fixed value."""
+        site = self.other_sites[INTERCEPT.name]
+        if site.is_latent and self._intercept_prior is None:
+            raise ValueError(
+                "Here the intercept is integrated out, so its prior must be a normal, or a fixed value."
+            )
+        return self._intercept({} if site.is_latent else {INTERCEPT.name: site.start})
+
+    def intercept_std(self, held: float) -> Tensor:
+        """Of its prior; or if it is not integrated out, this share of the function's size."""
+        return held * self.size if self._intercept_prior is None else self._intercept_prior.scale.max()
+
     def posterior(self, draws: Values) -> Posterior:
         return replace(self.function.posterior(draws), likelihood=self.likelihood, objective=self.objective)
 

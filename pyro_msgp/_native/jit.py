@@ -25,10 +25,10 @@ def addresses(sources: Iterable[str], scope: Mapping[str, object], *, vectorize:
         return _ADDRESSES
 
 
-def native(function: Callable[..., None]) -> Callable[..., None]:
+def native(function: Callable[..., None], vectorize: bool = False) -> Callable[..., None]:
     """``function`` of arrays, as machine code that runs without the interpreter's lock."""
     source = source_of(function)
-    address = addresses([source], function.__globals__, vectorize=False)[source]
+    address = addresses([source], function.__globals__, vectorize=vectorize)[source]
     pointers = [ctypes.c_void_p] * function.__code__.co_argcount
     compiled = ctypes.CFUNCTYPE(None, *pointers)(address)
 

@@ -68,11 +68,14 @@ class Interpreted(Program):
         return self
 
 
-def link(tape: Tape, point: Places, value: Places, gradient: Places) -> Program:
-    """Drop what the results do not need, give every block its place, and compile any kernel that is new."""
+def link(tape: Tape, point: Places, results: Places) -> Program:
+    """Drop what the results do not need, give every block its place, and compile any kernel that is new.
+
+    The first result is NaN where the function would have raised an error.
+    """
     if tape.failures:
-        value = tape.map("NAN if b else a", value, tape.sum(np.concatenate([x.ravel() for x in tape.failures])))
-    results = np.append(value, gradient)
+        failed = tape.sum(np.concatenate([x.ravel() for x in tape.failures]))
+        results = np.append(tape.map("NAN if b else a", results[:1], failed), results[1:])
     last = int(tape.block(len(results))[0] >> BITS)
     needed, steps = {last}, []
     for step in reversed(
@@ -114,9 +117,13 @@ def _round_up(size: int) -> int:
     return -(-size // 8) * 8
 
 
+def aligned_zeros(size: int) -> np.ndarray:
+    """At a multiple of 64 bytes. BLAS may round differently at other addresses."""
+    room = np.zeros(size + 8)
+    return room[-room.ctypes.data % 64 // 8 :][:size]
+
+
 def _aligned(numbers: np.ndarray) -> np.ndarray:
-    """A copy at a multiple of 64 bytes. BLAS may round differently at other addresses."""
-    room = np.empty(len(numbers) + 8)
-    copy = room[-room.ctypes.data % 64 // 8 :][: len(numbers)]
+    copy = aligned_zeros(len(numbers))
     copy[:] = numbers
     return copy

@@ -36,17 +36,33 @@ _PLUMBING = (
     __package__,
     "pyro_msgp._core.",
     "pyro_msgp._infer.",
+    "pyro_msgp._jump.",
 )
 
 
 def compile_function(function: Callable[[Tensor], Tensor], point: Tensor, limit: int = MAX_NUMBERS) -> Program:
     """The value () and the gradient of a function of one float64 vector. It raises ``NotCompilable``."""
+
+    def with_gradient(z: Tensor) -> list[Tensor]:
+        value = function(z)
+        return [value, torch.autograd.grad(value, z, materialize_grads=True)[0] if value.requires_grad else 0 * z]
+
+    return _compile(with_gradient, function, point, limit)
+
+
+def compile_values(function: Callable[[Tensor], Tensor], point: Tensor) -> Program:
+    """The same for a function that gives a vector, and without a gradient."""
+    return _compile(lambda z: [function(z)], function, point, MAX_NUMBERS)
+
+
+def _compile(
+    results_at: Callable[[Tensor], list[Tensor]], function: Callable[[Tensor], Tensor], point: Tensor, limit: int
+) -> Program:
     z, recorder = point.detach().clone().requires_grad_(), _Recorder(limit)
     inputs = recorder.tape.block(len(z))
     recorder.write(z, inputs)
     with _recording(), recorder, _Exits(recorder):
-        value = function(z)
-        gradient = torch.autograd.grad(value, z, materialize_grads=True)[0] if value.requires_grad else 0 * z
+        results = results_at(z)
     if recorder.problem:
         raise NotCompilable(recorder.problem)
     for k in recorder.first_checks.values():
@@ -54,7 +70,9 @@ def compile_function(function: Callable[[Tensor], Tensor], point: Tensor, limit:
             function(z)
             if failing.where:
                 raise NotCompilable(f"it catches the error of a factorization{failing.where}")
-    return link(recorder.tape, inputs, *(recorder.tape.place(recorder.read(x)) for x in (value, gradient)))
+    return link(
+        recorder.tape, inputs, np.concatenate([recorder.tape.place(recorder.read(x)).ravel() for x in results])
+    )
 
 
 @contextlib.contextmanager
@@ -218,7 +236,7 @@ def _key(x: Tensor) -> int:
 def _where() -> str:
     """The innermost line of the function's own code. In the backward pass there is none."""
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is compile_function.__code__:
+        if frame.f_code is _compile.__code__:
             break
         if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
             (entry,) = traceback.extract_stack(frame, 1)

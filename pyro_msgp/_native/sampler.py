@@ -42,7 +42,7 @@ def advance(n: Ints, x: Floats, scale: Floats, rows: Floats, code: Ints, w: Floa
     while n[DONE] < n[UNTIL]:
         energy = -one[2 * d]
         for i in range(d):
-            p = sqrt(-2 * log(uniform(n))) * cos(2 * PI * uniform(n))
+            p = normal(n)
             one[2 * d + 2 + i] = p
             energy += 0.5 * p * p
         one[2 * d + 1] = energy
@@ -166,6 +166,10 @@ def tune(x: Floats, acceptance: float) -> None:
     log_step = x[CENTER] - sqrt(x[COUNT]) / 0.05 * x[SHORTFALL]
     x[AVERAGE] += exp(-0.75 * log(x[COUNT])) * (log_step - x[AVERAGE])
     x[STEP_SIZE] = exp(log_step)
+
+
+def normal(n: Ints) -> float:
+    return sqrt(-2 * log(uniform(n))) * cos(2 * PI * uniform(n))
 
 
 def uniform(n: Ints) -> float:

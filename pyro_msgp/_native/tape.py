@@ -215,7 +215,7 @@ class Tape:
 
     def _each(self, formula: str, arrays: Sequence[Places]) -> Places:
         shape, size = arrays[0].shape, arrays[0].size
-        if size >= 4 * _LONG:
+        if size >= 4 * _LONG or (size >= 2 * _LONG and len(shape) > 2):
             axis = int(np.argmax(shape))
             flat = [array.ravel() for array in arrays]
             if None not in (steps := tuple(_step(array, 0) for array in flat)):

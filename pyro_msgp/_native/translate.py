@@ -95,7 +95,8 @@ class _Function:
         slots = [f"%{name}.slot = alloca i64" for name in self.variables]
         # Inlining a formula lets its loop be vectorized. Inlining a loop would only slow the compiler.
         inline = "noinline" if any("*" in argument.type for argument in self.arguments) else "alwaysinline"
-        head = f"define {linkage} {self.returns} @{self.name}({', '.join(map(str, self.arguments))}) {inline} {{"
+        result = _Value(self.returns, f"@{self.name}")
+        head = f"define {linkage} {result}({', '.join(map(str, self.arguments))}) {inline} {{"
         end = "ret void" if self.returns == "void" else "unreachable"
         self.parts[self.name] = "\n".join([head, *slots, *self.lines, end, "}"])
 
@@ -190,13 +191,17 @@ class _Function:
                 a, b = self.alike(left, right, "i64")
                 return self.emit(a.type, f"select {self.cast(self.value(test), 'i1')}, {a}, {b}")
             case ast.Call(ast.Name(name), arguments):
-                return self.call(self.scope[name], [self.value(argument) for argument in arguments])
+                return self.call(
+                    int if name == "int" else self.scope[name], [self.value(argument) for argument in arguments]
+                )
         raise SyntaxError(f"Cannot translate {ast.unparse(node)}")
 
     def call(self, callee: object, given: list[_Value]) -> _Value:
         if callee in (bits, from_bits):
             kind = "i64" if callee is bits else "double"
             return self.emit(kind, f"bitcast {given[0]} to {kind}")
+        if callee is int:
+            return self.emit("i64", f"fptosi {given[0]} to i64")
         if callee is call:
             target, returns, given = self.emit("i64*", f"inttoptr {given[0]} to ptr").name, "void", given[1:]
         elif isinstance(callee, Foreign):
@@ -213,7 +218,7 @@ class _Function:
                 other.write("internal")
             given = [self.cast(each, wanted.type) for each, wanted in zip(given, other.arguments, strict=True)]
             target, returns = f"@{other.name}", other.returns
-        return self.emit(returns, f"call {returns} {target}({', '.join(map(str, given))})")
+        return self.emit(returns, f"call {_Value(returns, '')}{target}({', '.join(map(str, given))})")
 
     def alike(self, left: ast.expr, right: ast.expr, least: str) -> tuple[_Value, _Value]:
         a, b = self.value(left), self.value(right)

@@ -61,7 +61,7 @@ def _blocks(
         yield terms, block
 
 
-def _add_upper_triangle(total: Tensor, block: Tensor) -> None:
+def add_upper_triangle(total: Tensor, block: Tensor) -> None:
     """Of block · blockᵀ. Torch has no symmetric product; NumPy has, but not on torch's threads."""
     if block.is_cpu and torch.get_num_threads() == 1:
         array = block.numpy()
@@ -99,7 +99,7 @@ class _Moments(torch.autograd.Function):
 
         total = coefficients.new_zeros(m + 2, m + 2)
         for pieces in _blocks(expansion, data, offset, space, keep):
-            _add_upper_triangle(total, pieces[1])
+            add_upper_triangle(total, pieces[1])
             ctx.kept += [pieces] * keep
         return total.triu() + total.triu(1).mT
 

@@ -14,6 +14,7 @@ from scipy import special
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .._core.dataset import Dataset
 from .._core.distributions import Truncated
 from .._core.isolation import PYRO_LOCK
 from .._core.parameter import Parameter, Values
@@ -106,6 +107,12 @@ class Likelihood:
         level = (weights * given.mean).sum(0)
         return level, (weights * (given.mean - level).square()).sum(0), (weights * given.variance).sum(0)
 
+    def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
+        """R (k, k, n), where RRᵀ is what each row tells about its f (k, n). The curvature stands in by default."""
+        return (
+            self.derivatives(f, data.y, values, 1.0 if data.weight is None else data.weight)[2].clamp(min=0).sqrt()
+        )
+
     def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
         """log p(y) for a normal f."""
         f, weights = quadrature(mean, variance)
@@ -140,6 +147,10 @@ class Gaussian(Likelihood):
     def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
         return mean, variance, self.distribution(mean, values).variance
 
+    def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
+        variance = values["noise_std"].square() + (0 if data.known_std is None else data.known_std.square())
+        return ((1 if data.weight is None else data.weight) / variance).sqrt().expand(1, 1, len(data))
+
 
 class StudentT(Gaussian):
     name, parameters = "student_t", (NOISE_STD, DF)
@@ -152,6 +163,9 @@ class StudentT(Gaussian):
 
     def distribution(self, f: Tensor, values: Values) -> Distribution:
         return dist.StudentT(values["df"], f, values["noise_std"], validate_args=False)
+
+    def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
+        return super().fisher_roots(f, data, values) * ((values["df"] + 1) / (values["df"] + 3)).sqrt()
 
     def as_regression(self, y: Tensor) -> Tensor:
         low, high = y.sort().values[[len(y) // 10, -1 - len(y) // 10]]
@@ -258,6 +272,12 @@ class Categorical(Bernoulli):
             weight * (chosen - p),
             (weight * p)[:, None] * (same[..., None] - p),
         )
+
+    def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
+        p = f.softmax(0)
+        return (torch.diag(f.new_ones(len(f)))[..., None] - p[:, None]) * (
+            p * (1 if data.weight is None else data.weight)
+        ).sqrt()
 
     def _probability(self, f: Tensor) -> Tensor:
         return f.softmax(-2)

@@ -45,7 +45,7 @@ def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: b
     normal = posterior.precision_tril is not None and posterior.calibrated(*posterior.components(X))
     for part in row_chunks(count, max(len(place), posterior.n_basis * len(X)), X.device):
         some = replace(chosen, draws={name: value[part] for name, value in chosen.draws.items()})
-        f = torch.cat([some.values(feature_map, draws, X) for feature_map, draws in some.groups])
+        f = some.each_draw(X)
         f += torch.randn(len(f), len(root), dtype=X.dtype, device=X.device) @ root
         f = likelihood.from_normal(f, normal.mean, normal.variance) if normal else f
         values = some.scalars(some.draws)

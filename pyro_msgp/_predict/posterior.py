@@ -22,6 +22,9 @@ from .._runtime.arviz_data import Axis
 from .._runtime.checks import Names
 from .floor import VarianceFloor
 
+N_BASIS, LOG_POSTERIOR = "n_basis", "log_posterior"
+"""Among draws that differ in their number of basis functions. Those beyond it have no weight."""
+
 
 class Moments(NamedTuple):
     """Each is (n,), or (k, n) for k outputs."""
@@ -120,10 +123,45 @@ class Posterior:
         parts = [{key: value[k :: len(names)] for key, value in self.draws.items()} for k in range(len(names))]
         return {name: replace(self, draws=draws, plates=()) for name, draws in zip(names, parts, strict=True)}
 
+    @property
+    def used(self) -> Tensor:
+        """(draws, m): which basis functions are more than padding."""
+        counts = self.draws.get(N_BASIS, torch.full_like(self.centers[:, 0, 0], self.n_basis))
+        return torch.arange(self.n_basis, device=counts.device) < counts[:, None]
+
+    def labelled(self) -> "Posterior":
+        """The draws in which a basis function's number means something.
+
+        That is all of them or, if their number varies, the most probable one of the commonest size.
+        """
+        if N_BASIS not in self.draws:
+            return self
+        counts = self.draws[N_BASIS]
+        commonest = int(counts.long().bincount().argmax())
+        best = int(torch.where(counts == commonest, self.draws[LOG_POSTERIOR], -math.inf).argmax())
+        draws = {name: value[best : best + 1] for name, value in self.draws.items() if name in self.parameters}
+        draws |= {p.name: self.draws[p.name].median()[None] for p in self.likelihood.parameters}
+        return replace(self, draws=self.family.select(draws, list(range(commonest)), dim=1))
+
+    def thinned(self, most: int) -> "Posterior":
+        step = math.ceil(self.n_draws / most)
+        return (
+            self if step == 1 else replace(self, draws={name: value[::step] for name, value in self.draws.items()})
+        )
+
+    def to(self, device: torch.device) -> "Posterior":
+        """For one that has only draws."""
+        family = self.family.with_kernel(
+            {name: value.to(device) for name, value in self.family.kernel.get_params().items()}
+        )
+        draws = {name: value.to(device) for name, value in self.draws.items()}
+        return replace(self, family=family, draws=draws, spread=self.spread.to(device))
+
     def medians(self) -> dict[str, np.ndarray]:
-        """Of the parameters that are shown."""
-        shown = (name for name, parameter in self.parameters.items() if parameter.shown and name in self.draws)
-        return {name: np.median(self.draws[name].cpu().numpy(), axis=0) for name in shown}
+        """Of the parameters that are shown, in the ``labelled`` draws."""
+        draws = self.labelled().draws
+        shown = (name for name, parameter in self.parameters.items() if parameter.shown and name in draws)
+        return {name: np.median(draws[name].cpu().numpy(), axis=0) for name in shown}
 
     def width_deviation(self) -> Tensor:
         """For each draw, the mean of (σᵢ − σ)² with the inputs standardized."""
@@ -154,6 +192,10 @@ class Posterior:
     def latent(self, X: Tensor) -> Tensor:
         """The posterior mean of intercept + f."""
         return sum(self.values(feature_map, draws, X).sum(0) for feature_map, draws in self.groups) / self.n_draws  # type: ignore[return-value]
+
+    def each_draw(self, X: Tensor) -> Tensor:
+        """intercept + f: (draws, n), or (draws, k, n)."""
+        return torch.cat([self.values(feature_map, draws, X) for feature_map, draws in self.groups])
 
     def mean(self, X: Tensor) -> Tensor:
         """The posterior mean of y."""

@@ -11,7 +11,7 @@ from .._core.parameter import Values
 from .._rkhs.basis import CENTERS
 from .._rkhs.kernel import LENGTHSCALE
 from .._runtime.diagnosis import Diagnosis
-from .posterior import Posterior
+from .posterior import LOG_POSTERIOR, N_BASIS, Posterior
 
 _MAX_BASIS, _MAX_FEATURES, _MAX_SCALARS = 12, 3, 12
 
@@ -20,12 +20,15 @@ def summary_html(title: str, diagnosis: Diagnosis, draws: Values, posteriors: Ma
     parts = [f"<b>{escape(title)}</b>", diagnosis._repr_html_()]
     if any(len(values) > 1 for values in draws.values()):
         parts.append("<p>Posterior medians, with 90% intervals.</p>")
-    scalars = [(name, _estimate(value)) for name, value in draws.items() if value.ndim == 1]
+    scalars = [
+        (name, _estimate(value)) for name, value in draws.items() if value.ndim == 1 and name != LOG_POSTERIOR
+    ]
     parts.append(_table(["parameter", "value"], scalars[:_MAX_SCALARS]))
     return f"<div>{''.join([*parts, *itertools.starmap(_function_tables, posteriors.items())])}</div>"
 
 
 def _function_tables(name: str, posterior: Posterior) -> str:
+    which, posterior = " in its most probable draw" * (N_BASIS in posterior.draws), posterior.labelled()
     own, m, d = posterior.draws, posterior.n_basis, posterior.n_features
     names, one_output = posterior.feature_names or range(d), posterior.weights.ndim == 2
     lengthscale = own[LENGTHSCALE.name].expand(-1, d)
@@ -41,7 +44,7 @@ def _function_tables(name: str, posterior: Posterior) -> str:
         ]
         for i in range(min(m, _MAX_BASIS))
     ]
-    caption = f"{name or 'f'}: {m} basis function(s) of {d} input(s); sigma is a variance."
+    caption = f"{name or 'f'}: {m} basis function(s) of {d} input(s){which}; sigma is a variance."
     if m > _MAX_BASIS or d > _MAX_FEATURES:
         caption += f" Shown: the first {len(rows)}, along the {len(features)} input(s) of shortest lengthscale."
     lengthscales = [(str(names[j]), _estimate(lengthscale[:, j])) for j in features]

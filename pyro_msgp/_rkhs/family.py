@@ -119,12 +119,12 @@ class Family:
 
     def select(self, values: Values, index: list[int], dim: int = 0) -> Values:
         """For those basis functions alone, in that order. They lie along ``dim``: 0 in one draw, 1 in several."""
-        declared = self.parameters
-        return values | {
-            name: value[(slice(None),) * dim + (index,)]
-            for name, value in values.items()
-            if name in declared and declared[name].axes[:1] == ("basis",)
+        places = {
+            name: (slice(None),) * dim + (index,) if p.axes[0] == "basis" else (..., index)
+            for name, p in self.parameters.items()
+            if "basis" in p.axes
         }
+        return values | {name: value[places[name]] for name, value in values.items() if name in places}
 
     def joined(self, first: Values, second: Values) -> Values:
         """The basis functions of one draw, followed by those of another."""

@@ -11,7 +11,7 @@ from .._core.dataset import row_chunks
 from .._core.isolation import RECORDING
 from .._core.parameter import Parameter
 from .basis import Basis, Expansion
-from .gram import inner_products
+from .gram import InnerProducts, inner_products
 from .kernel import Kernel
 
 WEIGHTS = Parameter("weights", ("output", "basis"), y_power=1)
@@ -44,7 +44,7 @@ class FeatureMap:
     @cached_property
     def unit_gram(self) -> tuple[Tensor, Tensor]:
         """G for basis functions of unit norm, with the jitter, and the logarithms of their norms."""
-        correlation, log_norm, permitted = inner_products(self.kernel, self.basis, validate=False)
+        correlation, log_norm, permitted = self.inner_products()
         # A basis outside the RKHS fails the factorization, as inference expects of an impossible point.
         jitter = torch.where(permitted, JITTER, log_norm.new_tensor(-2.0))
         return correlation + jitter[..., None, None] * torch.diag(log_norm.new_ones(log_norm.shape[-1])), log_norm
@@ -66,9 +66,12 @@ class FeatureMap:
     def is_stationary(self) -> bool:
         return self.kernel._is_stationary
 
+    def inner_products(self) -> InnerProducts:
+        return inner_products(self.kernel, self.basis, validate=False)
+
     def log_size(self) -> float:
         """The sum of the basis functions' log norms, which is infinite outside the RKHS."""
-        _, log_norm, permitted = inner_products(self.kernel, self.basis, validate=False)
+        _, log_norm, permitted = self.inner_products()
         return float(log_norm.sum()) if permitted else math.inf
 
     def expansion_about(self, origin: Tensor) -> Expansion | None:

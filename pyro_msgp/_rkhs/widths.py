@@ -14,7 +14,7 @@ from torch.distributions import Distribution, constraints
 
 from .._core.distributions import BaseDistribution, Shape, StandardizedPrior, Truncated
 from .._core.handlers import density_only, guide_wants_prior_means, imposed_value, is_supplied
-from .._core.parameter import Priors, Scales, Values
+from .._core.parameter import Parameter, Priors, Scales, Values
 from .._core.sites import Site, adopt, fixed_value, is_exchangeable, is_positive, make_site, sample
 from .._runtime.checks import Names
 from .basis import COVARIANCE, SIGMA, Basis
@@ -22,10 +22,16 @@ from .family import Family
 from .gram import LOG_WIDTH, SIGMA_RATIO, GramRule
 from .kernel import Kernel
 
+WIDTH_MEAN = Parameter("width_mean", (), lambda scales: dist.Normal(scales.given, 1.5), shown=False)
+WIDTH_SPREAD = Parameter("width_spread", (), lambda scales: dist.LogNormal(scales.given.log(), 0.4), shown=False)
+_STRETCH = 1.0
+"""The standard deviation of what makes a basis function wider in one direction than in another."""
+
 
 @dataclass(frozen=True)
 class Widths:
     rule: GramRule
+    n_features: int
     site: Site
     """Of ``log_width``."""
     is_default: bool = False
@@ -57,14 +63,18 @@ class Widths:
         start = scales.given.new_zeros(rule.width_shape(*scales.given.shape))
         if not isinstance(sigma, Distribution | None):
             unused = Site(prefix + LOG_WIDTH.name, start, None, shown=False)
-            return cls(rule, unused, fixed=fixed_value(SIGMA.name, sigma, start, True, names))
+            return cls(rule, len(scales.spread), unused, fixed=fixed_value(SIGMA.name, sigma, start, True, names))
         if given is not None:
             rule.check(family.kernel, given)
             widths = getattr(given, rule.widths_parameter.name).detach().to(scales.spread)
             start = rule.log_width(family.kernel, widths).to(start)
         site = make_site(LOG_WIDTH, 0.0 if tied else prior, replace(scales, given=start), prefix)
         return cls(
-            rule, site, not sources, sigma_prior=None if sigma is None else _elementwise_prior(sigma, start)
+            rule,
+            len(scales.spread),
+            site,
+            not sources,
+            sigma_prior=None if sigma is None else _elementwise_prior(sigma, start),
         )
 
     @property
@@ -105,6 +115,27 @@ class Widths:
         prior = StandardizedPrior(dist.Normal(torch.zeros_like(self.site.start), std), self.site.start)
         return replace(self, site=replace(self.site, prior=prior))
 
+    @property
+    def hyperparameters(self) -> tuple[Parameter, ...]:
+        """Of the default prior, where the number of basis functions is sampled too."""
+        return (WIDTH_MEAN, WIDTH_SPREAD) if self.is_default else ()
+
+    def hypersites(self) -> dict[str, Site]:
+        one = self.site.start.new_ones(())
+        return {
+            p.name: make_site(p, None, Scales(one, one, one, start * one))
+            for p, start in zip(self.hyperparameters, (2.5, 2.0), strict=False)
+        }
+
+    def priors_given(self, kernel: Kernel, values: Values) -> dict[str, Distribution]:
+        """The prior of ``log_width``, if it depends on the kernel or on the ``hyperparameters``."""
+        if self.is_default:
+            mean, spread = values[WIDTH_MEAN.name], values[WIDTH_SPREAD.name]
+            return {LOG_WIDTH.name: _VariedWidths(mean, spread, self.site.start, self.n_features)}
+        if self.sigma_prior is not None:
+            return {LOG_WIDTH.name: _LogWidthPrior(self.rule, kernel, self.sigma_prior, self.site.start)}
+        return {}
+
     def departure(self, values: Values) -> float:
         """The mean square of ``log_width``: how far a fit's widths are from the kernel's own."""
         return float(values[LOG_WIDTH.name].square().mean())
@@ -141,6 +172,28 @@ def _elementwise_prior(prior: Distribution, like: Tensor) -> Distribution:
             "Gamma do. For any other, give a prior for 'log_width'."
         )
     return prior
+
+
+class _VariedWidths(BaseDistribution):
+    """One row of ``log_width``. Its mean over the inputs is N(mean, spread²), and the rest is N(0, ``_STRETCH``²)."""
+
+    support = constraints.independent(constraints.real, 2)
+
+    def __init__(self, mean: Tensor, spread: Tensor, like: Tensor, n_features: int) -> None:
+        self.axis = (torch.arange(like.shape[1], device=like.device) < n_features).to(like) / math.sqrt(n_features)
+        self.along = dist.Normal(mean * math.sqrt(n_features), spread * math.sqrt(n_features), validate_args=False)
+        super().__init__(event_shape=like.shape, validate_args=False)
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        rest = _STRETCH * torch.randn_like(self.axis.expand(self.shape(torch.Size(sample_shape))))
+        return rest + (self.along.sample(rest.shape[:-1]) - rest @ self.axis)[..., None] * self.axis
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        along = (value * self.axis).sum((-2, -1))
+        across = (value.square().sum((-2, -1)) - along.square()) / _STRETCH**2
+        return self.along.log_prob(along) - 0.5 * (
+            across + (len(self.axis) - 1) * math.log(2 * math.pi * _STRETCH**2)
+        )
 
 
 class _LogWidthPrior(BaseDistribution):

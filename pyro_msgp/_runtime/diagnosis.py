@@ -5,20 +5,19 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .arviz_data import InferenceData, Variable
 from .chains import r_hat_and_ess
 
-if TYPE_CHECKING:
-    pass
-
+LOCAL_SCALE = "local_lengthscale"
 MAX_DIVERGING = 0.01
 
 _LIMITS = {"predictions": (1.02, 200), "widths": (1.05, 100), "other": (1.05, 100)}
 """The largest R-hat and the smallest effective sample size that pass."""
+_JUMP_LIMITS = (1.05, 100)
+_COUNTS = {"n_basis", "n_peaks"}
 _TITLES = {"predictions": "Predictions", "widths": "Widths", "other": "Other parameters"}
 _MAX_VALUES = 500
 """Of a variable with more values than this, an even selection is checked."""
@@ -88,14 +87,20 @@ def judge_chains(groups: Mapping[str, dict[str, Variable]]) -> Diagnosis:
     if draws < 8:
         return Diagnosis(False, f"{draws} draw(s) of each chain are too few to judge. Raise num_samples.")
 
+    stats = groups["sample_stats"]
+    jumps = "jump_rate" in stats
     sets: dict[str, dict[str, Variable]] = {kind: {} for kind in _LIMITS}
-    sets["predictions"] |= groups["predictions"]
+    for name, variable in groups["predictions"].items():
+        sets["widths" if name == LOCAL_SCALE else "predictions"][name] = variable
     for name, variable in groups["posterior"].items():
         key = name.rpartition(".")[2]
-        kind = {"noise_std": "predictions", "sigma": "widths"}.get(key, "other")
-        sets[kind][name] = variable
-    checks = {kind: _check(variables, *_LIMITS[kind]) for kind, variables in sets.items()}
-    stats = groups["sample_stats"]
+        # Where basis functions come and go, only what needs no labels can be compared.
+        if not jumps or key in ("noise_std", *_COUNTS):
+            sets[{"noise_std": "predictions", "sigma": "widths"}.get(key, "other")][name] = variable
+    checks = {
+        kind: _check(variables, *(_JUMP_LIMITS if jumps else _LIMITS[kind])) for kind, variables in sets.items()
+    }
+
     divergences = int(stats["diverging"].values.sum()) if "diverging" in stats else 0
     diverged = divergences >= MAX_DIVERGING * chains * draws
     failed = [kind for kind, check in checks.items() if check and not check.ok]
@@ -112,7 +117,10 @@ def judge_chains(groups: Mapping[str, dict[str, Variable]]) -> Diagnosis:
     if "diverging" in stats:
         share = divergences / (chains * draws)
         lines.append(f"  Divergences: {divergences} ({share:.1%}): {'TOO MANY' if diverged else 'good'}.")
-    lines += [textwrap.fill(line, 100) for line in _advice(checks, failed, diverged, chains)]
+    lines += [
+        textwrap.fill(line, 100)
+        for line in (_jump_advice(failed) if jumps else _advice(checks, failed, diverged, chains))
+    ]
     return Diagnosis(ok, "\n".join(lines), divergences=divergences, findings=(), **checks)
 
 
@@ -137,6 +145,14 @@ def judge_optimizer(method: str, converged: bool | None) -> Diagnosis:
         converged is None or bool(converged),
         f"{name} {state}\n{caveat}\nR-hat and effective sample sizes need NUTS.",
     )
+
+
+def _jump_advice(failed: list[str]) -> list[str]:
+    if "predictions" in failed:
+        return [
+            "In some places the chains explain the data differently. Their mean is still a fair fit, but their spread there is a rough one. Raise num_warmup and num_samples."
+        ]
+    return ["You can use the predictions. For the rest, raise num_samples."] * bool(failed)
 
 
 def _advice(checks: dict[str, Check | None], failed: list[str], diverged: bool, chains: int) -> list[str]:

@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib import pyplot
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
-from torch import Tensor
 
-from .._core.inputs import read_inputs, read_targets
+from .._core.inputs import read_targets
 from .._objectives.likelihoods import NOISE_STD
-from .._predict.posterior import Posterior
+from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import CENTERS, COVARIANCE, SIGMA
 from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
 from .._rkhs.kernel import LENGTHSCALE
+from ._axes import as_array, column_of, feature_name, limits_of, new_axes, rows_of, use_log_scale
 from ._sources import posterior_of, prior_ratios
 
 _INTERVAL = (0.05, 0.5, 0.95)
@@ -49,21 +48,23 @@ def plot_fit(
         'x'
     """
     posterior = _one_function(_posterior(fit, name, n_features=1))
-    rows = _rows(posterior, X)
-    grid = torch.linspace(*_limits(rows)[0], 400, dtype=torch.float64, device=rows.device)[:, None]
+    rows = rows_of(posterior, X)
+    grid = torch.linspace(*limits_of(rows)[0], 400, dtype=torch.float64, device=rows.device)[:, None]
     mean = posterior.in_chunks(posterior.mean, grid)
-    ax = ax or _new_axes()
+    ax = ax or new_axes()
     if y is not None:
         if X is None:
             raise ValueError("To draw y, plot_fit needs X too.")
-        ax.plot(_array(rows[:, 0]), _array(read_targets(y, rows)), ".", color="0.35", markersize=3, label="data")
+        ax.plot(
+            as_array(rows[:, 0]), as_array(read_targets(y, rows)), ".", color="0.35", markersize=3, label="data"
+        )
     bands = [(True, 0.15, "±2 sd, with noise")] * (NOISE_STD.name in posterior.draws) + [(False, 0.35, "±2 sd")]
     for include_noise, alpha, label in bands:
         reach = 2 * posterior.in_chunks(partial(posterior.mean_and_std, include_noise=include_noise), grid)[1]
-        low, high = _array(mean - reach), _array(mean + reach)
-        ax.fill_between(_array(grid[:, 0]), low, high, color="C0", alpha=alpha, linewidth=0, label=label)
-    ax.plot(_array(grid[:, 0]), _array(mean), color="C0", label="mean")
-    ax.set_xlabel(_feature(posterior, 0), parse_math=False)
+        low, high = as_array(mean - reach), as_array(mean + reach)
+        ax.fill_between(as_array(grid[:, 0]), low, high, color="C0", alpha=alpha, linewidth=0, label=label)
+    ax.plot(as_array(grid[:, 0]), as_array(mean), color="C0", label="mean")
+    ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
     ax.set_ylabel(name or "y", parse_math=False)
     _draw_width_strip(ax, posterior)
     ax.legend(loc="upper center", ncols=4, fontsize="small", frameon=False)
@@ -99,8 +100,8 @@ def plot_surface(
         2
     """
     posterior = _posterior(fit, name, n_features=2)
-    rows = _rows(posterior, X)
-    limits = _limits(rows)
+    rows = rows_of(posterior, X)
+    limits = limits_of(rows)
     sides = [torch.linspace(*ends, 100, dtype=torch.float64, device=rows.device) for ends in limits]
     grid = torch.cartesian_prod(*sides)
     mean = posterior.in_chunks(posterior.mean, grid)
@@ -112,12 +113,12 @@ def plot_surface(
         )
         mean = mean.argmax(0) if found is None else torch.from_numpy(found)
     mean = mean.reshape(100, 100)
-    ax = ax or _new_axes()
-    image = ax.pcolormesh(_array(sides[0]), _array(sides[1]), _array(mean.T), **style)
+    ax = ax or new_axes()
+    image = ax.pcolormesh(as_array(sides[0]), as_array(sides[1]), as_array(mean.T), **style)
     draw_ellipses(ax, posterior.medians())
     ax.set(xlim=limits[0], ylim=limits[1])
-    ax.set_xlabel(_feature(posterior, 0), parse_math=False)
-    ax.set_ylabel(_feature(posterior, 1), parse_math=False)
+    ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
+    ax.set_ylabel(feature_name(posterior, 1), parse_math=False)
     if colorbar:
         ax.figure.colorbar(image, ax=ax).set_label(
             name or ("class number" if several else "mean"), parse_math=False
@@ -141,19 +142,19 @@ def plot_widths(fit: object, *, feature: int | str = 0, name: str | None = None,
         >>> plots.plot_widths(run_map(MultiscaleModel(X, 1), X, y)).get_xlabel()
         'basis function'
     """
-    posterior = posterior_of(fit, name)
-    column = _column(posterior, feature)
-    ratios, prior = _array(posterior.draws[SIGMA_RATIO.name])[..., column], prior_ratios(fit, name)
-    ax = ax or _new_axes()
-    if prior is not None:
+    posterior = posterior_of(fit, name).labelled()
+    column = column_of(posterior, feature)
+    ratios, prior = as_array(posterior.draws[SIGMA_RATIO.name])[..., column], prior_ratios(fit, name)
+    ax = ax or new_axes()
+    if prior is not None and prior.shape[1] == posterior.n_basis and not np.isnan(prior).any():
         _draw_densities(ax, prior[..., column], -1, color="0.75", label="prior")
     _draw_densities(ax, ratios, 1, color="C0", label="posterior")
     ax.plot(np.median(ratios, 0), "o", color="black", markersize=3, label="posterior median")
     _draw_width_lines(ax, 1.0, posterior.family.rule.min_ratio)
-    _use_log_scale(ax)
+    use_log_scale(ax)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_xlabel("basis function")
-    ax.set_ylabel(f"σᵢ/σ along {_feature(posterior, column)}", parse_math=False)
+    ax.set_ylabel(f"σᵢ/σ along {feature_name(posterior, column)}", parse_math=False)
     ax.margins(y=0.12)
     ax.legend(loc="upper center", ncols=3, fontsize="small", frameon=False)
     return ax
@@ -181,23 +182,22 @@ def plot_basis(
         >>> len(plots.plot_basis(run_map(MultiscaleModel(X, 2), X, y), X).lines)
         2
     """
-    posterior = posterior_of(fit, name)
-    column = _column(posterior, feature)
-    rows = _rows(posterior, X)
-    grid = torch.linspace(*_limits(rows)[column], 300, dtype=torch.float64, device=rows.device)
-    step = 1 + posterior.n_draws // 500
-    draws = {key: values[::step] for key, values in posterior.draws.items()}
-    weights = _one_function(posterior).weights[::step]
-    ax = ax or _new_axes()
+    posterior = posterior_of(fit, name).labelled()
+    column = column_of(posterior, feature)
+    rows = rows_of(posterior, X)
+    grid = torch.linspace(*limits_of(rows)[column], 300, dtype=torch.float64, device=rows.device)
+    posterior = _one_function(posterior).thinned(500)
+    draws, weights = posterior.draws, posterior.weights
+    ax = ax or new_axes()
     for i in range(weights.shape[1]):
         own = posterior.family.select(draws, [i], dim=1)
         cut = own[CENTERS.name].repeat(1, len(grid), 1)
         cut[..., column] = grid
         values = posterior.family.feature_map(own).basis(cut)[..., 0]
-        low, median, high = np.quantile(_array(weights[:, i, None] * values), _INTERVAL, 0)
-        (line,) = ax.plot(_array(grid), median, label=str(i))
-        ax.fill_between(_array(grid), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
-    ax.set_xlabel(_feature(posterior, column), parse_math=False)
+        low, median, high = np.quantile(as_array(weights[:, i, None] * values), _INTERVAL, 0)
+        (line,) = ax.plot(as_array(grid), median, label=str(i))
+        ax.fill_between(as_array(grid), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    ax.set_xlabel(feature_name(posterior, column), parse_math=False)
     ax.set_ylabel("weight × basis function")
     if weights.shape[1] <= 10:
         ax.legend(title="basis", fontsize="small", ncols=2)
@@ -209,15 +209,26 @@ def _draw_width_strip(ax: Axes, posterior: Posterior) -> None:
     ax.set_ylim(low - 0.45 * (high - low), high + 0.08 * (high - low))
     ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= high])
     strip = ax.inset_axes((0, 0, 1, 0.28), sharex=ax, facecolor="0.96")
-    centers, sigma = (
-        np.quantile(_array(draws[..., 0]), _INTERVAL, 0) for draws in (posterior.centers, posterior.sigma)
-    )
-    errors = {"xerr": np.diff(centers, axis=0), "yerr": np.diff(sigma, axis=0)}
-    strip.errorbar(centers[1], sigma[1], **errors, fmt="o", color="C1", markersize=4, linewidth=1)  # type: ignore
+    if N_BASIS in posterior.draws:
+        few, limits = posterior.thinned(300), ax.get_xlim()
+        centers, sigma = (as_array(draws[few.used]).T.repeat(3, 0) for draws in (few.centers, few.sigma))
+        strip.scatter(centers[1], sigma[1], s=4, color="C1", alpha=0.15, linewidths=0)
+        ax.set_xlim(limits)
+    else:
+        centers, sigma = (
+            np.quantile(as_array(draws[..., 0]), _INTERVAL, 0) for draws in (posterior.centers, posterior.sigma)
+        )
+        errors = {"xerr": np.diff(centers, axis=0), "yerr": np.diff(sigma, axis=0)}
+        strip.errorbar(centers[1], sigma[1], **errors, fmt="o", color="C1", markersize=4, linewidth=1)  # type: ignore
     _draw_width_lines(strip, float(posterior.medians()[LENGTHSCALE.name][0] ** 2), posterior.family.rule.min_ratio)
     # Within less than a decade, the ticks would crowd the strip.
-    strip.update_datalim([(centers[1, 0], sigma[1].min() * factor) for factor in (0.45, 3)])
-    _use_log_scale(strip)
+    strip.update_datalim(
+        [
+            (np.mean(ax.get_xlim()), sigma[1].min(initial=float(posterior.sigma.max())) * factor)
+            for factor in (0.45, 3)
+        ]
+    )
+    use_log_scale(strip)
     strip.margins(y=0.2)
     strip.tick_params(axis="x", labelbottom=False)
     strip.tick_params(axis="y", labelsize="small")
@@ -243,14 +254,6 @@ def _draw_densities(ax: Axes, draws: np.ndarray, side: int, color: str, label: s
             ax.fill_betweenx(middles, i, outline, color=color, linewidth=0, label=label if i == 0 else None)
 
 
-def _use_log_scale(ax: Axes) -> None:
-    ax.set_yscale("log")
-    decades = np.ptp(np.log10(ax.get_ylim()))
-    ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 1.8 else (1,)))
-    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-    ax.yaxis.set_minor_formatter(NullFormatter())
-
-
 def _posterior(fit: object, name: str | None, n_features: int) -> Posterior:
     posterior = posterior_of(fit, name)
     if posterior.n_features != n_features:
@@ -265,42 +268,6 @@ def _one_function(posterior: Posterior) -> Posterior:
     if posterior.weights.ndim > 2:
         raise ValueError("This plot shows one function, and a fit to more than two classes has several.")
     return posterior
-
-
-def _rows(posterior: Posterior, X: ArrayLike | None) -> Tensor:
-    """The rows of ``X`` or, without it, points that reach two standard deviations beyond each center."""
-    centers = posterior.centers.median(0).values
-    if X is not None:
-        return read_inputs(X, posterior.n_features, posterior.feature_names).detach().to(centers)
-    reach = 2 * posterior.sigma.median(0).values.sqrt()
-    return torch.cat([centers - reach, centers + reach])
-
-
-def _limits(rows: Tensor) -> list[tuple[float, float]]:
-    return list(zip(rows.amin(0).tolist(), rows.amax(0).tolist(), strict=True))
-
-
-def _column(posterior: Posterior, feature: int | str) -> int:
-    names = posterior.feature_names or ()
-    if feature in names:
-        return names.index(feature)
-    if isinstance(feature, str) or feature not in range(posterior.n_features):
-        raise ValueError(f"feature must be one of {[*names, *range(posterior.n_features)]}; got {feature!r}.")
-    return feature
-
-
-def _feature(posterior: Posterior, column: int) -> str:
-    if posterior.feature_names:
-        return posterior.feature_names[column]
-    return "x" if posterior.n_features == 1 else f"x[{column}]"
-
-
-def _array(values: Tensor) -> np.ndarray:
-    return values.detach().cpu().numpy()
-
-
-def _new_axes() -> Axes:
-    return pyplot.subplots(figsize=(7.5, 4.5), layout="constrained")[1]
 
 
 def covariances_in(values: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from .._core.isolation import isolated
-from .._infer.arviz import HoldsResult, find_result, prior_draws
+from .._infer.arviz import find_result, prior_draws
+from .._infer.result import HoldsResult
 from .._model.function_prior import own_draws, site_prefix
-from .._predict.posterior import Posterior
+from .._predict.posterior import LOG_POSTERIOR, N_BASIS, Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.family import Family
+from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
 from .._runtime.arviz_data import InferenceData
 
@@ -31,6 +33,17 @@ def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
     features = centers[centers.dims[-1]].values.tolist()
     names = tuple(features) if isinstance(features[0], str) else None
     own = own_draws(draws, prefix)
+    if N_BASIS in own:
+        # The padding is NaN. Any basis function will do there, with no weight.
+        filled = {
+            key: torch.where(value.isnan(), value.flatten(0, 1).nanmedian(0).values, value)
+            for key, value in own.items()
+            if value.ndim > 2
+        }
+        own |= filled | {
+            WEIGHTS.name: own[WEIGHTS.name].nan_to_num(),
+            LOG_POSTERIOR: torch.tensor(fit["sample_stats"]["lp"].values).flatten(),
+        }
     # The data do not say how the inputs were spread, and no plot asks.
     return Posterior(
         Family.described(families[name]), own, names, torch.full_like(own[CENTERS.name][0, 0], math.nan)

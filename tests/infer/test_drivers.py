@@ -397,7 +397,7 @@ class TestChains:
                 process.kill()
         assert int(count) > 400
         assert float(mean) == pytest.approx(5, abs=0.4)
-        assert "NUTS was interrupted" in log.read_text(errors="replace")
+        assert "Sampling was interrupted" in log.read_text(errors="replace")
 
 
 @pytest.mark.parametrize(("guide", "earlier"), [("mean_field", AutoDiagonalNormal), (AutoNormal, AutoNormal)])

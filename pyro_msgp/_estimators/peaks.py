@@ -1,0 +1,246 @@
+"""Peaks in a spectrum or a chromatogram."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from .._core.cells import count_distinct
+from .._core.dataset import Dataset, read_dataset
+from .._core.inputs import read_inputs, warn_of_sentinels
+from .._core.isolation import RandomState, spawn_seeds
+from .._core.units import Scale, Units
+from .._infer.findings import in_misfit
+from .._infer.progress import warn_not_converged
+from .._infer.result import by_chain
+from .._jump.chains import Effort, sample
+from .._jump.matching import recurring_peaks
+from .._jump.peaks import WIDEST, Peaks, Spectrum
+from .._jump.shapes import SHAPES
+from .._jump.space import MOST, at_the_most
+from .._runtime.arviz_data import InferenceData, inference_data, labelled
+from .._runtime.checks import one_of, whole_number
+from .._runtime.diagnosis import Diagnosis, judge_chains
+from .._runtime.files import FilePath
+from .saving import ESTIMATORS, save_state
+
+if TYPE_CHECKING:
+    pass
+
+_FEWEST = 10
+_QUANTITIES = "center", "height", "fwhm", "area"
+
+
+class MultiscalePeaks(RegressorMixin, BaseEstimator):
+    """Positive peaks on a smooth baseline, of which the number is sampled too. It needs no starting values.
+
+    Args:
+        shape: "gaussian", "lorentzian", or "voigt", in which each peak has its own mixture of those two.
+        baseline_degree: The baseline is a polynomial of at most this degree, and no rougher than the data demand.
+        min_probability: ``peaks_`` lists the peaks that are at least this probable.
+        max_peaks: The most that a draw may have.
+        num_chains, num_samples, num_warmup: The chains, and the draws of each that are kept and left out.
+        n_jobs, random_state, verbose: As for ``MultiscaleRegressor``.
+
+    Attributes:
+        peaks_: A pandas table, sorted by center. It has each peak's ``probability`` of being real; the medians,
+            if it is, of its ``center``, ``height``, ``fwhm`` and ``area``; and ``center_std`` and so on,
+            each half the width of the central 68% interval.
+        noise_std_: The posterior median.
+
+    Example:
+        >>> fit = MultiscalePeaks(num_chains=2, num_samples=50, num_warmup=50, random_state=0).fit(X, y)
+        >>> fit.peaks_[["height", "fwhm"]].round(1).values.tolist()
+        [[1.0, 1.7]]
+    """
+
+    def __init__(
+        self,
+        shape: str = "gaussian",
+        *,
+        baseline_degree: int = 10,
+        min_probability: float = 0.5,
+        max_peaks: int = MOST,
+        num_chains: int = Effort.num_chains,
+        num_samples: int = Effort.num_samples,
+        num_warmup: int = Effort.num_warmup,
+        n_jobs: int | None = None,
+        random_state: RandomState = None,
+        verbose: bool | None = None,
+    ) -> None:
+        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+
+    @torch.inference_mode(False)
+    def fit(self, x: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
+        """Fit to positions ``x``, (n,) or (n, 1), in any order, and intensities ``y`` (n,).
+
+        ``known_std`` (n,) is each point's known noise, such as the root of a count. It adds to the fitted noise.
+        """
+        shape, degree = (
+            one_of("shape", self.shape, SHAPES),
+            whole_number("baseline_degree", self.baseline_degree, 0),
+        )
+        effort, most = (
+            Effort(self.num_chains, self.num_warmup, self.num_samples),
+            whole_number("max_peaks", self.max_peaks),
+        )
+        if not (isinstance(self.min_probability, Real) and 0 < self.min_probability <= 1):
+            raise ValueError(f"min_probability must be above 0 and at most 1; got {self.min_probability!r}.")
+        data = read_dataset(_positions(x, check=False), y, None, known_std).to(torch.device("cpu"))
+        if count_distinct(data.X, _FEWEST) < _FEWEST:
+            raise ValueError(f"x must have at least {_FEWEST} distinct values.")
+        warn_of_sentinels(data.X, "x")
+
+        low, high = data.X.amin(0), data.X.amax(0)
+        units = Units(Scale(low + (high - low) / 2, (high - low) / 2, rounds=True), Scale.of(data.y))
+        space = Peaks(units.standard_data(data), shape, degree, most)
+        found = sample(space, effort, spawn_seeds(self.random_state, effort.num_chains), self.n_jobs, self.verbose)
+        spectrum = space.spectrum(found)
+        state = {"shape": shape, "draws": spectrum.draws, "stats": found.stats, "least": self.min_probability}
+        state["units"] = [float(value) for scale in (units.x, units.y) for value in (scale.origin, scale.unit)]
+        self._restore(state | {"diagnosis": None})
+
+        limits, self._data = self._at_limits(space) + at_the_most(found.n_basis, most, "max_peaks"), data
+        convergence = judge_chains(labelled(self._groups(), {})[0])
+        findings = limits + self._in_residuals(space.data)
+        self._state["diagnosis"] = convergence.with_findings(findings)
+        for message in limits:
+            warnings.warn(message, stacklevel=3)
+        if not convergence.ok:
+            warn_not_converged(str(self.diagnose()))
+        return self
+
+    def predict(self, x: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
+        """The posterior mean (n,) of the peaks and the baseline at ``x``.
+
+        ``return_std`` adds the standard deviation (n,), which has the noise unless ``include_noise=False``.
+        """
+        rows, noise = self._standard(x), self._spectrum.draws["noise_std"].square().mean()
+        spectrum = self._spectrum.thinned(500)
+        parts = [torch.stack(torch.var_mean(spectrum.values(part), 0, correction=0)) for part in rows.split(4096)]
+        variance, mean = torch.cat(parts, 1)
+        std = self._units.y.unit * (variance + include_noise * noise).sqrt()
+        return (
+            (self._units.y.users(mean).numpy(), std.numpy()) if return_std else self._units.y.users(mean).numpy()
+        )
+
+    def predict_baseline(self, x: ArrayLike) -> np.ndarray:
+        """The baseline's posterior mean (n,) at ``x``. Outside the range of the data it stays level."""
+        rows = self._standard(x)
+        mean = replace(self._spectrum, draws={"baseline": self._spectrum.draws["baseline"].mean(0, keepdim=True)})
+        return self._units.y.users(mean.baseline(rows)[0]).numpy()
+
+    def diagnose(self) -> Diagnosis:
+        """Whether the fit can be trusted, as a ``Diagnosis``; see ``pyro_msgp.diagnose``."""
+        check_is_fitted(self)
+        return self._state["diagnosis"]
+
+    def to_arviz(self) -> InferenceData:
+        """ArviZ data with ``n_peaks``, ``noise_std``, and the quantities of ``peaks_`` along the dimension ``peak``.
+
+        Those are NaN in the draws that lack the peak.
+        """
+        axes = {name: [("peak", range(len(self.peaks_)))] for name in _QUANTITIES}
+        return inference_data(self._groups(), axes, {"method": "jump", "inference_library": "pyro_msgp"})
+
+    def save(self, path: FilePath) -> None:
+        """Write the fit to one file at ``path``, which ``load`` reads. It holds no training rows."""
+        check_is_fitted(self)
+        save_state(path, type(self).__name__, self.get_params(), self._state)
+
+    def _restore(self, state: Mapping[str, Any]) -> Self:
+        # Importing pandas takes a second.
+        import pandas
+
+        self._state, self._spectrum = dict(state), Spectrum(state["shape"], state["draws"])
+        self._data: Dataset | None = None
+        self._units = units = Units(Scale(*state["units"][:2]), Scale(*state["units"][2:]))
+        center, height, width = (self._spectrum.draws[name] for name in _QUANTITIES[:3])
+        users = (
+            units.x.users(center),
+            units.y.unit * height,
+            units.x.unit * width,
+            units.x.unit * units.y.unit * self._spectrum.areas,
+        )
+
+        found = recurring_peaks(center.numpy(), width.numpy(), height.numpy(), state["least"])
+        self._peaks = {name: np.full((len(center), len(found)), np.nan) for name in _QUANTITIES}
+        for name, values in zip(_QUANTITIES, users, strict=True):
+            for k, members in enumerate(found):
+                self._peaks[name][members[0], k] = values.numpy()[members]
+        table = {"probability": np.array([len(members[0]) / len(center) for members in found])}
+        # A few draws share a peak out between two, which would rule a mean or a variance.
+        levels = {
+            name: np.nanquantile(values, [0.16, 0.5, 0.84], 0).reshape(3, len(found))
+            for name, values in self._peaks.items()
+        }
+        table |= {name: median for name, (_, median, _) in levels.items()}
+        table |= {f"{name}_std": (high - low) / 2 for name, (low, _, high) in levels.items()}
+        self.peaks_: pandas.DataFrame = pandas.DataFrame(table)
+        self.noise_std_ = float(units.y.unit * state["draws"]["noise_std"].median())
+        return self
+
+    def _standard(self, x: ArrayLike) -> Tensor:
+        check_is_fitted(self)
+        return self._units.x.standard(_positions(x).to("cpu", torch.float64))[:, 0]
+
+    def _groups(self) -> dict[str, dict[str, np.ndarray]]:
+        stats, units, draws = dict(self._state["stats"]), self._units, self._spectrum.draws
+        counts = stats.pop("n_basis").astype(int)
+        posterior = {name: torch.from_numpy(values) for name, values in self._peaks.items()}
+        posterior = by_chain(posterior | {"noise_std": units.y.unit * draws["noise_std"]}, len(counts))
+        predictions = {}
+        if self._data is not None:
+            # The fit is least sure of itself at the peaks.
+            x = torch.cat(
+                [
+                    self._data.X[:: 1 + len(self._data) // 100, 0],
+                    torch.tensor(self.peaks_["center"].values, device="cpu"),
+                ]
+            )
+            predictions = by_chain(
+                {"mean": units.y.users(self._spectrum.values(units.x.standard(x)))}, len(counts)
+            )
+        return {"posterior": posterior | {"n_peaks": counts}, "predictions": predictions, "sample_stats": stats}
+
+    def _in_residuals(self, data: Dataset) -> list[str]:
+        spectrum = self._spectrum.thinned(50)
+        variance = spectrum.draws["noise_std"].square().mean() + (
+            0 if data.known_std is None else data.known_std.square()
+        )
+        residuals = (data.y - spectrum.values(data.X[:, 0]).mean(0)) / variance.sqrt()
+        remedies = (
+            "Try another shape, or a higher baseline_degree.",
+            "If the noise is that of counts, pass their roots as known_std.",
+        )
+        return in_misfit(replace(data, y=residuals, names=("x",)), None, True, remedies)
+
+    def _at_limits(self, space: Peaks) -> list[str]:
+        found, unit = [], self._units.x.unit
+        for center, width in zip(self.peaks_["center"], self.peaks_["fwhm"], strict=True):
+            if width < 1.25 * unit * space.narrowest:
+                found.append(
+                    f"The width of the peak at {center:.6g} is at its lower limit, the spacing of x "
+                    f"({unit * space.narrowest:.3g}). It may be narrower and higher, or a single bad point."
+                )
+            elif width > 0.85 * unit * WIDEST:
+                found.append(
+                    f"The width of the peak at {center:.6g} is at its upper limit, half the range of x. It may be "
+                    "wider, or part of the baseline. Fit a longer stretch if you have one."
+                )
+        return found
+
+
+def _positions(x: ArrayLike, check: bool = True) -> Tensor:
+    return read_inputs(x, 1, what="x", check=check).detach()
+
+
+ESTIMATORS[MultiscalePeaks.__name__] = MultiscalePeaks

@@ -1,0 +1,213 @@
+"""A ``MultiscaleModel`` with any number of basis functions."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, biject_to
+
+from .._core.dataset import Dataset
+from .._core.distributions import BoxPrior
+from .._core.isolation import seeded
+from .._core.parameter import Values
+from .._core.sites import Site, adopt, make_site
+from .._families.grid import GridRule
+from .._model.model import MultiscaleModel
+from .._native.tape import NotCompilable
+from .._objectives.likelihoods import NOISE_STD
+from .._predict.posterior import LOG_POSTERIOR, N_BASIS
+from .._rkhs.basis import CENTERS
+from .._rkhs.features import INTERCEPT, WEIGHTS, FeatureMap
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE
+from .chains import Draws
+from .space import Shift, Space, log_prior_m
+
+_NEGLIGIBLE = 6.5
+"""In standard deviations: where a Gaussian has fallen below 10⁻⁹."""
+
+
+class Vector:
+    """Sites, end to end in their unconstrained coordinates."""
+
+    def __init__(self, sites: Mapping[str, Site]) -> None:
+        self.priors = {name: site.prior for name, site in sites.items() if site.prior is not None}
+        self.transforms = {name: biject_to(prior.support) for name, prior in self.priors.items()}
+        self.shapes = {name: self.transforms[name].inverse_shape(sites[name].start.shape) for name in self.priors}
+        self.size = sum(map(math.prod, self.shapes.values()))
+
+    def parts(self, z: Tensor) -> Values:
+        parts = z.split([math.prod(shape) for shape in self.shapes.values()] or 1, -1)
+        return {
+            name: part.reshape(z.shape[:-1] + shape)
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=False)
+        }
+
+    def values(self, z: Tensor) -> Values:
+        return {name: self.transforms[name](part) for name, part in self.parts(z).items()}
+
+    def log_prior(self, z: Tensor, priors: Mapping[str, Distribution]) -> Tensor:
+        """Of z itself. These ``priors`` take the place of the sites' own."""
+        total, values = z.new_zeros(()), self.values(z)
+        for name, free in self.parts(z).items():
+            jacobian = self.transforms[name].log_abs_det_jacobian(free, values[name]).sum()
+            total = total + priors.get(name, self.priors[name]).log_prob(values[name]).sum() + jacobian
+        return total
+
+    def axes(self, name: str) -> Tensor:
+        """A unit vector for each of a site's numbers, and none if it is not here."""
+        owners = [each for each, shape in self.shapes.items() for _ in range(math.prod(shape))]
+        identity = torch.eye(self.size, dtype=torch.float64, device="cpu")
+        return identity[[k for k, owner in enumerate(owners) if owner == name]]
+
+
+class Bases(Space):
+    """``model`` has one basis function, whose priors serve for all."""
+
+    def __init__(self, model: MultiscaleModel, data: Dataset, most: int, prior_m: Distribution | None) -> None:
+        if isinstance(model.function.family.rule, GridRule):
+            raise NotCompilable("its inner products come from a grid, which changes with every basis function")
+        function = self.function = model.function
+        self.family, self.widths, self.held = function.family, function.widths, model.other_sites
+        self.log_prior_m = log_prior_m(prior_m, most)
+        self.batch = 4 if self.family.rule.is_numerical or self.family.rule.may_fail else Space.batch
+
+        level, std = model.intercept_prior()
+        self.level, self.data = level, Dataset(data.X, data.y - level, data.known_std, data.weight)
+        self.precisions = level.new_zeros(0) if std is None else std[None] ** -2
+        self.fixed = data.y.new_ones(len(self.precisions), len(data))
+
+        declared = model.parameters | {p.name: p for p in self.widths.hyperparameters}
+        sites = {name: site for name, site in model.sites.items() if name not in (CENTERS.name, INTERCEPT.name)}
+        sites |= self.widths.hypersites()
+        if not (function.kernel_given or LENGTHSCALE.name in function.priors) and self.widths.fixed is None:
+            # The model's own default suits its one basis function.
+            broad = replace(LENGTHSCALE, prior=lambda scales: dist.LogNormal(scales.given.log(), 2.0))
+            sites[LENGTHSCALE.name] = make_site(broad, None, function.scales(0.25 * function.spread))
+        self.lengthscale = sites[LENGTHSCALE.name]
+        self.shared = Vector({name: site for name, site in sites.items() if "basis" not in declared[name].axes})
+        self.shape = Vector({name: site for name, site in sites.items() if "basis" in declared[name].axes})
+        self.n_own = function.n_features + self.shape.size
+
+        low, high = data.X.amin(0), data.X.amax(0)
+        extent = torch.where(high > low, high - low, function.spread)
+        given = function.priors.get(CENTERS.name)
+        self.centers_prior = (
+            BoxPrior(low, high, 0.08 * extent) if given is None else adopt(CENTERS.name, given, low)
+        )
+        self.start = self._low_start(extent * len(data) ** (-1 / function.n_features))
+        self.middle, self.root = self._prior_moments()
+        self.widening, self.shifts = self._widening(torch.ones_like(low)), self._shifts()
+
+    def values(self, shared: Tensor, own: Tensor) -> Values:
+        """What the family needs, for shared numbers (..., h) and functions (..., m, n_own)."""
+        d, point = self.function.n_features, self._unwhitened(own)
+        found = self.shared.values(shared)
+        found |= {name: value.squeeze(own.ndim - 1) for name, value in self.shape.values(point[..., d:]).items()}
+        values = self.function.filled(found) | found | {CENTERS.name: point[..., :d]}
+        values.setdefault(NOISE_STD.name, self.held[NOISE_STD.name].start)
+        declared = self.family.parameters
+        return {
+            name: value.expand(*own.shape[:-1], *value.shape[value.ndim + 1 - len(declared[name].axes) :])
+            if name in declared and declared[name].axes[:1] == ("basis",)
+            else value
+            for name, value in values.items()
+        }
+
+    def describe_shared(self, shared: Tensor) -> list[Tensor]:
+        values = self.values(shared, shared.new_zeros(1, self.n_own))
+        log_prior = self.shared.log_prior(shared, {})
+        return [log_prior, values[NOISE_STD.name].square(), values[VARIANCE.name], self.precisions]
+
+    def describe_own(self, shared: Tensor, own: Tensor) -> list[Tensor]:
+        values, d = self.values(shared, own[None]), self.function.n_features
+        feature_map, center = self.family.feature_map(values), values[CENTERS.name][0]
+        log_prior = self.shape.log_prior(
+            self._unwhitened(own)[d:], self.widths.priors_given(feature_map.kernel, values)
+        )
+        log_prior = log_prior + self.centers_prior.log_prob(center).sum() + self.root.diagonal().log().sum()
+        log_prior = torch.where(self.centers_prior.support.check(center).all(), log_prior, -math.inf)
+        std = feature_map.basis.sigma[0].sqrt()
+        reach = std[0] * (math.inf if feature_map.gaussian_precision() is None else _NEGLIGIBLE)
+        return [log_prior, center[0] - reach, center[0] + reach, std / self.root.diagonal()[:d]]
+
+    def column(self, shared: Tensor, own: Tensor, X: Tensor) -> list[Tensor]:
+        return [self._unit_variance(shared, own[None]).values(X)]
+
+    def overlaps(self, shared: Tensor, pairs: Tensor) -> list[Tensor]:
+        correlation, log_norm, permitted = self._unit_variance(shared, pairs).inner_products()
+        return [(-log_norm[0, 0]).exp(), torch.where(permitted, correlation[:, 0, 1], math.nan)]
+
+    def draws(self, found: Draws) -> Values:
+        values, count = self.values(found.shared, found.own), len(found.own)
+        counts = {N_BASIS: found.n_basis, LOG_POSTERIOR: torch.from_numpy(found.stats["lp"].ravel().copy())}
+        values |= self.family.report(values)
+        values |= {WEIGHTS.name: found.weights, INTERCEPT.name: self.level + found.fixed_weights.sum(1)}
+        declared = self.family.parameters | {NOISE_STD.name: NOISE_STD}
+        ranks = {name: len(set(p.axes) - {"output"}) for name, p in declared.items() if p.shown and name in values}
+        return counts | {
+            name: values[name].expand(count, *values[name].shape[values[name].ndim - rank :]).clone()
+            for name, rank in ranks.items()
+        }
+
+    def _unit_variance(self, shared: Tensor, own: Tensor) -> FeatureMap:
+        return self.family.feature_map(self.values(shared, own) | {VARIANCE.name: self.level.new_ones(())})
+
+    def _unwhitened(self, own: Tensor) -> Tensor:
+        # A sum of columns, since native code then runs along a batch.
+        return sum((own[..., j, None] * column for j, column in enumerate(self.root.mT)), self.middle)
+
+    def _low_start(self, spacing: Tensor) -> Tensor:
+        """No function can be narrower than the lengthscale, which therefore starts near the spacing of the rows."""
+        start, site = spacing.new_zeros(self.shared.size), self.lengthscale
+        low = (1.5 * spacing.minimum(self.function.spread * 0.1))[: len(site.start)].minimum(site.start)
+        if self.family.decays and self.widths.is_free and site.accepts(low):
+            start += self.shared.transforms[LENGTHSCALE.name].inv(low) @ self.shared.axes(LENGTHSCALE.name)
+        return start
+
+    def _prior_moments(self) -> tuple[Tensor, Tensor]:
+        """The mean of a function's numbers under their prior, and a root of their covariance."""
+        values = self.function.filled(found := self.shared.values(self.start)) | found
+        priors = self.shape.priors | self.widths.priors_given(self.family.kernel_at(values), values)
+        with seeded(0):
+            centers = self.centers_prior.sample(torch.Size([1000]))
+            shapes = [
+                self.shape.transforms[name].inv(prior.sample(torch.Size([1000]))).flatten(1)
+                for name, prior in priors.items()
+            ]
+        shape = torch.cat([centers[:, :0], *shapes], 1)
+        root = torch.linalg.cholesky(torch.atleast_2d(shape.mT.cov())) if shapes else centers[:0, :0]
+        return torch.cat([centers, shape], 1).mean(0), torch.block_diag(torch.diag(centers.std(0)), 1.2 * root)
+
+    def _widening(self, logs: Tensor) -> Tensor:
+        """The change of a function's own numbers that adds these (d,) to its ``log_width`` along the inputs."""
+        change = sum(
+            logs @ self.shape.axes(name)[: len(logs)]
+            for name in self.widths.sites.keys() & self.shape.priors.keys()
+        )
+        change = torch.cat([0 * logs, change + logs.new_zeros(self.shape.size)])
+        return torch.linalg.solve_triangular(self.root, change[:, None], upper=False)[:, 0]
+
+    def _shifts(self) -> list[Shift]:
+        cheap = [NOISE_STD.name, VARIANCE.name, *(p.name for p in self.widths.hyperparameters)]
+        still, shifts = self.start.new_zeros(self.n_own), []
+        for name in self.shared.priors:
+            for axis in self.shared.axes(name):
+                waits = name == LENGTHSCALE.name
+                shifts.append(Shift(axis, None if name in cheap else still, name == NOISE_STD.name, waits))
+        # The data hold the widths and the size of the weights, which therefore follow a change of lengthscale.
+        axes, d = self.shared.axes(LENGTHSCALE.name), self.function.n_features
+        if len(axes) and self.widths.site.is_latent:
+            inputs = torch.eye(d, dtype=axes.dtype, device=axes.device) if len(axes) > 1 else axes.new_ones(1, d)
+            pairs = [*zip(axes, inputs, strict=True)] + [(axes.sum(0), inputs.sum(0))] * (len(axes) > 1)
+            for axis, chosen in pairs:
+                own = self._widening(-2 * chosen)
+                axis = axis - chosen.sum() * self.shared.axes(VARIANCE.name).sum(0)
+                for p in self.widths.hyperparameters[:1]:
+                    shifts.append(
+                        Shift(axis - 2 * chosen.mean() * self.shared.axes(p.name).sum(0), own, waits=True)
+                    )
+                shifts.append(Shift(axis, own, waits=True))
+        return shifts

@@ -1,0 +1,92 @@
+"""The local lengthscale: over what distance a draw of the function bends, along each input.
+
+Take f at points a step apart, along one input. Its second differences, squared and averaged in a window, grow with
+the step faster than its first ones do. For a GP with a Gaussian kernel, their ratio reaches a known value when the
+step is half the lengthscale. Twice the shortest step that reaches this value is the local lengthscale.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._core.isolation import seeded
+from .._objectives.likelihoods import NOISE_STD
+from .._rkhs.features import WEIGHTS, by_output
+from .._rkhs.kernel import VARIANCE
+from .joint import choose_draws
+from .posterior import Posterior
+
+DRAWS = 100
+_STEPS, _WINDOW = 7, 3.0
+"""To each side; and the window's standard deviation, in steps."""
+_GROWTH = 1.5
+_CORRELATION = math.exp(-1 / 8)
+_CRITICAL = (6 - 8 * _CORRELATION + 2 * _CORRELATION**4) / (2 - 2 * _CORRELATION)
+_VALUES = 2**19
+"""Of basis functions, at a time."""
+
+
+def local_lengthscale(posterior: Posterior, X: Tensor, levels: tuple[float, ...]) -> Tensor:
+    """These quantiles (levels, n, d) of its posterior, from ``DRAWS`` draws."""
+    draws = local_lengthscale_draws(posterior.thinned(DRAWS), X)
+    return torch.cat([part.quantile(part.new_tensor(levels), 0) for part in draws.split(2**12, 1)], 1)
+
+
+@torch.no_grad()
+def local_lengthscale_draws(posterior: Posterior, X: Tensor) -> Tensor:
+    """(draws, n, d). A MAP fit gives ``DRAWS`` draws of its weights."""
+    groups = [(feature_map, by_output(draws[WEIGHTS.name])) for feature_map, draws in posterior.groups]
+    outputs, X = groups[0][1].shape[1], X.to(posterior.centers)
+    if posterior.precision_tril is not None:
+        with seeded(0):
+            groups = [(groups[0][0], choose_draws(posterior, DRAWS).weights.reshape(1, -1, posterior.n_basis))]
+
+    # Changes that the data could hardly show do not count, or a bump's far tail would set the scale there.
+    noise = posterior.draws.get(NOISE_STD.name, 0.1 * posterior.draws[VARIANCE.name].sqrt().clamp(max=1))
+    negligible, narrowest = (0.2 * noise.median()).square(), posterior.sigma.amin((0, 1)).sqrt()
+
+    found = []
+    for feature_map, weights in groups:
+        function = partial(feature_map.evaluate_outputs, weights)
+        size = max(1, _VALUES // ((2 * _STEPS + 1) * len(weights) * max(weights.shape[1:])))
+        steps = torch.diag(narrowest.minimum(posterior.spread) / 3)
+        along = [
+            torch.cat([_along(function, rows, step, 3 * spread, outputs, negligible) for rows in X.split(size)], 1)
+            for step, spread in zip(steps, posterior.spread, strict=True)
+        ]
+        found.append(torch.stack(along, -1))
+    return torch.cat(found)
+
+
+def _along(
+    function: Callable[[Tensor], Tensor],
+    X: Tensor,
+    step: Tensor,
+    longest: Tensor,
+    outputs: int,
+    negligible: Tensor,
+) -> Tensor:
+    """(draws, n), trying longer and longer multiples of ``step`` (d,)."""
+    offsets = torch.arange(-_STEPS, _STEPS + 1, device=X.device).to(X)
+
+    def excess(rows: Tensor, step: Tensor) -> Tensor:
+        """The log of the ratio over its critical value. For short steps, it rises as twice the log of the step."""
+        points = rows[:, None] + offsets[:, None] * step
+        first = function(points.flatten(0, 1)).reshape(-1, outputs, len(rows), len(offsets)).diff()
+        squares = [
+            differences.square().sum(1) @ (-0.5 * (places / _WINDOW).square()).softmax(0)
+            for differences, places in [(first, offsets[1:] - 0.5), (first.diff(), offsets[1:-1])]
+        ]
+        return (squares[1] / (_CRITICAL * (squares[0] + negligible)) + 1e-12).log()
+
+    before = excess(X, step)
+    found, waiting = 2 * step.sum() * (-before / 2).exp(), before < 0
+    while waiting.any() and step.sum() < longest:
+        step, rows, now = _GROWTH * step, waiting.any(0), before.clone()
+        now[:, rows] = excess(X[rows], step)
+        back = torch.where(now < 0, (-now / 2).exp(), _GROWTH ** (now / (before - now)))
+        found, waiting, before = torch.where(waiting, 2 * step.sum() * back, found), waiting & (now < 0), now
+    return found

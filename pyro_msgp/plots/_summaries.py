@@ -1,0 +1,145 @@
+"""Pictures of what needs no labels: the number of basis functions, the local lengthscale, and peaks."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from .._core.dataset import read_dataset
+from .._core.inputs import read_inputs
+from .._core.units import spread
+from .._estimators.peaks import MultiscalePeaks
+from .._predict.local_scale import local_lengthscale
+from .._predict.posterior import N_BASIS
+from ._axes import as_array, column_of, feature_name, limits_of, new_axes, rows_of, use_log_scale
+from ._sources import posterior_of
+
+
+def plot_n_basis(fit: object, *, ax: Axes | None = None) -> Axes:
+    """The posterior probability of each number of basis functions, for ``inference="jump"``.
+
+    Args:
+        fit, ax: As for all the plots.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> model = MultiscaleRegressor(inference="jump", num_chains=1, num_warmup=20, num_samples=20).fit(X, y)
+        >>> round(float(sum(bar.get_height() for bar in plots.plot_n_basis(model).patches)), 6)
+        1.0
+    """
+    posterior = posterior_of(fit, None)
+    if N_BASIS not in posterior.draws:
+        raise ValueError(
+            f"This fit always has {posterior.n_basis} basis function(s). Use inference='jump' to sample their number."
+        )
+    sizes, counts = np.unique(as_array(posterior.draws[N_BASIS]), return_counts=True)
+
+    ax = ax or new_axes()
+    ax.bar(sizes, counts / counts.sum(), color="C1")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set(xlabel="number of basis functions", ylabel="posterior probability")
+    return ax
+
+
+def plot_local_lengthscale(
+    fit: object,
+    X: ArrayLike | None = None,
+    *,
+    feature: int | str = 0,
+    name: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The local lengthscale: for one input its median with a 90% band, and for two a map of its median.
+
+    With more inputs, the others are held at the middle of their ranges.
+
+    Args:
+        fit, name, ax: As for all the plots.
+        X: Rows (n, d) that set the range. Without them it is that of the basis functions.
+        feature: The number or name of the input along which the lengthscale is measured.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> plots.plot_local_lengthscale(run_map(MultiscaleModel(X, 1), X, y), X).get_ylabel()
+        'local lengthscale'
+    """
+    posterior = posterior_of(fit, name)
+    column, rows = column_of(posterior, feature), rows_of(posterior, X)
+    if posterior.spread.isnan().any():
+        posterior = replace(posterior, spread=spread(rows))
+    is_map, ax = posterior.n_features == 2, ax or new_axes()
+    sides = [
+        torch.linspace(*ends, 24 if is_map else 150, dtype=rows.dtype, device=rows.device)
+        for ends in limits_of(rows)
+    ]
+
+    if is_map:
+        median = local_lengthscale(posterior.thinned(25), torch.cartesian_prod(*sides), (0.5,))[0, :, column]
+        image = ax.pcolormesh(*map(as_array, sides), as_array(median.view(24, 24).T), norm="log")
+        ax.figure.colorbar(image, ax=ax).set_label(
+            f"local lengthscale along {feature_name(posterior, column)}", parse_math=False
+        )
+        ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
+        ax.set_ylabel(feature_name(posterior, 1), parse_math=False)
+        return ax
+
+    line = torch.stack([side if j == column else side.mean().expand_as(side) for j, side in enumerate(sides)], 1)
+    low, median, high = as_array(local_lengthscale(posterior, line, (0.05, 0.5, 0.95))[..., column])
+    ax.fill_between(as_array(sides[column]), low, high, color="C2", alpha=0.3, linewidth=0, label="90% interval")
+    ax.plot(as_array(sides[column]), median, color="C2", label="median")
+    use_log_scale(ax)
+    ax.set_xlabel(feature_name(posterior, column), parse_math=False)
+    ax.set_ylabel("local lengthscale")
+    ax.legend(fontsize="small", frameon=False)
+    return ax
+
+
+def plot_peaks(fit: MultiscalePeaks, x: ArrayLike, y: ArrayLike, *, ax: Axes | None = None) -> Axes:
+    """The data, the fit and its baseline, with each peak's height and width, and its probability if in doubt.
+
+    Args:
+        fit: A fitted ``MultiscalePeaks``.
+        x, y: As for its ``fit``.
+        ax: As for all the plots.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> fit = MultiscalePeaks(num_chains=1, num_samples=20, num_warmup=20, random_state=0).fit(X, y)
+        >>> [line.get_label() for line in plots.plot_peaks(fit, X, y).lines]
+        ['data', 'fit', 'baseline']
+    """
+    data, peaks = read_dataset(read_inputs(x, 1, what="x", check=False), y, None), fit.peaks_
+    grid = np.union1d(np.linspace(*limits_of(data.X)[0], 1500), peaks["center"])
+    foot = fit.predict_baseline(peaks["center"])
+
+    ax = ax or new_axes()
+    ax.plot(as_array(data.X[:, 0]), as_array(data.y), ".", color="0.5", markersize=3, label="data")
+    ax.plot(grid, fit.predict(grid), color="C0", label="fit")
+    ax.plot(grid, fit.predict_baseline(grid), "--", color="C2", label="baseline")
+    ax.vlines(peaks["center"], foot, foot + peaks["height"], color="C1", linewidth=1, label="peaks")
+    ends = (peaks["center"] + side * peaks["fwhm"] / 2 for side in (-1, 1))
+    ax.hlines(foot + peaks["height"] / 2, *ends, color="C1", linewidth=1)
+    for probability, center, top in zip(
+        peaks["probability"], peaks["center"], foot + peaks["height"], strict=True
+    ):
+        if probability < 0.95:
+            ax.annotate(
+                f"{probability:.0%}",
+                (center, top),
+                (0, 6),
+                textcoords="offset points",
+                ha="center",
+                fontsize="small",
+            )
+    ax.set(xlabel="x", ylabel="y")
+    ax.legend(fontsize="small", frameon=False)
+    return ax
