@@ -107,12 +107,15 @@ class Estimator(BaseEstimator):
         if (classes := attributes.get("classes_")) is not None:
             posterior = replace(posterior, output_names=np.array(np.asarray(classes).tolist()).tolist())
         medians = {f"{name}_": value.astype(dtype) for name, value in posterior.medians().items()}
+        medians |= {
+            f"{name}_std_": value.cpu().numpy().astype(dtype) for name, value in posterior.deviations().items()
+        }
         state: dict[str, object] = {name: value if value.ndim else float(value) for name, value in medians.items()}
         state |= {**attributes, "n_basis_": posterior.labelled().n_basis, "n_features_in_": posterior.n_features}
         if posterior.feature_names:
             state["feature_names_in_"] = np.array(posterior.feature_names, dtype=object)
         state |= {"_result": result.with_posterior(posterior), "_attributes": dict(attributes), "_dtype": dtype}
-        state |= {"_config": config, "_data": data, "_rebuilt": None}
+        state |= {"_config": config, "_data": data, "_rebuilt": None, "_quick": None}
         self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | state
         return self
 

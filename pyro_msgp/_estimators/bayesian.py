@@ -49,6 +49,7 @@ from .base import Estimator
 from .codec import find_missing
 from .config import ModelConfig, is_exact
 from .search import FEWEST_ROWS, SIZES, Candidate, Search
+from .sizing import Sizing
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
@@ -94,7 +95,7 @@ class BayesianEstimator(Estimator):
         self._keep_settings(locals())
 
     def __getstate__(self) -> dict[str, object]:
-        return super().__getstate__() | {"_rebuilt": None}
+        return super().__getstate__() | {"_rebuilt": None, "_quick": None}
 
     def __msgp_result__(self, with_model: bool) -> Result:
         result = super().__msgp_result__(with_model)
@@ -152,7 +153,10 @@ class BayesianEstimator(Estimator):
                 search = Search(
                     build, standard, self._objective(), self._max_iter(), seed, grouped, pilot, earlier
                 )
-                result, reported = self._optimize(model, search, units)
+                sizing = Sizing(
+                    search, model, partial(self._jump_model, config.in_units(units, data), standard), self.n_jobs
+                )
+                result, reported = self._optimize(sizing, units)
             else:
                 result, reported = self._sample(method, model, standard, earlier, units, seed)
             diagnosis = result.judged()
@@ -239,14 +243,18 @@ class BayesianEstimator(Estimator):
         values = {name: value.to(function.device) for name, value in posterior.labelled().draw(-1).items()}
         return units.standard(values, posterior.parameters)
 
-    def _optimize(self, model: MultiscaleModel, search: Search, units: Units) -> tuple[Result, dict[str, object]]:
+    def _optimize(self, sizing: Sizing, units: Units) -> tuple[Result, dict[str, object]]:
+        model, search, grow = sizing.model, sizing.search, isinstance(self.n_basis, str)
         with progress_bar("MAP", None, self.verbose) as bar:
             search.monitor = Monitor(bar, self.callback, partial(units.users, declared=model.parameters))
-            candidate, result = (
-                search.run_exact(model)
-                if is_exact(self.basis)
-                else search.run(model, isinstance(self.n_basis, str))
-            )
+            if is_exact(self.basis):
+                candidate, result = search.run_exact(model)
+            else:
+                goes_on = (
+                    search.earlier is not None and len(search.earlier[CENTERS.name]) == model.function.n_basis
+                )
+                sized = sizing.run(sparse=grow) if grow or (self.n_basis is None and not goes_on) else None
+                candidate, result = sized or search.run(model, grow)
         if not (result.converged or search.monitor.stopped):
             warn_not_converged(STOPPED_EARLY.format(search.max_iter))
 
@@ -263,9 +271,8 @@ class BayesianEstimator(Estimator):
         attributes |= {"loss_curve_": result.losses, "n_iter_": len(result.losses)}
         attributes["log_objective_"] = result.log_objective + search.data.mass * units.log_jacobian
         attributes["candidates_"] = [
-            chosen(each.candidate, each.model.function.n_basis)
-            | {"held_out_log_density": each.score + units.log_jacobian}
-            for each in search.tried
+            chosen(each, size) | {"held_out_log_density": score + units.log_jacobian}
+            for each, size, score in search.tried
         ]
         return result, attributes
 

@@ -1,5 +1,6 @@
-"""The two factors that widen a MAP fit's error bars, to allow for its basis having been tuned.
+"""Widening a MAP fit's error bars, to allow for its basis having been tuned.
 
+For a regression that is Laplace's approximation. Two factors do the rest, or where it is out of reach, all.
 One multiplies the noise variance, and the other the function's. Neither may move a mean or a base rate.
 """
 
@@ -14,6 +15,9 @@ from scipy import optimize
 from torch import Tensor
 
 from .._core.dataset import Dataset
+from .._infer.bound import bind
+from .._infer.density import LogDensity
+from .._infer.linearization import Linearization
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
@@ -44,7 +48,24 @@ def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
     )
 
 
-def factors_by_counting(model: MultiscaleModel, n_rows: int) -> Factors:
+def widened(model: MultiscaleModel, posterior: Posterior, data: Dataset) -> Posterior:
+    """A fit to ``data``, with the error bars that the model itself implies."""
+    linear = None
+    if model.objective == "evidence" and model.likelihood.link == "identity":
+        draw = model.latent_only(posterior.draw(0))
+        linear = Linearization.of(model, data, LogDensity.of(bind(model, (data,), {}), draw))
+    if linear is None:
+        rows = min(data.n_groups, 10 * data.n_minority) if model.likelihood.has_classes else data.n_groups
+        return calibrated(posterior, _factors_by_counting(model, rows), data)
+
+    doubt, determined = linear.doubt(linear.density.start, posterior)
+    # Each parameter that the data determine has taken one row's worth of the noise.
+    free = max(1, data.mass - posterior.n_basis)
+    factor = free / max(free - determined, free / 4) if _fits_noise(model) else 1.0
+    return replace(posterior, doubt=doubt, noise_scale=factor, function_scale=factor)
+
+
+def _factors_by_counting(model: MultiscaleModel, n_rows: int) -> Factors:
     """As in linear regression, where each parameter takes one row's worth of noise, and adds as much variance."""
     weights, total = count_parameters(model)
     if model.objective != "evidence" or total == weights:
@@ -56,9 +77,9 @@ def factors_by_counting(model: MultiscaleModel, n_rows: int) -> Factors:
 
 @torch.no_grad()
 def factors_by_folds(model: MultiscaleModel, folds: Sequence[Fold]) -> Factors:
-    """Those that are likeliest given the rows that were held out."""
+    """Those that are likeliest given the rows that were held out, for fits that have been ``widened``."""
     kept, classes = folds[0].kept, model.likelihood.has_classes
-    counted = list(factors_by_counting(model, len(kept)))
+    counted = [folds[0].posterior.noise_scale, folds[0].posterior.function_scale]
     shortage = min(1, 5 * count_parameters(model)[1] / len(kept)) ** 2 * (model.objective == "evidence")
     # No count can say how much the rows of a group have in common.
     shortage = 1 if kept.n_groups < 0.8 * len(kept) else shortage

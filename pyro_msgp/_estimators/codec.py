@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._families.rotated import RotatedRule
+from .._predict.basis_doubt import BasisDoubt
 from .._predict.floor import VarianceFloor
 from .._rkhs.basis import Basis
 from .._rkhs.family import Family
@@ -19,7 +20,12 @@ from .._rkhs.kernel import Kernel
 from .._runtime.diagnosis import Check, Diagnosis
 from .._runtime.files import labels_from_tree, labels_to_tree
 
-RECORDS: dict[str, type] = {"Remoteness": VarianceFloor, "Check": Check, "Diagnosis": Diagnosis}
+RECORDS: dict[str, type] = {
+    "Remoteness": VarianceFloor,
+    "Check": Check,
+    "Diagnosis": Diagnosis,
+    "BasisDoubt": BasisDoubt,
+}
 """Dataclasses by their names in a file. The names of their fields are part of the format too."""
 
 

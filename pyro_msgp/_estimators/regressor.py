@@ -1,5 +1,6 @@
 """The scikit-learn regressor."""
 
+import math
 from functools import partial
 from typing import Any, Self
 
@@ -15,12 +16,16 @@ from .._core.isolation import RandomState, seeded, spawn_seeds
 from .._core.parameter import Priors
 from .._infer.progress import Callback
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
+from .._predict.export import mean_formulas
 from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_targets
 from .._predict.posterior import updated
 from .._rkhs.basis import BasisLike
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import whole_number
+from .._runtime.formulas import Formulas
 from .bayesian import BayesianEstimator
+
+_FEW_ROWS = 16
 
 
 class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
@@ -147,6 +152,8 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         ``return_std`` adds the standard deviation (n,), or ``return_cov`` the covariance (n, n). Those are
         of new observations, or of the function alone with ``include_noise=False``.
         """
+        if not (return_std or return_cov) and (quick := self._quick_mean(X)) is not None:
+            return quick
         posterior = self._posterior()
         if return_std and return_cov:
             raise ValueError("Ask for return_std or return_cov, not both.")
@@ -160,6 +167,17 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         matrix = joint_covariance(posterior, self._read(X).to(posterior.spread))
         matrix.diagonal().add_(include_noise * posterior.noise_scale * posterior.noise_variances().mean())
         return mean, self._array(matrix)
+
+    def _quick_mean(self, X: ArrayLike) -> np.ndarray | None:
+        """For a few plain rows, torch's overhead would be nearly all the time."""
+        known = getattr(self, "n_features_in_", None)
+        if not (type(X) is np.ndarray and X.dtype.kind == "f" and X.shape[1:] == (known,) and len(X) <= _FEW_ROWS):
+            return None
+        if self._quick is None:
+            self._quick: Formulas | bool = mean_formulas(self._result.posterior) or False
+        if not (isinstance(self._quick, Formulas) and math.isfinite(np.add.reduce(X, None, float))):
+            return None
+        return self._quick.latent(X)[:, 0].astype(self._dtype, copy=False)
 
     def predict_gradient(self, X: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
         """The gradient (n, d) of the mean at the rows ``X``, and with ``return_std`` that of the deviation.

@@ -34,6 +34,7 @@ _POSTERIOR = {
         "function_scale",
         "noise_scale",
         "offset",
+        "doubt",
     )
 } | {"remoteness": "floor"}
 """The name in the file of each field of a ``Posterior``."""
@@ -113,6 +114,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
     if "kernel" in settings:
         family = posterior["family"]
         posterior["family"] = replace(family, kernel=with_function(family.kernel, settings["kernel"]))
+        posterior["doubt"] = posterior["doubt"] and replace(posterior["doubt"], family=posterior["family"])
         config["kernel"] = with_function(config["kernel"], settings["kernel"])
     if config is not None:
         given = {name: value for name, value in settings.items() if name in config and name != "kernel"}
@@ -130,6 +132,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
 
 
 def _in_present_format(content: dict[str, Any]) -> dict[str, Any]:
+    content["posterior"].setdefault("doubt", None)
     if "link" not in content:
         fit = content["fit"]
         fit["converged"] = None if fit["method"] == "nuts" else fit["diagnosis"].ok

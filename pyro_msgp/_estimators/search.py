@@ -8,7 +8,6 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,17 +20,18 @@ from .._core.parameter import Values
 from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.result import Result
-from .._infer.starts import continued_starts, fit_pilot, fresh_starts
+from .._infer.starts import continued_starts, fit_pilot, fresh_starts, needs_pilot, suits_second_order
 from .._model.model import MultiscaleModel
+from .._predict.posterior import Posterior
 from .calibration import (
     Factors,
     Fold,
     calibrated,
     carried_over,
     count_parameters,
-    factors_by_counting,
     factors_by_folds,
     held_out_scores,
+    widened,
 )
 
 PLENTY = 20
@@ -40,6 +40,10 @@ SIZES = (4, 6, 9, 14, 20, 30, 45, 68, 100, 150, 200)
 """The numbers of basis functions that ``n_basis="auto"`` tries in turn."""
 
 FEWEST_ROWS = 50
+_MANY = 2000
+"""From this many rows, holding some out is dear, and counting parameters is a fair guide."""
+_AMPLE = 100
+"""With this many rows for each parameter, more can lower the error by half a percent at most."""
 _FOLDS = 5
 _MOST_HELD_OUT = 1000
 _FEWEST_MINORITY = 5
@@ -90,7 +94,8 @@ class Search:
     earlier: Values | None = None
     """A fit to go on from."""
     monitor: Monitor = field(default_factory=Monitor)
-    tried: list[Trial] = field(default_factory=list)
+    tried: list[tuple[Candidate, int, float]] = field(default_factory=list)
+    """Each with its number of basis functions, and its mean log density on rows that were left out."""
 
     def run(self, model: MultiscaleModel, grow: bool) -> tuple[Candidate, Result]:
         """With ``grow``, ``model`` has the first size to try."""
@@ -102,26 +107,53 @@ class Search:
         )
         # What a classifier can learn is limited by the rows of its rare classes.
         n = min(n, 10 * self.data.n_minority) if model.likelihood.has_classes else n
-        in_doubt = self.objective == "auto" or (self.objective == "evidence" and total > weights)
-        if may_hold_out and (grow or self.grouped or (in_doubt and n < PLENTY * total)):
+        in_doubt = n < PLENTY * total and (
+            self.objective == "auto" or (self.objective == "evidence" and total > weights)
+        )
+
+        if in_doubt and n >= max(_MANY, 2 * total) and model.is_gaussian and not (grow or self.grouped):
+            candidate, result = self._plain(model, Candidate("evidence", 3.0 if n >= 8 * total else 1.0))
+            if self.objective == "evidence" or self.monitor.stopped or self._is_far_ahead(model, result.posterior):
+                return candidate, result
+        if may_hold_out and (grow or self.grouped or in_doubt):
             chosen = self._grow(model) if grow else self._compare(model)
             return chosen.candidate, self._finish(chosen)
+
         plenty = n >= PLENTY * total or not model.collapsed
         objective = self.objective if self.objective != "auto" else "evidence" if plenty else "tight"
-        candidate = Candidate(objective, 3.0 if objective == "evidence" and n >= PLENTY * total else 1.0)
-        model, sample = model.variant(*candidate), self.data.sample(max(SAMPLE, PLENTY * total), self.seed)
-        continued = self._continued(model)
-        result = self._on_all_rows(model, sample, continued or self._fresh(model, sample), self.max_iter)
-        result = self._no_worse(model, result, continued)
-        return candidate, result.with_posterior(
-            calibrated(result.posterior, factors_by_counting(model, n), self.data)
+        return self._plain(
+            model, Candidate(objective, 3.0 if objective == "evidence" and n >= PLENTY * total else 1.0)
         )
+
+    def note(self, candidate: Candidate, n_basis: int, score: float) -> None:
+        self.tried.append((candidate, n_basis, score))
+
+    def _plain(self, model: MultiscaleModel, candidate: Candidate) -> tuple[Candidate, Result]:
+        """One fit, with no rows held out."""
+        model = model.variant(*candidate)
+        continued = self._continued(model)
+        result = self.on_all_rows(
+            model, self.data, continued or self._fresh(model, self._first_sample(model, self.data))
+        )
+        result = self._no_worse(model, result, continued)
+        return candidate, self.widened(model, result)
+
+    def widened(self, model: MultiscaleModel, result: Result) -> Result:
+        return result.with_posterior(widened(model, result.posterior, self.data))
+
+    def _is_far_ahead(self, model: MultiscaleModel, bold: Posterior) -> bool:
+        """Whether a fit beats a brief safe one twice over, even if it overfits twice as much as counting says."""
+        rows, safe = self.data.few(_MANY, self.seed, model.function.device), model.variant(*Candidate("vfe"))
+        starts = fresh_starts(safe, rows, self.pilot, self.seed)
+        rival = self.fit(safe, rows, starts[:1], 25).posterior
+        bold_error, safe_error = ((each.latent(rows.X) - rows.y).square().mean() for each in (bold, rival))
+        return bool(2 * bold.noise_scale**4 * bold_error < safe_error)
 
     def run_exact(self, model: MultiscaleModel) -> tuple[Candidate, Result]:
         model, start = model.variant("vfe", 1.0, exact=True), self._pilot(model, self.data)
-        return Candidate("vfe"), self._fit(model, self.data, [start], self.max_iter, tol=0.1)
+        return Candidate("vfe"), self.fit(model, self.data, [start], self.max_iter, tol=0.1)
 
-    def _fit(
+    def fit(
         self, model: MultiscaleModel, data: Dataset, starts: list[Values], max_iter: int, tol: float | None = None
     ) -> Result:
         starts = [model.latent_only(start) for start in starts] or [{}]
@@ -168,28 +200,47 @@ class Search:
         return bold if _standard_errors(gains) > _MARGIN else safe
 
     def _grow(self, first: MultiscaleModel) -> Trial:
-        """Under each objective, add basis functions until two sizes in a row gain under 0.01 nats a row."""
+        """Add basis functions where the residual is, until that stops helping. Then drop those that do not pay."""
         kept, held_out = self._split(self.data.sample(SAMPLE, self.seed))
-        most, build = min(count_distinct(kept.X, SIZES[-1]), first.function.max_basis), cache(self.build)
-        found: list[Trial] = []
-        rivals = ("evidence", "tight") if self._can_judge(first, held_out) else ("tight",)
-        for objective in rivals if self.objective == "auto" else (self.objective,):
-            best = last = self._try(first, Candidate(objective), kept, held_out, self._fresh(first, kept))
-            misses = 0
-            for m in [m for m in SIZES if first.function.n_basis < m <= most]:
-                if (
-                    misses == 2
-                    or self.monitor.stopped
-                    or not (starts := continued_starts(build(m), kept, last.values, self.seed))
-                ):
-                    break
-                last = self._try(build(m), Candidate(objective), kept, held_out, starts)
-                best, misses = (last, 0) if last.score > best.score + 0.01 else (best, misses + 1)
-                # Rows that pay for this many basis functions have no need of the safe objective.
-                if found and m >= found[0].model.function.n_basis and last.score < found[0].score - 0.3:
-                    break
-            found.append(best)
-        return found[0] if _standard_errors(found[0].scores - found[-1].scores) > _MARGIN else found[-1]
+        if self.objective != "auto":
+            return self._grow_under(Candidate(self.objective), first, kept, held_out)
+        if not self._can_judge(first, held_out):
+            return self._grow_under(Candidate("tight"), first, kept, held_out)
+        bold = self._grow_under(Candidate("evidence"), first, kept, held_out)
+        if len(kept) >= _MANY and first.is_gaussian and self._is_far_ahead(bold.model, bold.fold.posterior):
+            return bold
+        safe = self._grow_under(Candidate("tight"), first, kept, held_out)
+        return bold if _standard_errors(bold.scores - safe.scores) > _MARGIN else safe
+
+    def _grow_under(self, candidate: Candidate, first: MultiscaleModel, kept: Dataset, held_out: Dataset) -> Trial:
+        """Each size gets a brief fit, which the next goes on from. Two in a row that gain little end the growth."""
+
+        def briefly(model: MultiscaleModel, starts: list[Values]) -> Trial:
+            steps = 15 if suits_second_order(model.variant(*candidate), kept) else 80
+            return self._try(model, candidate, kept, held_out, starts[:1], min(steps, self._share))
+
+        most, misses = min(count_distinct(kept.X, SIZES[-1]), first.function.max_basis), 0
+        best = last = self._try(first, candidate, kept, held_out, self._fresh(first, kept))
+        for m in [m for m in SIZES if first.function.n_basis < m <= most]:
+            model = self.build(m)
+            if (
+                misses == 2
+                or self.monitor.stopped
+                or not (starts := continued_starts(model, kept, last.values, self.seed))
+            ):
+                break
+            last = briefly(model, starts[::-1])
+            best, misses = (last, 0) if last.score > best.score + 0.01 else (best, misses + 1)
+
+        best = self._try(best.model, candidate, kept, held_out, [best.values])
+        if (
+            candidate.objective == "evidence"
+            and len(paying := _paying(best.model, best.result.posterior)) < best.model.function.n_basis
+        ):
+            values = best.model.function.family.select(best.values, paying)
+            pruned = self._try(self.build(len(paying)), candidate, kept, held_out, [values])
+            best = pruned if _standard_errors(best.scores - pruned.scores) < _MARGIN else best
+        return best
 
     def _finish(self, chosen: Trial) -> Result:
         """Go on with all rows, and keep the factors found on those that were held out."""
@@ -198,12 +249,14 @@ class Search:
         if chosen.candidate.objective == "evidence":
             # A long run would overfit beyond what the held-out rows have vouched for.
             left = min(left, 5 + (1 + len(before.losses)) // 4)
-        after = self._on_all_rows(model, self.data.sample(SAMPLE, self.seed), [chosen.values, *continued], left)
+        after = self.on_all_rows(model, self.data, [chosen.values, *continued], left)
         after = replace(after, losses=np.concatenate([before.losses, after.losses]), converged=before.converged)
         after = self._no_worse(model, after, continued)
         factors = self._cross_validated(chosen) if self.grouped else chosen.factors
-        factors = carried_over(factors, chosen.fold, after.posterior)
-        return after.with_posterior(calibrated(after.posterior, factors, self.data))
+        posterior = widened(model, after.posterior, self.data)
+        return after.with_posterior(
+            calibrated(posterior, carried_over(factors, chosen.fold, posterior), self.data)
+        )
 
     def _cross_validated(self, chosen: Trial) -> Factors:
         """One fold has too few groups to say how far new ones lie from the fit."""
@@ -212,38 +265,59 @@ class Search:
             self._split(self.data.sample(SAMPLE, self.seed), fold) for fold in range(1, _FOLDS)
         ):
             if len(held_out) and not self.monitor.stopped:
-                result = self._fit(chosen.model, kept, self._fresh(chosen.model, kept), self._share)
-                folds.append(Fold(result.posterior, kept, held_out))
+                result = self.fit(chosen.model, kept, self._fresh(chosen.model, kept), self._share)
+                folds.append(Fold(widened(chosen.model, result.posterior, kept), kept, held_out))
         return factors_by_folds(chosen.model, folds)
 
     def _try(
-        self, model: MultiscaleModel, candidate: Candidate, kept: Dataset, held_out: Dataset, starts: list[Values]
+        self,
+        model: MultiscaleModel,
+        candidate: Candidate,
+        kept: Dataset,
+        held_out: Dataset,
+        starts: list[Values],
+        max_iter: int | None = None,
     ) -> Trial:
         model = model.variant(*candidate)
-        result = self._fit(model, kept, starts, self._share)
-        fold = Fold(result.posterior, replace(kept), held_out)
+        result = self.fit(model, kept, starts, max_iter or self._share)
+        fold = Fold(widened(model, result.posterior, kept), replace(kept), held_out)
         factors = factors_by_folds(model, [fold])
-        self.tried.append(Trial(candidate, model, result, fold, factors, held_out_scores(fold, factors)))
-        return self.tried[-1]
+        trial = Trial(candidate, model, result, fold, factors, held_out_scores(fold, factors))
+        self.note(candidate, model.function.n_basis, trial.score)
+        return trial
 
     def _try_safe(self, model: MultiscaleModel, kept: Dataset, held_out: Dataset, starts: list[Values]) -> Trial:
         # "vfe" leads to nearly the same place as "tight", by the fast path.
-        near = self._fit(model.variant(*Candidate("vfe")), kept, starts, self._share)
+        near = self.fit(model.variant(*Candidate("vfe")), kept, starts, self._share)
         return self._try(model, Candidate("tight"), kept, held_out, [near.posterior.draw(0)])
 
-    def _on_all_rows(self, model: MultiscaleModel, sample: Dataset, starts: list[Values], max_iter: int) -> Result:
-        """Through samples of growing size, so that few iterations need every row."""
-        result = self._fit(model, sample, starts, max_iter)
-        while sample is not self.data:
-            sample = self.data.sample(8 * SAMPLE, self.seed) if sample.count < 2 * SAMPLE else self.data
-            result = self._fit(model, sample, [result.posterior.draw(0)], max_iter)
+    def on_all_rows(
+        self,
+        model: MultiscaleModel,
+        data: Dataset,
+        starts: list[Values],
+        max_iter: int | None = None,
+        tol: float | None = None,
+    ) -> Result:
+        """Through samples of growing size. Beyond ample rows, only the weights are fitted again."""
+        max_iter, sample = self.max_iter if max_iter is None else max_iter, self._first_sample(model, data)
+        result = self.fit(model, sample, starts, max_iter, tol)
+        if sample is not data:
+            ample = data.sample(max(2 * SAMPLE, _AMPLE * count_parameters(model)[1]), self.seed)
+            result = self.fit(model, ample, [result.posterior.draw(0)], max_iter)
+            if ample is not data:
+                last = self.fit(model, data, [result.posterior.draw(0)], 0)
+                result = replace(last, losses=result.losses, converged=result.converged)
         return result
+
+    def _first_sample(self, model: MultiscaleModel, data: Dataset) -> Dataset:
+        return data.sample(max(SAMPLE, PLENTY * count_parameters(model)[1]), self.seed)
 
     def _no_worse(self, model: MultiscaleModel, result: Result, continued: list[Values]) -> Result:
         """MAP may trade a little of the objective for the priors, but not so as to end below the earlier fit."""
         if continued and model.collapsed:
             with contextlib.suppress(torch.linalg.LinAlgError):
-                start = self._fit(model, self.data, continued[:1], 0)
+                start = self.fit(model, self.data, continued[:1], 0)
                 if start.log_objective > result.log_objective:
                     return replace(start, losses=result.losses, converged=result.converged)
         return result
@@ -254,7 +328,9 @@ class Search:
         return self.pilot
 
     def _fresh(self, model: MultiscaleModel, data: Dataset) -> list[Values]:
-        return fresh_starts(model, data, self._pilot(model, data), self.seed)
+        return fresh_starts(
+            model, data, self._pilot(model, data) if needs_pilot(model, data) else self.pilot, self.seed
+        )
 
     def _continued(self, model: MultiscaleModel) -> list[Values]:
         return [] if self.earlier is None else continued_starts(model, self.data, self.earlier, self.seed)
@@ -269,6 +345,28 @@ class Search:
     def _share(self) -> int:
         """Of ``max_iter``, for the rows that are kept."""
         return max(1, self.max_iter - max(1, self.max_iter // 10))
+
+
+def _paying(model: MultiscaleModel, posterior: Posterior) -> list[int]:
+    """The basis functions that add to the evidence a nat for each of their parameters. The weakest go one by one."""
+    (weights, total), m = count_parameters(model), posterior.n_basis
+    if posterior.weights.ndim > 2 or posterior.precision_tril is None:
+        return list(range(m))
+    mean, kept = posterior.weights[0], list(range(m))
+    roots = posterior.groups[0][0].precision_tril[0], posterior.precision_tril
+    prior, covariance = (torch.cholesky_inverse(root)[:m, :m] for root in roots)
+    while len(kept) > 1:
+        variance = covariance.diagonal()[kept]
+        gains = 0.5 * (mean[kept].square() / variance - (prior.diagonal()[kept] / variance).log()).nan_to_num()
+        if gains.min() > (total - weights) / m:
+            break
+        # Dropping one is conditioning its weight on 0.
+        weakest = kept.pop(int(gains.argmin()))
+        mean = mean - covariance[weakest] * mean[weakest] / covariance[weakest, weakest]
+        prior, covariance = (
+            each - each[weakest].outer(each[weakest]) / each[weakest, weakest] for each in (prior, covariance)
+        )
+    return kept
 
 
 def _best(*trials: Trial) -> Trial:

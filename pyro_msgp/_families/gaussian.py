@@ -133,7 +133,7 @@ class GaussianRule(GaussianBasisRule[GaussianKernel]):
         ‖uᵢ‖ = peak of uᵢ · variance^-½ ∏ (2wᵢ)^½ (2tᵢ)^-¼ 2^-¼
     """
 
-    min_ratio = 0.5
+    min_ratio, holds_kernel = 0.5, True
 
     def inner_products(self, kernel: GaussianKernel, basis: GaussianBasis) -> InnerProducts:
         v, ratio = in_lengthscales(kernel, basis)

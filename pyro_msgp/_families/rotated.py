@@ -134,7 +134,7 @@ class RotatedRule(GramRule[Kernel, RotatedBasis]):
 
     basis_type = RotatedBasis
     widths_parameter = COVARIANCE
-    min_ratio = 0.5
+    min_ratio, holds_kernel = 0.5, True
 
     @property
     def aligned(self) -> GramRule:

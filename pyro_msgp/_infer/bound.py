@@ -13,9 +13,11 @@ from .._core.parameter import Values
 from .._model.function_prior import FunctionPrior
 from .._model.model import MultiscaleModel
 from .._predict.posterior import Posterior
-from .density import BoundModel, LogDensity, Model
+from .density import BoundModel, LogDensity, Model, Optimizer
 from .findings import in_residuals
-from .starts import fit_pilot, fresh_starts
+from .gauss_newton import GaussNewton
+from .linearization import Linearization
+from .starts import fit_pilot, fresh_starts, needs_pilot, suits_second_order
 
 
 def bind(model: Model, args: tuple[object, ...], kwargs: Mapping[str, object]) -> BoundModel:
@@ -90,7 +92,13 @@ class BoundMultiscale(BoundModel):
         return self.args[0].shared(z) if self.args and isinstance(self.args[0], Dataset) else z
 
     def starts(self, seed: int) -> list[Values]:
-        return fresh_starts(self.model, self.data, fit_pilot(self.model, self.data, seed), seed)
+        pilot = fit_pilot(self.model, self.data, seed) if needs_pilot(self.model, self.data) else None
+        return fresh_starts(self.model, self.data, pilot, seed)
+
+    def second_order(self, density: LogDensity, always: bool) -> Optimizer | None:
+        wanted = always or suits_second_order(self.model, self.data)
+        linear = Linearization.of(self.model, self.data, density) if wanted else None
+        return linear and GaussNewton(linear)
 
     def tolerance(self, n_latent: int, for_sampling: bool) -> float:
         """A parameter gains about half a nat by fitting noise alone, so slow gains across many are overfitting.

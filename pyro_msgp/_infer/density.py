@@ -36,6 +36,8 @@ Init = Mapping[str, ArrayLike]
 Differentiated = Callable[[Tensor], tuple[float, Tensor]]
 """Gives a value and its gradient. Where the model fails the value is NaN."""
 
+Optimizer = Callable[[Differentiated, Tensor, Callable[[], bool]], None]
+"""See ``run_map``."""
 Override = Callable[[Tensor], tuple[Tensor, Tensor]]
 """Takes a site's unconstrained value to its value and the log Jacobian, in place of the support's transform."""
 
@@ -78,6 +80,10 @@ class BoundModel:
 
     def starts(self, seed: int) -> list[Values] | None:
         """Rival starting values from the data, or None if it has no way to find any."""
+        return None
+
+    def second_order(self, density: "LogDensity", always: bool) -> Optimizer | None:
+        """An optimizer that knows its curvature, if it has one that is quicker than L-BFGS, or ``always``."""
         return None
 
     def tolerance(self, n_latent: int, for_sampling: bool) -> float:

@@ -31,7 +31,7 @@ _SIGNIFICANT = 4.5
 _CORRELATION = 0.3
 """Between neighbors' residuals: the share of their variance that a better fit could explain."""
 _SPREAD_RATIO = 2.0
-_CANCELLING = 10.0
+CANCELLING = 10.0
 """How many times larger the weighted basis functions may be than their sum."""
 
 
@@ -99,13 +99,7 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
     if posterior.objective != "evidence" or not function.widths.site.is_latent:
         return []
     posterior, found, whose = posterior.thinned(_DRAWS), [], f" of {function.name!r}" * bool(function.name)
-    ratios = []
-    for feature_map, draws in posterior.groups:
-        weights, values = by_output(draws[WEIGHTS.name]), feature_map.values(function.probes)
-        ratios.append(
-            (weights.square() @ values.var(-1)[..., None]).sum((1, 2)) / (weights @ values).var(-1).sum(1)
-        )
-    if len(function.probes) > 1 and (ratio := float(torch.cat(ratios).median().sqrt())) > _CANCELLING:
+    if (ratio := float(cancelling(posterior, function.probes).median())) > CANCELLING:
         found.append(
             f"Basis functions{whose} cancel each other: they are {ratio:.0f} times as large as their sum. "
             "Predictions "
@@ -119,6 +113,16 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
             "prior that allows a shorter lengthscale, or a Matérn kernel, which has no such bound."
         )
     return found
+
+
+def cancelling(posterior: Posterior, X: Tensor) -> Tensor:
+    """For each draw: how many times larger its weighted basis functions are than their sum, on these rows."""
+    ratios = []
+    for feature_map, draws in posterior.groups:
+        weights, values = by_output(draws[WEIGHTS.name]), feature_map.values(X[:: 1 + len(X) // 500])
+        parts = (weights.square() @ values.var(-1, correction=0)[..., None]).sum((1, 2))
+        ratios.append(parts / (weights @ values).var(-1, correction=0).sum(1))
+    return torch.cat(ratios).sqrt().nan_to_num(1)
 
 
 def at_bounds(density: LogDensity, draws: Values) -> list[str]:

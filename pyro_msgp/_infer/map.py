@@ -12,11 +12,12 @@ from torch import Tensor
 
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
-from .._runtime.checks import whole_number
+from .._runtime.checks import one_of, whole_number
 from .bound import bind
 from .density import BoundModel, Init, LogDensity, Model
 from .draws import completed
-from .optimize import NOT_FINITE, Descent, Maximizer, Optimizer, lbfgs
+from .linearization import MAX_PARAMETERS
+from .optimize import NOT_FINITE, Descent, Maximizer, Optimizer
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .result import HoldsResult, Result
 from .starts import handed_over
@@ -25,7 +26,7 @@ from .weight_reparam import fit_reparams
 MAX_ITER = 3000
 
 STOPPED_EARLY = (
-    "L-BFGS stopped at max_iter={} while the fit was still improving. The best point so far is used; raise "
+    "The optimizer stopped at max_iter={} while the fit was still improving. The best point so far is used; raise "
     "max_iter for a better one."
 )
 
@@ -40,7 +41,7 @@ def run_map(
     init: Starts = None,
     max_iter: int = MAX_ITER,
     tol: float | None = None,
-    optimizer: Optimizer = lbfgs,
+    optimizer: str | Optimizer = "auto",
     callback: Callback | None = None,
     random_state: RandomState = None,
     verbose: bool | None = None,
@@ -58,9 +59,10 @@ def run_map(
             on; an earlier result; or a fitted estimator, whose basis goes to the first function of its size. By default a ``MultiscaleModel`` starts from the data, and any other model
             near the medians of its priors.
         max_iter: The limit on iterations.
-        tol: Stop when 20 iterations gain fewer nats than this. By default 0.01 for each latent number of a
+        tol: Stop when 20 iterations (8 of Gauss-Newton) gain fewer nats than this. By default 0.01 for each latent number of a
             ``MultiscaleModel``, or 0.001 for each of over 20,000 rows if that is more; otherwise 0.0001.
-        optimizer: By default L-BFGS. Your own is called as ``optimizer(loss, z, step)``, where ``loss(z)`` gives
+        optimizer: "lbfgs"; "gauss_newton", for a ``MultiscaleModel`` with its weights integrated out; or "auto"
+            for the quicker. Your own is called as ``optimizer(loss, z, step)``, where ``loss(z)`` gives
             a number and its gradient. It calls ``step()`` after each iteration, and returns once that is True.
         callback: Called after each iteration with a ``Step``. If it returns True, the fit ends there.
         random_state: Seeds the starting values: an integer, a NumPy generator, or None for a fresh seed.
@@ -79,8 +81,11 @@ def run_map(
     with isolated(seed), progress_bar("MAP", None, verbose) as bar:
         density, starts, search_bases = _begin(bind(model, args, kwargs), init, seed, for_sampling=False)
         density.require_all_rows("run_map")
-        tol = density.bound.tolerance(len(density.start), False) if tol is None else tol
-        maximizer = Maximizer(density.with_params(), max_iter, tol, Monitor(bar, callback), _describe, optimizer)
+        default = density.bound.tolerance(len(density.start), False)
+        maximizer = _with(
+            optimizer, Maximizer(density.with_params(), max_iter, default, Monitor(bar, callback), _describe)
+        )
+        maximizer = maximizer if tol is None else replace(maximizer, tol=tol)
         starts = [maximizer.density.extended(start) for start in starts]
         found = (
             maximizer.finish(_try_greedy_bases(maximizer, maximizer.trial(starts), seed))
@@ -177,6 +182,24 @@ def rival_inits(init: Starts, bound: BoundModel) -> list[Init]:
     ):
         raise TypeError(f"init must be a dict of starting values, a list of such, or a result; got {init!r}.")
     return _listed(init)
+
+
+def _with(optimizer: str | Optimizer, maximizer: Maximizer) -> Maximizer:
+    if callable(optimizer):
+        return replace(maximizer, optimizer=optimizer)
+    name, density = one_of("optimizer", optimizer, ("auto", "lbfgs", "gauss_newton")), maximizer.density
+    found = None if name == "lbfgs" else density.bound.second_order(density, always=name != "auto")
+    if found is None and name == "gauss_newton":
+        raise ValueError(
+            "optimizer='gauss_newton' needs a MultiscaleModel with its weights integrated out, and a basis with "
+            f"1 to {MAX_PARAMETERS:,} latent numbers."
+        )
+    # Each of its iterations does the work of several.
+    return (
+        maximizer
+        if found is None
+        else replace(maximizer, optimizer=found, tol=5 * maximizer.tol, window=8, trial_length=10)
+    )
 
 
 def _listed(init: Init | Sequence[Init] | None) -> list[Init]:

@@ -15,23 +15,15 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from .._core.parameter import Values
-from .density import Differentiated, LogDensity
+from .density import Differentiated, LogDensity, Optimizer
 from .engine import PATIENCE, Adaptive
 from .progress import Monitor
-
-WINDOW = 20
-"""Progress is judged over this many iterations."""
-
-TRIAL_ITERATIONS = 100
-"""Each of several starts runs this long before the best goes on alone."""
 
 NOT_FINITE = (
     "The model's log density or its gradient is not finite at the starting values. Check the data for values that "
     "the likelihood rules out, and the priors for values far from the data's scale."
 )
 
-Optimizer = Callable[[Differentiated, Tensor, Callable[[], bool]], None]
-"""See ``run_map``."""
 
 _POOLS = ThreadpoolController()
 
@@ -67,7 +59,7 @@ class Descent(NamedTuple):
 
 @dataclass(frozen=True)
 class Maximizer:
-    """Converged means that ``WINDOW`` iterations gain under ``tol``, or that none can gain."""
+    """Converged means that ``window`` iterations gain under ``tol``, or that none can gain."""
 
     density: LogDensity
     max_iter: int
@@ -78,6 +70,10 @@ class Maximizer:
     optimizer: Optimizer = lbfgs
     patience: float = PATIENCE
     """The evaluations after which the density is compiled."""
+    window: int = 20
+    """Progress is judged over this many iterations."""
+    trial_length: int = 100
+    """Each of several starts runs this long before the best goes on alone."""
 
     @cached_property
     def evaluate(self) -> Adaptive:
@@ -91,7 +87,7 @@ class Maximizer:
         trials: list[Descent] = []
         for start in starts:
             if not (trials and self.monitor.stopped):
-                trials.append(self._descend(start, min(TRIAL_ITERATIONS, 1 + self.max_iter // 8)))
+                trials.append(self._descend(start, min(self.trial_length, 1 + self.max_iter // 8)))
         return min(trials, key=lambda trial: trial.losses[-1])
 
     def finish(self, trial: Descent) -> Descent:
@@ -133,7 +129,7 @@ class Maximizer:
                 return -value, -gradient
 
             def stalled() -> bool:
-                return len(losses) > WINDOW and losses[-WINDOW - 1] - losses[-1] < self.tol
+                return len(losses) > self.window and losses[-self.window - 1] - losses[-1] < self.tol
 
             def may_go_on() -> bool:
                 return not self.monitor.stopped and len(losses) <= max_iter

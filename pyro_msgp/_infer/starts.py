@@ -8,18 +8,36 @@ import torch
 from .._core.cells import cell_centers
 from .._core.dataset import Dataset
 from .._core.parameter import Values
-from .._core.sites import factor, make_site
-from .._families.gaussian import GaussianKernel
 from .._model.greedy import MANY_ROWS, further_values, greedy_basis, match_priors
 from .._model.model import MultiscaleModel
-from .._objectives.gaussian_noise import collapse, exact_log_evidence
+from .._objectives.gaussian_noise import collapse
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
 from .._rkhs.kernel import LENGTHSCALE, VARIANCE
-from .density import BoundModel, LogDensity
+from .density import LogDensity
+from .engine import MAX_VALUES
+from .exact import ExactGP
 from .optimize import Maximizer
+
+_SEVERAL = 10
+"""Up to this many inputs, it is easy to find those that matter."""
+
+
+def suits_second_order(model: MultiscaleModel, data: Dataset) -> bool:
+    """The bounds have a large term whose curvature is unknown, and a small model's gradient is cheap native code."""
+    large = data.count * model.function.n_basis > MAX_VALUES
+    return model.collapsed and model.objective == "evidence" and large
+
+
+def needs_pilot(model: MultiscaleModel, data: Dataset) -> bool:
+    """With very few inputs it sets the scale for a greedy basis, and with many it finds those that matter."""
+    function = model.function
+    free = function.may_place_centers and function.widths.is_free and not function.kernel_given
+    return not (
+        3 < function.n_features <= _SEVERAL and free and function.family.decays and suits_second_order(model, data)
+    )
 
 
 def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
@@ -31,22 +49,17 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     if not function.family.decays:
         return {}
     # Telling the inputs that matter from the others takes more rows as d grows.
-    few = data.few(min(1200, 300 + 50 * function.n_features), seed, function.device)
+    quick = function.n_features <= _SEVERAL
+    few = data.few(min(1200, 300 + (20 if quick else 50) * function.n_features), seed, function.device)
     few = few if few.weight is None else few[few.weight > 0]
-    y, scales = model.likelihood.as_regression(few.y), replace(function.scales(0.3 * model.size), size=model.size)
-    noise = model.other_sites.get(NOISE_STD.name) or make_site(NOISE_STD, None, scales)
-
-    def exact_gp() -> None:
-        # Other kernels' scales are close enough to the Gaussian one's, which is the quickest.
-        kernel = GaussianKernel(*(function.sites[p.name].sample() for p in GaussianKernel.parameters))
-        factor("evidence", exact_log_evidence(kernel, replace(few, y=y - y.mean(0)), noise.sample()))
-
+    exact = ExactGP(model, few)
     try:
-        density = LogDensity.of(BoundModel(exact_gp), jacobian=True)
+        density, y = exact.density, exact.targets
     except torch.linalg.LinAlgError:
-        return {}  # The noise is held so low that only the sparse model can be factored.
-    # Its few evaluations are mostly one large factorization, which compiling would not speed up.
-    maximizer = Maximizer(density, max_iter=100, tol=1.0, patience=math.inf)
+        return {}
+    maximizer = Maximizer(
+        density, max_iter=100, tol=0.3 if quick else 1.0, patience=math.inf, window=5 if quick else 20
+    )
     if not density.blocks or not maximizer.is_possible(density.start):
         return {}
     found = maximizer.run([density.start])
@@ -59,9 +72,11 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     return density.values(found.point)
 
 
-def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values, seed: int) -> list[Values]:
+def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values | None, seed: int) -> list[Values]:
     """Rival values for the latent sites: a basis that is spread evenly, a greedy one, and the priors' own."""
     function = model.function
+    if pilot is None:
+        return data.agreed([model.latent_only(_wide_start(model))], function.device)
     medians = {name: site.start for name, site in (function.sites | model.other_sites).items()}
     values, few = medians | pilot, _as_regression(model, data, seed)
     # Widths that were given are measured in the lengthscale that came with them.
@@ -121,6 +136,20 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
         function.prefix + name: found[name]
         for name, site in sites.items()
         if found[name].shape == site["value"].shape and site["fn"].support.check(found[name]).all()
+    }
+
+
+def _wide_start(model: MultiscaleModel) -> Values:
+    """Centers that reach beyond the rows. From a huddle, Gauss-Newton finds huge weights that cancel, and overfits."""
+    function = model.function
+    anchors = function.sites[CENTERS.name].start
+    middle = anchors.mean(0)
+    stretch = (1.4 / ((anchors - middle) / function.spread).square().mean().sqrt()).nan_to_num(posinf=1)
+    lengthscale = 0.5 * math.sqrt(function.n_features) * function.spread
+    return {
+        CENTERS.name: middle + stretch * (anchors - middle),
+        LENGTHSCALE.name: lengthscale,
+        NOISE_STD.name: 0.7 * model.size,
     }
 
 

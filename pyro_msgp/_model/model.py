@@ -191,6 +191,12 @@ class MultiscaleModel:
         model.function = self.function.with_width_prior(width_std)
         return model
 
+    def holding(self, values: Values) -> Self:
+        """With these of the likelihood's parameters held fixed."""
+        model = copy.copy(self)
+        model.other_sites = self.other_sites | {name: Site(name, value, None) for name, value in values.items()}
+        return model
+
     def read(
         self,
         X: ArrayLike,

@@ -78,7 +78,7 @@ def choose_draws(posterior: Posterior, count: int) -> Posterior:
         offsets, m = offsets.view(*draws[INTERCEPT.name].shape, -1), posterior.n_basis
         draws[WEIGHTS.name] = draws[WEIGHTS.name] + offsets[..., :m]
         draws[INTERCEPT.name] = draws[INTERCEPT.name] + offsets[..., m:].sum(-1)
-    return replace(posterior, draws=draws, precision_tril=None)
+    return replace(posterior, draws=draws, precision_tril=None, doubt=None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,6 +89,8 @@ class SampledFunction:
     draw: Posterior
     frequencies: Tensor
     phases: Tensor
+    change: Tensor
+    """Of the basis, whitened."""
 
     def __call__(self, X: ArrayLike) -> Tensor | np.ndarray:
         rows = read_inputs(X, self.posterior.n_features, self.posterior.feature_names)
@@ -103,7 +105,12 @@ class SampledFunction:
         # Random waves stand for what lies beyond the basis, with the right variance at each point.
         origin = self.draw.centers[0, 0]
         waves = ((X - origin) @ self.frequencies + self.phases).cos().sum(-1) * math.sqrt(2 / _WAVES)
-        return self.draw.latent(X) + (variance + torch.finfo(X.dtype).tiny).sqrt() * waves
+        moved = (
+            0
+            if posterior.doubt is None
+            else torch.cat([self.change @ white for white in posterior.doubt.white(X)])
+        )
+        return self.draw.latent(X) + moved + (variance + torch.finfo(X.dtype).tiny).sqrt() * waves
 
 
 def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
@@ -112,20 +119,25 @@ def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
         draw = replace(chosen, draws={name: value[k : k + 1] for name, value in chosen.draws.items()})
         scale = posterior.floor.lengthscale if posterior.floor else draw.sigma[0].mean(0).sqrt()
         frequencies = torch.randn(len(scale), _WAVES, dtype=scale.dtype, device=scale.device) / scale[:, None]
+        phases = 2 * math.pi * torch.rand_like(frequencies[0])
+        change = torch.randn_like(scale[:0] if posterior.doubt is None else posterior.doubt.tril[0])
         functions.append(
-            SampledFunction(posterior, draw, frequencies, 2 * math.pi * torch.rand_like(frequencies[0]))
+            SampledFunction(posterior, draw, frequencies, phases, posterior.function_scale**0.5 * change)
         )
     return functions
 
 
 def _beyond_weights(posterior: Posterior, X: Tensor) -> Tensor:
-    """The covariance that the weights do not carry: K − Q, and what is added away from the data."""
+    """The covariance that the weights do not carry: K − Q, the doubt of the basis, and the floor's share."""
     total, chunks = X.new_zeros(len(X), len(X)), [slice(k, k + 256) for k in range(0, len(X), 256)]
     for k in range(posterior.n_draws if posterior.objective != "evidence" else 0):
         feature_map = posterior.family.feature_map(posterior.draw(k))
         features, share = feature_map.features(X), posterior.function_scale / posterior.n_draws
         for rows in chunks:
             total[rows] += share * (feature_map.kernel(X[rows], X) - features[:, rows].mT @ features)
+    if posterior.doubt is not None:
+        white = torch.cat(list(posterior.doubt.white(X)), 1)
+        total.addmm_(white.mT, white, alpha=posterior.function_scale)
     if posterior.floor is not None and posterior.likelihood.link == "identity":
         std = posterior.in_chunks(lambda x: posterior.shortfall(x, posterior.moments(x)), X).sqrt()
         for rows in chunks:

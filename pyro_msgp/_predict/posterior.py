@@ -20,6 +20,7 @@ from .._rkhs.features import INTERCEPT, WEIGHTS, FeatureMap, by_output, solve_tr
 from .._rkhs.kernel import LENGTHSCALE, VARIANCE
 from .._runtime.arviz_data import Axis
 from .._runtime.checks import Names
+from .basis_doubt import BasisDoubt
 from .floor import VarianceFloor
 
 N_BASIS, LOG_POSTERIOR = "n_basis", "log_posterior"
@@ -65,6 +66,7 @@ class Posterior:
     offset: Tensor | float = 0.0
     """Added to the sharpened log odds: () or (k,)."""
     floor: VarianceFloor | None = None
+    doubt: BasisDoubt | None = None
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -162,6 +164,12 @@ class Posterior:
         draws = self.labelled().draws
         shown = (name for name, parameter in self.parameters.items() if parameter.shown and name in draws)
         return {name: np.median(draws[name].cpu().numpy(), axis=0) for name in shown}
+
+    def deviations(self) -> Values:
+        """Of the centers and of σᵢ, where those have labels and anything is known of their spread."""
+        if self.doubt is not None:
+            return {name: self.function_scale**0.5 * value for name, value in self.doubt.deviations().items()}
+        return {p.name: self.draws[p.name].std(0) for p in (CENTERS, SIGMA) if self.labelled().n_draws > 1}
 
     def width_deviation(self) -> Tensor:
         """For each draw, the mean of (σᵢ − σ)² with the inputs standardized."""
@@ -305,6 +313,8 @@ class Posterior:
                 variance = variance + (residual[:, None] if mean.ndim == 3 else residual)
             if self.precision_tril is not None:
                 variance = variance + self.white_design(feature_map, X).square().sum(1)
+            if self.doubt is not None:
+                variance = variance + self.doubt.variance(X)
             yield Component(mean, variance, self.scalars(draws))
 
     def _chunks(self, n_rows: int) -> Iterator[slice]:
@@ -321,6 +331,7 @@ def in_users_units(posterior: Posterior, units: Units) -> Posterior:
         spread=units.x.unit * posterior.spread,
         precision_tril=None if tril is None else tril / units.y.unit,
         floor=floor and floor.in_users_units(units),
+        doubt=posterior.doubt and posterior.doubt.in_users_units(units),
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 FilePath = str | os.PathLike[str]
 

@@ -62,6 +62,7 @@ class Formulas:
     residual_root: np.ndarray | None = None
     prior_variance: np.ndarray | None = None
     floor: dict[str, np.ndarray] | None = None
+    doubt: dict[str, np.ndarray] | None = None
 
     @property
     def has_std(self) -> bool:
@@ -101,6 +102,8 @@ class Formulas:
             within = within + np.maximum(
                 self.prior_variance[:, None, None] - _squares(by_draw @ self.residual_root), 0
             )
+        if self.doubt is not None:
+            within = within + _doubt_variance(x, **self.doubt).reshape((1, -1, 1))
         noise = self.noise_variance.mean()
         if self.link == "exp":
             level = np.exp(level + 0.5 * within)
@@ -143,6 +146,15 @@ def scores_from_votes(decisions: Array, n_pairs: int) -> Array:
     margins = decisions @ signs
     votes = (decisions >= 0) @ signs + (signs < 0).sum(0)
     return votes + margins / (3 * (np.maximum(margins, 0 - margins) + 1))
+
+
+def _doubt_variance(
+    x: Array, origin: Array, lift: Array, shift: Array, pairs: Array, coefficients: Array, root: Array
+) -> Array:
+    z, (k, m) = (x - origin) @ lift + shift, coefficients.shape
+    terms = z.take(pairs[0], 1) * z.take(pairs[1], 1)
+    design = np.exp(terms @ coefficients).reshape((-1, m, 1)) * terms.reshape((-1, 1, k))
+    return _squares(design.reshape((-1, m * k)) @ root[:-1] + root[-1])
 
 
 def _squares(values: Array) -> Array:

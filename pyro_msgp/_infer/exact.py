@@ -1,0 +1,96 @@
+"""An exact GP with a model's priors, on few enough rows: to find the scales, and as a yardstick."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import pyro.distributions as dist
+import torch
+from scipy.linalg import lapack
+from torch import Tensor
+
+from .._core.dataset import Dataset
+from .._core.parameter import Values
+from .._core.sites import Site, factor, make_site
+from .._families.gaussian import GaussianKernel
+from .._model.model import MultiscaleModel
+from .._objectives.gaussian_noise import exact_log_evidence
+from .._objectives.likelihoods import NOISE_STD
+from .._rkhs.features import JITTER
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE
+from .density import BoundModel, LogDensity
+from .optimize import Maximizer
+from .progress import Monitor
+
+
+@dataclass(frozen=True)
+class ExactGP:
+    """Its kernel is Gaussian. Other kernels' scales are close enough to that one's, which is the quickest."""
+
+    model: MultiscaleModel
+    data: Dataset
+    values: Values = field(default_factory=dict)
+    """Of its latent sites. Those that are left out are at their starts."""
+    losses: Sequence[float] = ()
+    converged: bool = True
+
+    @cached_property
+    def density(self) -> LogDensity:
+        """It raises ``LinAlgError`` if the noise is held so low that only a sparse model can be factored."""
+        function, data = self.model.function, replace(self.data, y=self.targets)
+
+        def model() -> None:
+            kernel = GaussianKernel(*(function.sites[p.name].sample() for p in GaussianKernel.parameters))
+            factor("evidence", exact_log_evidence(kernel, data, self._noise.sample()))
+
+        return LogDensity.of(BoundModel(model), self.values, jacobian=True)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        y = self.model.likelihood.as_regression(self.data.y)
+        return y - y.mean(0)
+
+    def refined(self, max_iter: int, monitor: Monitor) -> "ExactGP":
+        # Its few evaluations are mostly one large factorization, which compiling would not speed up.
+        found = Maximizer(self.density, max_iter, 0.1, monitor, patience=math.inf, window=3).run(
+            [self.density.start]
+        )
+        return replace(
+            self, values=self.density.values(found.point), losses=found.losses[1:], converged=found.converged
+        )
+
+    def left_out_densities(self) -> Tensor:
+        """Each row's log density given all the others."""
+        kernel, noise = self._fitted()
+        own = noise / (1 if self.data.weight is None else self.data.weight)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel(self.data.X) + torch.diag(own)))
+        variance = 1 / inverse.diagonal()
+        return dist.Normal(
+            variance * (inverse @ self.targets), (variance - own + noise).sqrt(), validate_args=False
+        ).log_prob(0 * own)
+
+    def pivots(self, share: float, most: int) -> list[int]:
+        """Rows whose copies of the kernel explain the prior at all rows, but for this share of the noise variance.
+
+        They are the pivots of a Cholesky factorization that always takes the row with the most left.
+        """
+        kernel, noise = self._fitted()
+        # Less than the Gram matrix's jitter cannot be reached.
+        left = max(share * float(noise.min()), 10 * JITTER * float(kernel.variance))
+        _, order, rank, _ = lapack.dpstrf(kernel(self.data.X).cpu().numpy().T, left, overwrite_a=True)
+        return (order[: max(1, min(rank, most))] - 1).tolist()
+
+    def _fitted(self) -> tuple[GaussianKernel, Tensor]:
+        """The kernel, and each row's noise variance."""
+        values, known = self.model.function.filled(self.values), self.data.known_std
+        noise = self.values.get(NOISE_STD.name, self._noise.start).square() + (
+            0 if known is None else known.square()
+        )
+        return GaussianKernel(values[LENGTHSCALE.name], values[VARIANCE.name]), noise.expand(len(self.data))
+
+    @cached_property
+    def _noise(self) -> Site:
+        model = self.model
+        scales = replace(model.function.scales(0.3 * model.size), size=model.size)
+        return model.other_sites.get(NOISE_STD.name) or make_site(NOISE_STD, None, scales)
