@@ -24,6 +24,8 @@ _BAYESIAN = {
     "rotated": (ms.MultiscaleRegressor, y, {"basis": "rotated"}),
     "svi": (ms.MultiscaleRegressor, y, {"inference": "svi", "basis": "rotated", "objective": "vfe"}),
     "nuts": (ms.MultiscaleRegressor, y, {"inference": "nuts", "num_chains": 2, "n_jobs": 1}),
+    "jump": (ms.MultiscaleRegressor, y, {"inference": "jump"}),
+    "laplace_rotated": (ms.MultiscaleRegressor, y, {"basis": "rotated", "objective": "evidence"}),
     "exact": (ms.MultiscaleRegressor, y, {"basis": "exact", "priors": {"intercept": 50.0}}),
     "matern": (ms.MultiscaleRegressor, y, {"kernel": "matern32"}),
     "student_t": (ms.MultiscaleRegressor, y, {"likelihood": "student_t"}),

@@ -52,11 +52,12 @@ BRIEF = {
     "svi": {"max_iter": 15, "num_samples": 20},
     "nuts": {"num_chains": 1, "num_warmup": 3, "num_samples": 8},
 }
+_BRIEF = BRIEF | {"jump": {"num_chains": 2, "num_warmup": 5, "num_samples": 8}}
 
 
 def fit_briefly(kind, X, y, n_basis, inference="map", **options):
     """For tests of what a fit gives, and not of how good it is."""
-    options = {"inference": inference, "random_state": 0, "verbose": False} | BRIEF[inference] | options
+    options = {"inference": inference, "random_state": 0, "verbose": False} | _BRIEF[inference] | options
     with (
         short_run(),
         mock.patch("pyro_msgp._estimators.bayesian.run_nuts", partial(run_nuts, max_tree_depth=3)),

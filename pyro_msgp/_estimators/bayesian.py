@@ -53,8 +53,8 @@ from .sizing import Sizing
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
-    "jump": ("num_chains", "num_samples", "num_warmup"),
     "nuts": ("num_chains", "num_samples", "num_warmup", "target_accept", "engine", "n_jobs", "verbose"),
+    "jump": ("num_chains", "num_samples", "num_warmup"),
 }
 
 

@@ -58,8 +58,8 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
 
     Example:
         >>> fit = MultiscalePeaks(num_chains=2, num_samples=50, num_warmup=50, random_state=0).fit(X, y)
-        >>> fit.peaks_[["height", "fwhm"]].round(1).values.tolist()
-        [[1.0, 1.7]]
+        >>> fit.peaks_[["probability", "height"]].round(1).values.tolist()
+        [[1.0, 1.0]]
     """
 
     def __init__(

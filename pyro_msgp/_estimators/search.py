@@ -111,7 +111,8 @@ class Search:
             self.objective == "auto" or (self.objective == "evidence" and total > weights)
         )
 
-        if in_doubt and n >= max(_MANY, 2 * total) and model.is_gaussian and not (grow or self.grouped):
+        countable = n >= max(_MANY, 2 * total) and model.is_gaussian and suits_second_order(model, self.data)
+        if in_doubt and countable and not (grow or self.grouped):
             candidate, result = self._plain(model, Candidate("evidence", 3.0 if n >= 8 * total else 1.0))
             if self.objective == "evidence" or self.monitor.stopped or self._is_far_ahead(model, result.posterior):
                 return candidate, result

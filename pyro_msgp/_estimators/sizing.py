@@ -36,8 +36,7 @@ _EFFORT = Effort(num_chains=2, num_warmup=120, num_samples=60, visits=60)
 _FEWEST = 20
 _FREE = Candidate("evidence", 3.0)
 _CALM = 0.8 * CANCELLING
-_MOST_TIED = 1000
-_LEFT = 0.02
+_LEFT = 0.001
 """The share of the noise variance that a basis may leave unexplained of the GP's, at any training row."""
 
 
@@ -177,7 +176,7 @@ class Sizing:
         return Candidate("tight"), replace(result, losses=np.array(exact.losses), converged=exact.converged)
 
     def _tied(self, exact: ExactGP) -> Result:
-        centers = exact.data.X[exact.pivots(_LEFT, min(_MOST_TIED, self.model.function.max_basis))]
+        centers = exact.data.X[exact.pivots(_LEFT, self.model.function.max_basis)]
         model = self.search.build(len(centers)).variant(*Candidate("tight"))
         return self.search.fit(model, self.search.data, [exact.values | {CENTERS.name: centers}], 0)
 

@@ -53,7 +53,7 @@ class ExactGP:
 
     def refined(self, max_iter: int, monitor: Monitor) -> "ExactGP":
         # Its few evaluations are mostly one large factorization, which compiling would not speed up.
-        found = Maximizer(self.density, max_iter, 0.1, monitor, patience=math.inf, window=3).run(
+        found = Maximizer(self.density, max_iter, 0.03, monitor, patience=math.inf, window=5).run(
             [self.density.start]
         )
         return replace(

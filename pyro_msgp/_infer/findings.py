@@ -40,7 +40,7 @@ def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
     data = data.few(_ROWS, 0, posterior.centers.device)
     if posterior.likelihood.has_classes:
         return []
-    posterior = posterior.thinned(_DRAWS)
+    posterior = replace(posterior.thinned(_DRAWS), doubt=None)
     mean, _, noise = posterior.in_chunks(lambda X: torch.stack(posterior.moments(X)), data.X)
     variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
     unit = posterior.draws[LENGTHSCALE.name].median(0).values.cpu().numpy()

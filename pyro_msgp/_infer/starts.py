@@ -26,9 +26,18 @@ _SEVERAL = 10
 
 
 def suits_second_order(model: MultiscaleModel, data: Dataset) -> bool:
-    """The bounds have a large term whose curvature is unknown, and a small model's gradient is cheap native code."""
-    large = data.count * model.function.n_basis > MAX_VALUES
-    return model.collapsed and model.objective == "evidence" and large
+    """The bounds have a large term whose curvature is unknown, and a small model's gradient is cheap native code.
+
+    Among many inputs most parameters are barely determined, and L-BFGS gains by being slow to fit those.
+    """
+    function = model.function
+    determined = function.n_features <= _SEVERAL or data.count > 40 * function.n_basis * function.n_features
+    return (
+        model.collapsed
+        and model.objective == "evidence"
+        and data.count * function.n_basis > MAX_VALUES
+        and determined
+    )
 
 
 def needs_pilot(model: MultiscaleModel, data: Dataset) -> bool:

@@ -19,8 +19,6 @@ from .._rkhs.features import FeatureMap
 from .fast_path import add_upper_triangle
 
 NUDGE = 1e-6
-_CHUNK = 2**21
-"""Slopes at a time."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +84,7 @@ def information(
     ``roots`` takes some rows and their basis values to R (k, k, n), where each row's Fisher information is H = RRᵀ.
     """
     m, total = weights.shape[1], None
-    size = max(256, _CHUNK // (m * len(slopes.nudged.basis.centers)))
-    for start in range(0, len(data), size):
-        chunk = data[start : start + size].to(weights.device)
+    for chunk in data.chunks(min(1000, m * len(slopes.nudged.basis.centers)), weights.device):
         values, changes = slopes.at(chunk.X, dtype)
         design = torch.cat([values, torch.ones_like(values[:1])])
         for root in roots(chunk, values).unbind(1):

@@ -23,7 +23,6 @@ from pyro_msgp import (
     run_svi,
     to_arviz,
 )
-from pyro_msgp._infer import arviz as converter
 from pyro_msgp._runtime.arviz_data import import_arviz
 
 az = import_arviz()
@@ -171,7 +170,7 @@ class TestToArviz:
             to_arviz(guide)
 
     def test_pointwise_groups_have_a_limit(self, two_functions, monkeypatch):
-        monkeypatch.setattr(converter, "MAX_POINTWISE", 100)
+        monkeypatch.setattr("pyro_msgp._infer.result.MAX_POINTWISE", 100)
         with pytest.warns(UserWarning, match="left out"):
             data = to_arviz(two_functions)
         assert [group for group in GROUPS if group in data] == [

@@ -1,0 +1,190 @@
+"""Functions with several scales: the jump sampler and the default fit, beside an exact GP, wavelets and BART."""
+
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pywt
+from common import header, options, row, table, timed
+from functions import ONE_SCALE, SEVERAL_SCALES, Problem, synthetic
+from matplotlib import cbook
+from scipy import linalg, optimize, spatial
+from stochtree import BARTModel
+
+from pyro_msgp import MultiscalePeaks, MultiscaleRegressor
+
+REAL = ["mcycle", "terrain"]
+SEEDS = range(10)
+# NIST's certified centers, their deviations, and the heights and widths b that give the areas.
+CERTIFIED = {
+    "gauss1": [(67.48, 0.105, 100.49, 23.13), (179.00, 0.124, 72.00, 18.39)],
+    "gauss2": [(107.03, 0.150, 101.88, 23.58), (153.27, 0.195, 72.05, 19.53)],
+    "gauss3": [(111.64, 0.353, 100.70, 23.30), (147.76, 0.405, 73.71, 19.67)],
+}
+
+
+def problem(folder, name, seed):
+    if name not in REAL:
+        return synthetic(name, seed)
+    if name == "mcycle":
+        X, y = table(folder, name)
+    else:
+        with np.load(cbook.get_sample_data("topobathy.npz", asfileobj=False)) as sample:
+            X = np.stack(np.meshgrid(sample["longitude"], sample["latitude"]), -1).reshape(-1, 2).astype(float)
+            y = sample["topo"].ravel().astype(float)
+    train, test = np.split(np.random.default_rng(seed).permutation(len(y))[:3000], [min(1000, 4 * len(y) // 5)])
+    return Problem(X[train], y[train], X[test], y[test])
+
+
+def exact_gp(X, y, X_test):
+    """The Gaussian kernel and a constant, by the evidence, from the best of five lengthscales."""
+
+    def kernel(rows, logs):
+        unit = np.ptp(X, axis=0) * np.exp(logs[1:])
+        return np.exp(-0.5 * spatial.distance.cdist(rows / unit, X / unit, "sqeuclidean").clip(max=200)) + 1
+
+    def solved(logs):
+        factor = linalg.cho_factor(kernel(X, logs) + (np.exp(logs[0]) + 1e-9) * np.eye(len(y)))
+        return linalg.cho_solve(factor, y - y.mean()), np.log(factor[0].diagonal()).sum()
+
+    def loss(logs):
+        alpha, half_log_det = solved(logs)
+        return 0.5 * len(y) * np.log((y - y.mean()) @ alpha) + half_log_det
+
+    start = min((np.r_[-4, [log] * X.shape[1]] for log in (-5.5, -4.5, -3.5, -2.5, -1.5)), key=loss)
+    settings = {"xatol": 0.05, "fatol": 0.2, "initial_simplex": [start, *(start + 0.5 * np.eye(len(start)))]}
+    logs = optimize.minimize(loss, start, method="Nelder-Mead", options=settings).x
+    return y.mean() + kernel(X_test, logs) @ solved(logs)[0]
+
+
+def wavelets(X, y, X_test, wavelet):
+    """Hard shrinkage of the rows in order, at the universal threshold, averaged over all shifts."""
+    order = X[:, 0].argsort()
+    padded = np.pad(y[order], (len(y), len(y) + -3 * len(y) % 64), "symmetric")
+    smooth, *details = pywt.swt(padded, wavelet, 6, trim_approx=True)
+    threshold = np.median(np.abs(details[-1])) / 0.6745 * np.sqrt(2 * np.log(len(y)))
+    kept = pywt.iswt([smooth, *(pywt.threshold(each, threshold, "hard") for each in details)], wavelet)
+    return np.interp(X_test[:, 0], X[order, 0], kept[len(y) : 2 * len(y)])
+
+
+def bart(X, y, X_test, seed):
+    model = BARTModel()
+    settings = {"random_seed": seed, "num_threads": 1, "cutpoint_grid_size": len(y)}
+    model.sample(X, y, X_test=X_test, num_gfr=10, num_mcmc=300, general_params=settings)
+    return model.y_hat_test.mean(1)
+
+
+def one_run(folder, name, seed):
+    """The errors of jump, the default, wavelets, BART and the exact GP; two coverages; two R-hats; two sizes."""
+    X, y, X_test, truth = problem(folder, name, seed)
+
+    def error(mean):
+        return np.sqrt(np.mean((mean - truth) ** 2))
+
+    with warnings.catch_warnings(action="ignore"):
+        fits = [
+            MultiscaleRegressor(inference=each, random_state=seed, n_jobs=1, verbose=False).fit(X, y)
+            for each in ("jump", "map")
+        ]
+        trees = error(bart(X, y, X_test, seed))
+    found = [fit.predict(X_test, True, include_noise=name in REAL) for fit in fits]
+    # The wavelet is chosen with knowledge of the truth, which flatters it.
+    shrunk = (
+        min(error(wavelets(X, y, X_test, each)) for each in ("haar", "db2", "sym8")) if X.shape[1] == 1 else np.nan
+    )
+    diagnosis = fits[0].diagnose()
+    errors = [*(error(mean) for mean, _ in found), shrunk, trees, error(exact_gp(X, y, X_test))]
+    coverage = [np.mean(np.abs(mean - truth) < 1.96 * std) for mean, std in found]
+    return [
+        *errors,
+        *coverage,
+        diagnosis.predictions.r_hat,
+        diagnosis.widths.r_hat,
+        *(fit.n_basis_ for fit in fits),
+    ]
+
+
+def accuracy(chosen):
+    columns = ["jump", "default", "wavelets", "BART", "exact GP's RMSE", "coverage, jump", "default"]
+    header("function", *columns, "R-hat, f", "local scale", "m, jump", "default")
+    means = {}
+    for name in [*SEVERAL_SCALES, *ONE_SCALE, *REAL]:
+        runs = np.array(joblib.Parallel(-1)(joblib.delayed(one_run)(chosen.data, name, seed) for seed in SEEDS))
+        mean, median = runs.mean(0), np.median(runs, 0)
+        means[name] = np.r_[mean[:4] / mean[4], mean[5:7]]
+        ratios = ["" if np.isnan(ratio) else f"{ratio:.2f}" for ratio in means[name][:4]]
+        r_hats = [f"{median[k]:.2f} ({runs[:, k].max():.2f})" for k in (7, 8)]
+        row(
+            name,
+            *ratios,
+            f"{mean[4]:.3g}",
+            *(f"{share:.0%}" for share in mean[5:7]),
+            *r_hats,
+            *(f"{m:.0f}" for m in median[9:]),
+        )
+        if name == SEVERAL_SCALES[-1]:
+            mean = np.nanmean(list(means.values()), 0)
+            row(
+                "**mean of those**",
+                *(f"{ratio:.2f}" for ratio in mean[:4]),
+                "",
+                *(f"{share:.0%}" for share in mean[4:]),
+                *[""] * 4,
+            )
+
+
+_FIT = """
+import resource, sys, time, warnings
+from functions import synthetic
+from pyro_msgp import MultiscaleRegressor
+X, y, X_test, truth = synthetic({name!r}, 0, {rows})
+warnings.simplefilter("ignore")
+before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+model = MultiscaleRegressor(random_state=0, verbose=False, **{settings!r}).fit(X, y)
+print(time.perf_counter() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+"""
+
+
+def in_new_process(name, rows, checkout=None, **settings):
+    """The seconds of a fit, compiling included, and the megabytes that it adds."""
+    path = f"import sys; sys.path[:0] = {[str(checkout or Path(__file__).parents[1]), str(Path(__file__).parent)]}"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", path + _FIT.format(name=name, rows=rows, settings=settings)]
+    )
+    return [float(each) for each in printed.split()]
+
+
+def time(chosen):
+    header("1,000 rows, seconds", "jump", "default", "earlier default")
+    for name in ("Doppler", "2-D, three scales"):
+        earlier = f"{in_new_process(name, 1000, chosen.earlier)[0]:.1f}" if chosen.earlier else ""
+        row(name, *(f"{in_new_process(name, 1000, inference=each)[0]:.1f}" for each in ("jump", "map")), earlier)
+    header("rows of three bumps, 2 × 100 draws", "seconds", "MB")
+    for rows in (1000, 10_000, 100_000):
+        seconds, megabytes = in_new_process(
+            "three bumps", rows, inference="jump", num_chains=2, num_warmup=50, num_samples=50
+        )
+        row(f"{rows:,}", f"{seconds:.1f}", f"{megabytes:.0f}")
+
+
+def peaks(chosen):
+    header("data", "peaks", "least probability", "centers off by, in certified sd", "areas off by", "seconds")
+    for name, certified in CERTIFIED.items():
+        fit, seconds = timed(MultiscalePeaks(random_state=0, verbose=False).fit, *table(chosen.data, name))
+        (center, std, height, width), found = np.transpose(certified), fit.peaks_
+        off = ", ".join(f"{each:.1f}" for each in abs(found["center"] - center) / std)
+        areas = ", ".join(f"{each:+.1%}" for each in found["area"] / (height * width * np.sqrt(np.pi)) - 1)
+        row(name, len(found), f"{found['probability'].min():.2f}", off, areas, f"{seconds:.1f}")
+    noise = (np.random.default_rng(seed).normal(size=250) for seed in SEEDS)
+    counts = [len(MultiscalePeaks(random_state=0, verbose=False).fit(np.arange(250), y).peaks_) for y in noise]
+    row(f"{len(counts)} sets of pure noise", sum(counts), "", "", "", "")
+
+
+if __name__ == "__main__":
+    parts = {"accuracy": accuracy, "time": time, "peaks": peaks}
+    chosen = options(__doc__, list(parts))
+    for part in chosen.only:
+        parts[part](chosen)
