@@ -1,5 +1,6 @@
 """Chains over a ``Space``: their memory, their warm-up, and their draws."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from .moves import N_STATISTICS, STATISTICS
 from .space import CHUNK, MAX_ROWS, Space
 
 _STAGES = 40
+_MANY = 40
+"""With more functions a visit is so dear that there are fewer. Their number is settled by the end of the warm-up."""
 _FIRST_HEAT, _HEATING, _WAITING = 0.1, 0.3, 0.4
 """The power of the likelihood at the start; the shares of the warm-up in which it rises, and some shifts wait."""
 
@@ -105,6 +108,7 @@ class Chain:
             n[[UNTIL, ADAPT]] = self.effort.num_warmup * (stage + 1) // _STAGES, True
             if not n[STOP]:
                 advance(n, x, self.rows)
+            n[moves.VISITS] = math.ceil(self.effort.visits * min(1, _MANY / (1 + n[e.COUNT])) ** 1.3)
         n[[UNTIL, ADAPT]] = len(self.rows), False
         advance(n, x, self.rows)
 
