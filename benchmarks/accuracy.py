@@ -4,13 +4,22 @@ import warnings
 
 import joblib
 import numpy as np
-from common import customary_split, doppler, header, measures, options, row, table, timed
+from common import (
+    customary_split,
+    doppler,
+    fit_and_predict,
+    header,
+    measures,
+    options,
+    row,
+    table,
+    timed,
+    with_checkout,
+)
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import KFold
 
 from pyro_msgp import MultiscaleRegressor
-
-TIED = {"basis": "tied", "objective": "vfe"}
 
 
 def fit(X, y, m, seed, device, **settings):
@@ -49,24 +58,52 @@ def pumadyn(chosen):
     large(chosen, "pumadyn32nm", [(25, "axis"), (25, "rotated")])
 
 
-def fold(X, y, train, test, m, seed, device, settings):
-    model, _ = fit(X[train], y[train], m, seed, device, **settings)
-    return *measures(*model.predict(X[test], return_std=True), y[test], y[train]), model.objective_ == "evidence"
-
-
 def tables(chosen):
-    """Five folds, each fitted on one core."""
-    header("data", "m", "basis", "NMSE", "NLPD", "coverage", "folds with `evidence`")
-    seed = chosen.seeds[0]
-    cases = [(m, settings) for m in (25, 50) for settings in (TIED, {"basis": "axis"}, {"basis": "rotated"})]
+    """Ten folds, each fitted on one core. The earlier commit, which is slow, gets only the first."""
+    header("data", "fit", "folds", "m", "NMSE", "NLPD", "coverage", "seconds")
     for name in ("autompg", "concrete", "airfoil"):
         X, y = table(chosen.data, name)
-        folds = list(KFold(5, shuffle=True, random_state=seed).split(X))
-        jobs = (joblib.delayed(fold)(X, y, *rows, m, seed, chosen.device, s) for m, s in cases for rows in folds)
-        found = np.reshape(joblib.Parallel(-1)(jobs), (len(cases), 5, -1))
-        for (m, settings), each in zip(cases, found, strict=True):
-            basis = "tied, `vfe`" if settings is TIED else settings["basis"]
-            row(name, m, basis, *shown(*each.mean(0)[:3]), int(each[:, 3].sum()))
+        folds = list(KFold(10, shuffle=True, random_state=chosen.seeds[0]).split(X))
+
+        def show(title, runs, X=X, y=y, name=name, folds=folds):
+            found = [
+                [*measures(*run[:2], y[test], y[train]), *run[2:]]
+                for run, (train, test) in zip(runs, folds, strict=False)
+            ]
+            *errors, seconds, m = np.mean(found, 0)
+            row(name, title, len(runs), f"{m:.0f}", *shown(*errors), f"{seconds:.1f}")
+
+        for title, basis in [("default", "axis"), ("exact GP", "exact")]:
+            jobs = (
+                joblib.delayed(fit_and_predict)(X[a], y[a], X[b], basis=basis, device=chosen.device)
+                for a, b in folds
+            )
+            show(title, joblib.Parallel(-1)(jobs))
+        if chosen.earlier:
+            train, test = folds[0]
+            show("default, two cores", [fit_and_predict(X[train], y[train], X[test])])
+            show(
+                "earlier default, two cores",
+                [with_checkout(chosen.earlier, fit_and_predict, X[train], y[train], X[test])],
+            )
+
+
+def against_earlier(chosen):
+    """Default settings but for the basis."""
+    X, y, X_test, y_test = customary_split(chosen.data, "kin40k")
+    header("kin40k", "NMSE", "NLPD", "coverage", "seconds")
+    runs = {
+        f"{m} rotated" if m != "auto" else "auto, rotated": fit_and_predict(
+            X, y, X_test, n_basis=m, basis="rotated"
+        )
+        for m in (25, "auto")
+    }
+    if chosen.earlier:
+        runs["25 rotated, earlier"] = with_checkout(
+            chosen.earlier, fit_and_predict, X, y, X_test, n_basis=25, basis="rotated"
+        )
+    for title, (mean, std, seconds, m) in runs.items():
+        row(f"{title} (m = {m})", *shown(*measures(mean, std, y_test, y)), f"{seconds:.0f}")
 
 
 def doppler_error(seed, device, **settings):
@@ -84,7 +121,13 @@ def varying_scale(chosen):
 
 
 if __name__ == "__main__":
-    parts = {"kin40k": kin40k, "pumadyn": pumadyn, "tables": tables, "doppler": varying_scale}
+    parts = {
+        "kin40k": kin40k,
+        "pumadyn": pumadyn,
+        "tables": tables,
+        "doppler": varying_scale,
+        "earlier": against_earlier,
+    }
     chosen = options(__doc__, list(parts))
     for part in chosen.only:
         parts[part](chosen)

@@ -1,9 +1,13 @@
 """Data, measures and output for the benchmarks."""
 
 import argparse
+import multiprocessing
 import os
 import platform
+import sys
 import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +23,7 @@ def options(description, parts):
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--gpflow", help="a Python that has GPflow; without one, its rows are left out")
-    parser.add_argument("--earlier", type=Path, help="a checkout of another commit, to compare sampling with")
+    parser.add_argument("--earlier", type=Path, help="a checkout of another commit, to compare with")
     chosen = parser.parse_args()
     if not chosen.data.is_dir():
         parser.error(f"{chosen.data} is not a folder")
@@ -63,6 +67,26 @@ def doppler(seed):
 def timed(function, *args, **kwargs):
     began = time.perf_counter()
     return function(*args, **kwargs), time.perf_counter() - began
+
+
+def fit_and_predict(X, y, X_test, **settings):
+    """The mean, the standard deviation, the seconds of the fit, and the size of its basis."""
+    from pyro_msgp import MultiscaleRegressor
+
+    warnings.simplefilter("ignore")
+    MultiscaleRegressor(2, max_iter=1, verbose=False).fit(X[:20], y[:20])  # This loads what is imported late.
+    model, seconds = timed(MultiscaleRegressor(**{"random_state": 0, "verbose": False} | settings).fit, X, y)
+    return *model.predict(X_test, return_std=True), seconds, model.n_basis_
+
+
+def with_checkout(checkout, function, *args, **kwargs):
+    """Call it in a new process, whose pyro_msgp is that of the checkout."""
+    sys.path.insert(0, str(checkout))
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, *args, **kwargs).result()
+    finally:
+        del sys.path[0]
 
 
 def header(*cells):

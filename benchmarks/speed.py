@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyro
 import torch
-from common import customary_split, header, nmse, options, row, timed
+from common import customary_split, fit_and_predict, header, nmse, options, row, timed, with_checkout
 from peers import ExactGP, GPyTorchSGPR, PyroSGPR, good_start, in_gpflow, refined
 from sklearn.exceptions import ConvergenceWarning
 
@@ -76,9 +76,24 @@ def race(chosen, goal=0.04):
 
     def ours(max_iter):
         settings = {"objective": "evidence", "max_iter": max_iter, "device": chosen.device, "verbose": False}
-        model, seconds = timed(MultiscaleRegressor(40, basis="rotated", random_state=0, **settings).fit, X, y)
-        return f"ours, 40 rotated, `max_iter={max_iter}`", model.predict(X_test), seconds
+        model, seconds = timed(MultiscaleRegressor(20, basis="rotated", random_state=0, **settings).fit, X, y)
+        return f"ours, 20 rotated, `max_iter={max_iter}`", model.predict(X_test), seconds
 
+    def earlier(max_iter):
+        found = with_checkout(
+            chosen.earlier,
+            fit_and_predict,
+            X,
+            y,
+            X_test,
+            n_basis=40,
+            basis="rotated",
+            objective="evidence",
+            max_iter=max_iter,
+        )
+        return f"earlier, 40 rotated, `max_iter={max_iter}`", found[0], found[2]
+
+    ours(1)  # As for the peers, the imports are not counted.
     start, set_up = timed(good_start, X, y)
 
     def exact():
@@ -94,7 +109,8 @@ def race(chosen, goal=0.04):
         found = in_gpflow(chosen.gpflow, "fit", X, y, start.centers(X, 500), start, X_test, seconds=limit)
         return f"GPflow, 500 inducing points, trained for {limit} s", found["mean"], set_up + found["seconds"]
 
-    entries = [[lambda k=k: ours(k) for k in (30, 40, 55, 75, 100, 200)], [exact]]
+    entries = [[lambda k=k: ours(k) for k in (12, 14, 16, 19, 24, 30, 50)], [exact]]
+    entries += [[lambda k=k: earlier(k) for k in (55, 75, 100, 200)]] * bool(chosen.earlier)
     entries += [[lambda m=m: untrained(m) for m in (2000, 2500, 3000, 4000)]] + [[trained]] * bool(chosen.gpflow)
     first = None
     for name, error, seconds in map(first_to_reach, entries):
@@ -106,7 +122,7 @@ def prediction(chosen):
     X, y, X_test, y_test = customary_split(chosen.data, "kin40k")
     settings, start = {"objective": "evidence", "random_state": 0, "verbose": False}, good_start(X, y)
     axis = MultiscaleRegressor(100, max_iter=20, **settings).fit(X, y)
-    rotated = MultiscaleRegressor(50, basis="rotated", max_iter=700, **settings).fit(X, y)
+    rotated = MultiscaleRegressor(50, basis="rotated", max_iter=60, **settings).fit(X, y)
     predictor, peer, exact = (
         axis.to_predictor(),
         GPyTorchSGPR(X, y, start.centers(X, 100), start),

@@ -15,7 +15,8 @@ from pyro_msgp._runtime.diagnosis import Diagnosis
 from pyro_msgp._runtime.predictor import Predictor
 
 SECTIONS = {
-    "Estimators": "MultiscaleRegressor MultiscalePeaks MultiscaleClassifier MultiscaleSVC MultiscaleKernelRidge sparsify",
+    "Estimators": "MultiscaleRegressor MultiscaleClassifier MultiscaleSVC MultiscaleKernelRidge sparsify",
+    "Peaks": "MultiscalePeaks",
     "Files": "load load_predictor",
     "Pyro": "MultiscaleModel MultiscaleFunction MultiscalePrior WhitenReparam",
     "Inference": "run_map run_svi run_nuts log_density to_arviz diagnose",

@@ -19,10 +19,10 @@ def main(argv: list[str] | None = None) -> None:
 
     began = time.perf_counter()
     # Imported late, so that --help answers at once.
-    from ._demo import bumps, terrain
+    from ._demo import bumps, scales, terrain
 
     paths = []
-    for name, part in [("bumps", bumps), ("terrain", terrain)]:
+    for name, part in [("scales", scales), ("bumps", bumps), ("terrain", terrain)]:
         paths.append((options.out / f"{name}.png").resolve())
         part(options.quick).savefig(paths[-1], dpi=110)
     print(f"\nDone in {time.perf_counter() - began:.0f} s. Pictures:", *paths, sep="\n  ")

@@ -1,4 +1,4 @@
-"""The demo: can the posterior of σᵢ find three bumps of known widths, and what do free widths gain on terrain?"""
+"""The demo: a function with many scales, three bumps of known widths, and what free widths gain on terrain."""
 
 import textwrap
 import time
@@ -19,12 +19,38 @@ SIGMA = np.array([0.36, 0.04, 0.16])
 HEIGHTS = np.array([1.0, 1.2, 0.8])
 
 
+def scales(quick: bool) -> Figure:
+    def doppler(X: np.ndarray) -> np.ndarray:
+        return (np.sqrt(X * (1 - X)) * np.sin(2.1 * np.pi / (X + 0.15)))[:, 0]
+
+    rng, grid = np.random.default_rng(0), np.linspace(0, 1, 1000)[:, None]
+    X = rng.uniform(size=(500, 1))
+    y = doppler(X) + 0.05 * rng.standard_normal(len(X))
+    print("1. A Doppler signal: 500 points, and as many basis functions as they call for")
+
+    count, began = 10 if quick else 120, time.perf_counter()
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        regressor = MultiscaleRegressor(
+            inference="jump", num_chains=2, num_warmup=count, num_samples=count, random_state=0
+        ).fit(X, y)
+    seconds, error = time.perf_counter() - began, np.std(regressor.predict(grid) - doppler(grid))
+    print(f"   RMSE {error:.3f} against the truth, from two short chains in {seconds:.0f} s\n")
+
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    axes = figure.subplot_mosaic([["fit", "scale"], ["fit", "count"]], width_ratios=[3, 2])
+    plots.plot_fit(regressor, X, y, ax=axes["fit"]).set_title("The fit, over the basis functions of its draws")
+    plots.plot_local_lengthscale(regressor, X, ax=axes["scale"]).set_title("How wide, where")
+    plots.plot_n_basis(regressor, ax=axes["count"]).set_title("How many")
+    return figure
+
+
 def bumps(quick: bool) -> Figure:
     rng = np.random.default_rng(0)
     X = rng.uniform(-5, 5, (300, 1))
     y = np.exp(-((X - CENTERS) ** 2) / (2 * SIGMA)) @ HEIGHTS + 0.1 * rng.standard_normal(len(X))
-    print("1. Three bumps in noise: 3 basis functions, 300 points")
+    print("2. Three bumps in noise: 3 basis functions, 300 points")
 
+    began = time.perf_counter()
     fitted = MultiscaleRegressor(3, random_state=0).fit(X, y)
     options = (
         {"num_warmup": 20, "num_samples": 20, "n_jobs": 1} if quick else {"num_warmup": 250, "num_samples": 500}
@@ -32,6 +58,7 @@ def bumps(quick: bool) -> Figure:
     # The diagnosis is printed below in any case.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         sampled = MultiscaleRegressor(3, inference="nuts", random_state=0).set_params(**options).fit(X, y)
+    print(f"   MAP and NUTS took {time.perf_counter() - began:.0f} s")
     data = sampled.to_arviz()
 
     table = import_arviz().summary(data, var_names=["sigma"], round_to=3)
@@ -65,7 +92,7 @@ def terrain(quick: bool) -> Figure:
     y = height.ravel()
     train, test = np.split(np.random.default_rng(0).permutation(len(y)), [1000 if quick else len(y) // 2])
     n_basis = 10 if quick else 60
-    print(f"\n2. Terrain around Vancouver Island: {n_basis} basis functions, {len(train):,} training heights")
+    print(f"\n3. Terrain around Vancouver Island: {n_basis} basis functions, {len(train):,} training heights")
 
     figure = Figure(figsize=(14, 4.4), layout="constrained")
     axes = figure.subplots(1, 3, sharex=True, sharey=True)
@@ -74,7 +101,9 @@ def terrain(quick: bool) -> Figure:
     axes[0].set_title("Measured")
     for ax, title, basis in zip(axes[1:], ["Tied widths", "Multiscale"], ["tied", "axis"], strict=True):
         began = time.perf_counter()
-        regressor = MultiscaleRegressor(n_basis, basis=basis, random_state=0).fit(X[train], y[train])
+        regressor = MultiscaleRegressor(n_basis, basis=basis, objective="evidence", random_state=0).fit(
+            X[train], y[train]
+        )
         seconds = time.perf_counter() - began
         squared_error = np.mean((regressor.predict(X[test]) - y[test]) ** 2)
         nmse = squared_error / np.mean((y[train].mean() - y[test]) ** 2)

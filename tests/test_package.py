@@ -22,10 +22,11 @@ from support import short_run
 import pyro_msgp
 from pyro_msgp import plots
 from pyro_msgp.__main__ import main
+from pyro_msgp._jump.chains import Effort
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pyro_msgp"
-PAGES = ["models", "inference", "extending", "deployment", "classification"]
+PAGES = ["models", "scales", "inference", "extending", "deployment", "classification"]
 FOLDERS = [
     "_runtime",
     "_core",
@@ -144,17 +145,19 @@ def test_the_demo(tmp_path, capsys):
     for truth, fitted, sampled in found:
         assert (float(fitted), float(sampled)) == pytest.approx((float(truth),) * 2, rel=0.25)
     assert len(re.findall(r"test RMSE \d+ m", printed)) == 2
-    for name in ("bumps.png", "terrain.png"):
+    for name in ("scales.png", "bumps.png", "terrain.png"):
         assert str(tmp_path.resolve() / name) in printed
         assert imread(tmp_path / name).std() > 0.05
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_examples_run(page, monkeypatch, tmp_path):
-    """A page's Python blocks run in order, with NUTS cut short."""
+    """A page's Python blocks run in order, with the samplers cut short."""
     full, short = pyro_msgp.run_nuts, {"num_chains": 1, "num_warmup": 10, "num_samples": 10, "max_tree_depth": 3}
     for module in ("pyro_msgp._infer", "pyro_msgp._estimators.bayesian"):
         monkeypatch.setattr(f"{module}.run_nuts", lambda *args, **options: full(*args, **options | short))
+    for module in ("bayesian", "peaks"):
+        monkeypatch.setattr(f"pyro_msgp._estimators.{module}.Effort", lambda *_, **__: Effort(1, 40, 20))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)

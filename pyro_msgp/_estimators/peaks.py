@@ -62,6 +62,8 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
         [[1.0, 1.0]]
     """
 
+    _data: Dataset | None
+
     def __init__(
         self,
         shape: str = "gaussian",
@@ -76,14 +78,23 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
         random_state: RandomState = None,
         verbose: bool | None = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self.__dict__.update({name: value for name, value in locals().items() if name != "self"})
 
-    @torch.inference_mode(False)
     def fit(self, x: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
         """Fit to positions ``x``, (n,) or (n, 1), in any order, and intensities ``y`` (n,).
 
         ``known_std`` (n,) is each point's known noise, such as the root of a count. It adds to the fitted noise.
         """
+        limits, converged = self._fit(x, y, known_std)
+        for message in limits:
+            warnings.warn(message, stacklevel=2)
+        if not converged:
+            warn_not_converged(str(self.diagnose()))
+        return self
+
+    @torch.inference_mode(False)
+    def _fit(self, x: ArrayLike, y: ArrayLike, known_std: ArrayLike | None) -> tuple[list[str], bool]:
+        """It returns the limits that were met, and whether the chains converged."""
         shape, degree = (
             one_of("shape", self.shape, SHAPES),
             whole_number("baseline_degree", self.baseline_degree, 0),
@@ -92,7 +103,7 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
             Effort(self.num_chains, self.num_warmup, self.num_samples),
             whole_number("max_peaks", self.max_peaks),
         )
-        if not (isinstance(self.min_probability, Real) and 0 < self.min_probability <= 1):
+        if not (isinstance(self.min_probability, Real) and 0 < float(self.min_probability) <= 1):
             raise ValueError(f"min_probability must be above 0 and at most 1; got {self.min_probability!r}.")
         data = read_dataset(_positions(x, check=False), y, None, known_std).to(torch.device("cpu"))
         if count_distinct(data.X, _FEWEST) < _FEWEST:
@@ -112,11 +123,7 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
         convergence = judge_chains(labelled(self._groups(), {})[0])
         findings = limits + self._in_residuals(space.data)
         self._state["diagnosis"] = convergence.with_findings(findings)
-        for message in limits:
-            warnings.warn(message, stacklevel=3)
-        if not convergence.ok:
-            warn_not_converged(str(self.diagnose()))
-        return self
+        return limits, convergence.ok
 
     def predict(self, x: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
         """The posterior mean (n,) of the peaks and the baseline at ``x``.
@@ -144,7 +151,7 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
         return self._state["diagnosis"]
 
     def to_arviz(self) -> InferenceData:
-        """ArviZ data with ``n_peaks``, ``noise_std``, and the quantities of ``peaks_`` along the dimension ``peak``.
+        """ArviZ data with ``n_peaks``, ``noise_std``, and each ``peak``'s center, height, fwhm and area.
 
         Those are NaN in the draws that lack the peak.
         """
@@ -161,7 +168,7 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
         import pandas
 
         self._state, self._spectrum = dict(state), Spectrum(state["shape"], state["draws"])
-        self._data: Dataset | None = None
+        self._data = None
         self._units = units = Units(Scale(*state["units"][:2]), Scale(*state["units"][2:]))
         center, height, width = (self._spectrum.draws[name] for name in _QUANTITIES[:3])
         users = (
@@ -195,8 +202,8 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
     def _groups(self) -> dict[str, dict[str, np.ndarray]]:
         stats, units, draws = dict(self._state["stats"]), self._units, self._spectrum.draws
         counts = stats.pop("n_basis").astype(int)
-        posterior = {name: torch.from_numpy(values) for name, values in self._peaks.items()}
-        posterior = by_chain(posterior | {"noise_std": units.y.unit * draws["noise_std"]}, len(counts))
+        peaks = {name: torch.from_numpy(values) for name, values in self._peaks.items()}
+        posterior = by_chain(peaks | {"noise_std": units.y.unit * draws["noise_std"]}, len(counts))
         predictions = {}
         if self._data is not None:
             # The fit is least sure of itself at the peaks.

@@ -34,46 +34,51 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
     It scales the data itself. All that you give it and read from it is in your own units.
 
     Args:
-        n_basis: m. By default the number of ``centers`` given, or 50. "auto" adds basis functions until the fit
-            to held-out rows stops improving, up to 200.
+        n_basis: m; for "jump", its limit (200). By default MAP finds it, given up to three inputs or up to 2,000
+            rows; otherwise it is the number of ``centers`` given, or 50. "auto" keeps only as many as pay.
         basis: "axis" for a width in every dimension; "rotated" for full covariances; "tied" for
             σᵢ = lengthscale², the usual sparse GP; "exact" for the exact GP; or see ``MultiscaleFunction``.
         kernel: "gaussian", "matern12", "matern32", "matern52", or see ``MultiscaleFunction``.
         objective: "evidence", "fitc", "vfe", "tight" or "auto". For MAP, "auto" takes "evidence" where the rows
             are plentiful or held-out ones show it to be better, and else "tight". Otherwise it is "evidence".
-        inference: "map" (L-BFGS), "svi" or "nuts".
+        inference: "map", "svi", "nuts", or for up to three inputs "jump", which samples m too.
         likelihood: "gaussian", "student_t", "poisson", or a function from f to a Pyro distribution.
         priors: Distributions, or values to hold fixed; see ``MultiscaleModel``. For MAP the centers are
-            exchangeable by default.
+            exchangeable by default. "jump" also takes a distribution for "n_basis".
         centers: Starting centers, (m, d); or "subset", to hold them on random training rows.
         guide: For SVI: "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
         max_iter: The limit on iterations of SVI (by default 10,000), or of each fit that MAP tries (3,000).
-        num_chains, num_warmup, target_accept, engine: For NUTS; see ``run_nuts``.
-        num_samples: Draws from each chain, or from the guide. By default 1,000.
+        num_chains, num_warmup, target_accept, engine: For NUTS; see ``run_nuts``. The first two serve "jump" too.
+        num_samples: Draws from each chain, or from the guide. By default 1,000, and for "jump" 500.
         warm_start: Whether ``fit`` goes on from the earlier fit. Raise ``n_basis`` to grow it, or change
             ``basis`` to free its widths.
         callback: Called after each iteration of MAP or SVI; see ``run_map``.
         distributed: Whether each process of ``torch.distributed`` passes its own shard of the rows to ``fit``.
         device: Where to compute, such as "cpu" or "cuda".
         dtype: Of the results: "float64" or "float32". The algebra is float64, since G is ill-conditioned.
-        n_jobs: How many chains of NUTS run at once. By default one for each core.
+        n_jobs: How many chains run at once. By default one for each core.
         random_state: An integer, a NumPy generator, or None for a fresh seed.
         verbose: Whether to show progress. By default it is shown once the work has taken two seconds.
 
     Attributes:
         centers_, sigma_: (m, d). Posterior medians; ``sigma_`` holds variances, in the squared units of X.
+            For "jump", these and the other parameters are those of the most probable draw of the commonest size.
+        centers_std_, sigma_std_: (m, d). From the draws of SVI or NUTS, or from the curvature at a MAP fit under
+            "evidence".
+        kernel_, basis_: The same values as objects, to pass to a ``MultiscaleFunction``.
         covariance_: (m, d, d), for rotated bases. ``sigma_`` is its diagonal.
         lengthscale_, noise_std_: Posterior medians, of shape (d,) and a number.
         variance_, weights_, intercept_, sigma_ratio_: Likewise, as for every parameter that the kernel, the basis
             or the likelihood declares.
         n_basis_, objective_, width_prior_std_: What was used. The last is the sd of the prior on ``log_width``.
-        candidates_: For MAP: each choice of those three that was tried, with its mean held-out log density.
+        candidates_: For MAP: each choice of those three that was tried, with its mean log density on rows
+            that were left out.
         log_objective_: For MAP: the objective on all rows, without the priors.
         loss_curve_: The loss at each iteration of MAP or SVI, up to a constant.
         n_groups_: The number of rows that were taken as independent.
         n_iter_: The iterations of MAP or SVI, or the draws of each chain.
-        interrupted_fit_: After NUTS was interrupted in a fitted estimator: another one, with the draws so far.
+        interrupted_fit_: After sampling was interrupted in a fitted estimator: another one, with the draws so far.
 
     Example:
         >>> model = MultiscaleRegressor(n_basis=1, objective="evidence", random_state=0).fit(X, y)

@@ -143,12 +143,12 @@ class Search:
         return result.with_posterior(widened(model, result.posterior, self.data))
 
     def _is_far_ahead(self, model: MultiscaleModel, bold: Posterior) -> bool:
-        """Whether a fit beats a brief safe one twice over, even if it overfits twice as much as counting says."""
+        """Whether a fit clearly beats a brief safe one, even if it overfits twice as much as counting says."""
         rows, safe = self.data.few(_MANY, self.seed, model.function.device), model.variant(*Candidate("vfe"))
         starts = fresh_starts(safe, rows, self.pilot, self.seed)
         rival = self.fit(safe, rows, starts[:1], 25).posterior
         bold_error, safe_error = ((each.latent(rows.X) - rows.y).square().mean() for each in (bold, rival))
-        return bool(2 * bold.noise_scale**4 * bold_error < safe_error)
+        return bool(1.2 * bold.noise_scale**4 * bold_error < safe_error)
 
     def run_exact(self, model: MultiscaleModel) -> tuple[Candidate, Result]:
         model, start = model.variant("vfe", 1.0, exact=True), self._pilot(model, self.data)
@@ -214,7 +214,7 @@ class Search:
         return bold if _standard_errors(bold.scores - safe.scores) > _MARGIN else safe
 
     def _grow_under(self, candidate: Candidate, first: MultiscaleModel, kept: Dataset, held_out: Dataset) -> Trial:
-        """Each size gets a brief fit, which the next goes on from. Two in a row that gain little end the growth."""
+        """Each size gets a brief fit, which the next goes on from, until two in a row gain little."""
 
         def briefly(model: MultiscaleModel, starts: list[Values]) -> Trial:
             steps = 15 if suits_second_order(model.variant(*candidate), kept) else 80
@@ -349,7 +349,7 @@ class Search:
 
 
 def _paying(model: MultiscaleModel, posterior: Posterior) -> list[int]:
-    """The basis functions that add to the evidence a nat for each of their parameters. The weakest go one by one."""
+    """The basis functions that add a nat of evidence for each of their parameters. The weakest go first."""
     (weights, total), m = count_parameters(model), posterior.n_basis
     if posterior.weights.ndim > 2 or posterior.precision_tril is None:
         return list(range(m))

@@ -138,7 +138,7 @@ class Sizing:
     def _polished(
         self, model: MultiscaleModel, data: Dataset, start: Values, rows: Dataset, limit: float
     ) -> Result:
-        """It ends early if basis functions come to cancel, which gains little and makes their widths meaningless."""
+        """It ends early if basis functions come to cancel, which makes their widths meaningless."""
         search, calm = self.search, [start]
 
         def cancels(values: Values) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from pyro.infer.autoguide.initialization import InitMessenger
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
 from .._predict.joint import choose_draws
+from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import whole_number
 from .._runtime.diagnosis import Diagnosis, judge
@@ -85,7 +85,15 @@ def to_arviz(
         count = len(next(iter(draws.values())))
         pointwise = may_be_pointwise(count, sum(value.size for value in groups["observed_data"].values()))
         if pointwise:
-            scored = over_draws(density, partial(_score, result, density), draws, count)
+            # A MAP fit's draws share their basis, on which the work is then done once for many of them.
+            same = result.posterior.draw(0) if collapsed else {}
+            own = {
+                name: value
+                for name, value in draws.items()
+                if name not in same or name in (WEIGHTS.name, INTERCEPT.name)
+            }
+            size = 1 + density.n_rows // 16 if collapsed else None
+            scored = over_draws(density, lambda draw: _score(result, density, same | draw), own, count, size=size)
             for group in ("log_likelihood", "posterior_predictive"):
                 groups[group] = by_chain(
                     {
@@ -152,9 +160,11 @@ def prior_draws(result: Result, predictive: bool) -> Values:
         return {name: sites[name]["value"] for name in names if name in sites}
 
     # Our own priors are fixed, so they can be drawn in bulk.
-    bulk = {name: prior.sample(torch.Size([PRIOR_DRAWS])) for name, prior in density.fixed_priors.items()}
+    # Each draw factors a Gram matrix, so a very large basis gets fewer.
+    count = min(PRIOR_DRAWS, max(30, 10**7 // max([1, *(function.n_basis**2 for function in density.functions)])))
+    bulk = {name: prior.sample(torch.Size([count])) for name, prior in density.fixed_priors.items()}
     try:
-        return over_draws(density, draw, bulk, PRIOR_DRAWS, skip_failures=True)
+        return over_draws(density, draw, bulk, count, skip_failures=True)
     except NotImplementedError:
         return {}
 

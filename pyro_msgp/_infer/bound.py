@@ -98,7 +98,7 @@ class BoundMultiscale(BoundModel):
     def second_order(self, density: LogDensity, always: bool) -> Optimizer | None:
         wanted = always or suits_second_order(self.model, self.data)
         linear = Linearization.of(self.model, self.data, density) if wanted else None
-        return linear and GaussNewton(linear)
+        return None if linear is None else GaussNewton(linear)
 
     def tolerance(self, n_latent: int, for_sampling: bool) -> float:
         """A parameter gains about half a nat by fitting noise alone, so slow gains across many are overfitting.

@@ -38,6 +38,7 @@ def over_draws(
     count: int,
     *,
     skip_failures: bool = False,
+    size: int | None = None,
 ) -> Values:
     """Apply ``function`` to each of the ``count`` draws along the first dimension, and stack the results.
 
@@ -45,7 +46,7 @@ def over_draws(
     it cannot run, such as one that branches on its values, is run once for each draw.
     """
     # The size of a draw and its observations stands in for that of the model's unseen intermediate values.
-    chunk = min(256, 2**17 // (density.n_rows + 10 * len(density.start)))
+    chunk = min(256, 2**17 // (size or density.n_rows + 10 * len(density.start)))
     with torch.no_grad(), pyro.validation_enabled(False):
         if min(chunk, count) > 1:
             try:

@@ -1,8 +1,8 @@
 """A second-order optimizer for a ``MultiscaleModel`` whose weights are integrated out.
 
-For a given basis the best weights are a linear solve, and what is left is nonlinear least squares. Its Gauss-Newton
-curvature need not be exact, so it comes from a sample of the rows, in single precision. Every step is judged by the
-true objective and its true gradient.
+For a given basis the best weights are a linear solve, and what is left is nonlinear least squares. Its curvature
+need not be exact, so it comes from a sample of the rows, in single precision. Every step is judged by the true
+objective and its true gradient.
 """
 
 import contextlib
@@ -33,8 +33,8 @@ Solve = Callable[[Tensor], Tensor]
 class GaussNewton:
     """An ``Optimizer`` that damps its steps as Levenberg and Marquardt do.
 
-    The curvature is dear, so once the fit has taken shape it serves several steps. L-BFGS corrects it meanwhile, and
-    so learns what it leaves out, such as the curvature of the evidence's log determinant.
+    The curvature is dear, so once the fit has taken shape it serves several steps. L-BFGS corrects it meanwhile,
+    and so learns what it leaves out, such as the curvature of the evidence's log determinant.
     """
 
     linear: Linearization
@@ -75,7 +75,7 @@ class GaussNewton:
         diagonal[first:] += damping * diagonal[first:].sqrt() * diagonal[first:].median().sqrt()
         factor = ridged_cholesky(matrix, _RIDGE)[first:, first:].contiguous()
 
-        # The others are scales, whose curvature is about the number of terms that they scale, or more if too small.
+        # The others are scales, with a curvature of about the number of terms that they scale, or more.
         others = linear.prior_curvature + 2 * (-gradient).clamp(min=0)
         for name, block in linear.density.blocks.items():
             others[block.part] += model.function.n_basis if name == VARIANCE.name else 2 * data.mass
@@ -136,7 +136,7 @@ def _backtrack(
 
 
 def _damping_factor(length: float, gain: float) -> float:
-    """``gain`` is the loss's fall over what the damped curvature foretold. Near 2, damping was all that held it."""
+    """``gain`` is the loss's fall over what the damped curvature foretold. Near 2, only damping held it."""
     return (
         min(10, 2 / length)
         if length < 1

@@ -1,4 +1,4 @@
-"""A ``MultiscaleModel`` as linear in its weights and its basis's parameters: for the optimizer, and for error bars."""
+"""A ``MultiscaleModel`` as linear in its weights and its basis: for the optimizer, and for error bars."""
 
 import math
 from dataclasses import dataclass

@@ -56,14 +56,15 @@ def run_map(
     Args:
         model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
         init: Starting values for latent sites; a list of rival ones, of which the best after a short trial goes
-            on; an earlier result; or a fitted estimator, whose basis goes to the first function of its size. By default a ``MultiscaleModel`` starts from the data, and any other model
-            near the medians of its priors.
+            on; an earlier result; or a fitted estimator, whose basis goes to the first function of its size. By
+            default a ``MultiscaleModel`` starts from the data, and any other model near its priors' medians.
         max_iter: The limit on iterations.
-        tol: Stop when 20 iterations (8 of Gauss-Newton) gain fewer nats than this. By default 0.01 for each latent number of a
-            ``MultiscaleModel``, or 0.001 for each of over 20,000 rows if that is more; otherwise 0.0001.
+        tol: Stop when 20 iterations, or 8 of Gauss-Newton, gain fewer nats than this. By default 0.01 for each
+            latent number of a ``MultiscaleModel``, or 0.001 for each of over 20,000 rows if that is more, and
+            five times that for Gauss-Newton; otherwise 0.0001.
         optimizer: "lbfgs"; "gauss_newton", for a ``MultiscaleModel`` with its weights integrated out; or "auto"
-            for the quicker. Your own is called as ``optimizer(loss, z, step)``, where ``loss(z)`` gives
-            a number and its gradient. It calls ``step()`` after each iteration, and returns once that is True.
+            for the better. Your own is called as ``optimizer(loss, z, step)``, where ``loss(z)`` gives a number
+            and its gradient. It calls ``step()`` after each iteration, and returns once that is True.
         callback: Called after each iteration with a ``Step``. If it returns True, the fit ends there.
         random_state: Seeds the starting values: an integer, a NumPy generator, or None for a fresh seed.
         verbose: Whether to show progress. By default it is shown once the work has taken two seconds.

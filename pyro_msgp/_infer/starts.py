@@ -149,7 +149,7 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
 
 
 def _wide_start(model: MultiscaleModel) -> Values:
-    """Centers that reach beyond the rows. From a huddle, Gauss-Newton finds huge weights that cancel, and overfits."""
+    """Centers that reach beyond the rows. From a huddle, Gauss-Newton finds huge weights that cancel."""
     function = model.function
     anchors = function.sites[CENTERS.name].start
     middle = anchors.mean(0)

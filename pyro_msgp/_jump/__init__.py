@@ -1,1 +1,1 @@
-"""Sampling the number of basis functions too, by reversible jumps on the evidence with the weights integrated out."""
+"""Sampling the number of basis functions too, by reversible jumps with the weights integrated out."""

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, biject_to
+from torch.distributions.constraints import Constraint
 
 from .._core.dataset import Dataset
 from .._core.distributions import BoxPrior
@@ -93,7 +95,7 @@ class Bases(Space):
 
         low, high = data.X.amin(0), data.X.amax(0)
         extent = torch.where(high > low, high - low, function.spread)
-        given = function.priors.get(CENTERS.name)
+        given = cast(Distribution | None, function.priors.get(CENTERS.name))
         self.centers_prior = (
             BoxPrior(low, high, 0.08 * extent) if given is None else adopt(CENTERS.name, given, low)
         )
@@ -128,7 +130,9 @@ class Bases(Space):
             self._unwhitened(own)[d:], self.widths.priors_given(feature_map.kernel, values)
         )
         log_prior = log_prior + self.centers_prior.log_prob(center).sum() + self.root.diagonal().log().sum()
-        log_prior = torch.where(self.centers_prior.support.check(center).all(), log_prior, -math.inf)
+        log_prior = torch.where(
+            cast(Constraint, self.centers_prior.support).check(center).all(), log_prior, -math.inf
+        )
         std = feature_map.basis.sigma[0].sqrt()
         reach = std[0] * (math.inf if feature_map.gaussian_precision() is None else _NEGLIGIBLE)
         return [log_prior, center[0] - reach, center[0] + reach, std / self.root.diagonal()[:d]]
@@ -160,7 +164,7 @@ class Bases(Space):
         return sum((own[..., j, None] * column for j, column in enumerate(self.root.mT)), self.middle)
 
     def _low_start(self, spacing: Tensor) -> Tensor:
-        """No function can be narrower than the lengthscale, which therefore starts near the spacing of the rows."""
+        """No function can be narrower than the lengthscale, so that starts near the spacing of the rows."""
         start, site = spacing.new_zeros(self.shared.size), self.lengthscale
         low = (1.5 * spacing.minimum(self.function.spread * 0.1))[: len(site.start)].minimum(site.start)
         if self.family.decays and self.widths.is_free and site.accepts(low):

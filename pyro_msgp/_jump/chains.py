@@ -21,7 +21,7 @@ from .space import CHUNK, MAX_ROWS, Space
 
 _STAGES = 40
 _MANY = 40
-"""With more functions a visit is so dear that there are fewer. Their number is settled by the end of the warm-up."""
+"""With more functions a visit is so dear that there are fewer. The warm-up settles how many."""
 _FIRST_HEAT, _HEATING, _WAITING = 0.1, 0.3, 0.4
 """The power of the likelihood at the start; the shares of the warm-up in which it rises, and some shifts wait."""
 
@@ -132,7 +132,9 @@ class Chain:
         arrays |= {code + 1: program.workspace for code, program in zip(_CODES, self.programs, strict=True)}
 
         sizes = {key: len(values) for key, values in arrays.items()} | {e.ROOTS: rows, e.SCALED: rows}
-        sizes |= dict.fromkeys((e.PULL, e.SCORES, moves.DRAWN), slots) | {moves.BEFORE: len(space.start)}
+        sizes |= dict.fromkeys((e.PULL, e.SCORES, e.WHITE, e.TRIAL, e.DRAWN), slots) | {
+            moves.BEFORE: len(space.start)
+        }
         sizes |= dict.fromkeys((e.GRAM, e.PRODUCTS, e.PRIOR_TRIL, e.TRIL), slots**2)
         sizes |= {e.RECORDS: slots * n[e.RECORD], e.COLUMNS: slots * rows}
         ends = np.cumsum([size + -size % 8 for size in (e.N_NUMBERS, *sizes.values())])
@@ -149,7 +151,7 @@ class Chain:
             own = np.zeros(space.n_own) if shift.own is None else shift.own.numpy()
             table.append([0.1, shift.own is not None or reweighs, reweighs, *shift.shared.numpy(), *own])
         # With nothing to shift, there is one of no length.
-        return np.array(table or [np.zeros(moves.DIRECTION + space.n_own)], float)
+        return np.array(table or [[0.0] * (moves.DIRECTION + space.n_own)], float)
 
 
 _CODES = e.SHARED_CODE, e.OWN_CODE, e.COLUMN_CODE, e.OVERLAPS_CODE

@@ -24,13 +24,14 @@ ORDER, ENDS = range(COUNT + 1, COUNT + 3)
 SHARED_CODE, OWN_CODE, COLUMN_CODE, OVERLAPS_CODE = range(ENDS + 1, ENDS + 9, 2)
 # Arrays of floats with an entry for each row, or a row of such entries.
 INPUTS, TARGETS, WEIGHTS, KNOWN, FIXED, ROOTS, SCALED, COLUMNS = range(OVERLAPS_CODE + 2, OVERLAPS_CODE + 10)
-# The shared numbers; by slot, a record and two matrices; by position, the factors, L⁻¹Φy/s², and the running score.
+# The shared numbers; by slot, a record and two matrices; by position, the factors, L⁻¹Φy/s² and the score so far.
 SHARED, RECORDS, GRAM, PRODUCTS, PRIOR_TRIL, TRIL, PULL, SCORES = range(COLUMNS + 1, COLUMNS + 9)
-N_USED = SCORES + 1
+# Also by position: the whitened weights, and room for trial ones and for the weights that those give.
+WHITE, TRIAL, DRAWN, N_USED = range(SCORES + 1, SCORES + 5)
 
 HEAT, NOISE, VARIANCE, SQUARES, LOG_ROOTS, MASS, N_NUMBERS = range(7)
 # A record starts with these. Each input's reach follows, and then the function's own numbers.
-HEIGHT, WITH_TARGETS, LOG_PRIOR, LOW, HIGH, REACH = range(6)
+WEIGHT, HEIGHT, WITH_TARGETS, LOG_PRIOR, LOW, HIGH, REACH = range(7)
 
 _RIDGE = 1 + 1e-12
 """On the diagonal of ΦΦᵀ. Without noise, a chain would otherwise mistake rounding errors for a better fit."""
@@ -45,7 +46,7 @@ def own_numbers(n: Ints, record: Floats) -> Floats:
 
 
 def inputs_of(n: Ints, x: Floats, program: int) -> Floats:
-    """Give a program the shared numbers. What it takes next goes where this points, and its results follow that."""
+    """Give a program the shared numbers. Its other inputs go where this points, and its results follow."""
     point = x[n[program + 1] + POINT :]
     copy(n[N_SHARED], x[n[SHARED] :], point)
     return point[n[N_SHARED] :]
@@ -151,7 +152,7 @@ def take_products(n: Ints, x: Floats, position: int) -> None:
 
 
 def extend(n: Ints, x: Floats, position: int) -> float:
-    """One more row of each factor, whose diagonal is held inverted. It returns the score of the list up to here."""
+    """One more row of each factor, whose diagonal is held inverted. It returns the score up to here."""
     order, size, record = n[n[ORDER] :], n[N_SLOTS], record_at(n, x, position)
     gram, products = x[n[GRAM] + order[position] * size :], x[n[PRODUCTS] + order[position] * size :]
     prior, tril, pull = x[n[PRIOR_TRIL] + position * size :], x[n[TRIL] + position * size :], x[n[PULL] :]
@@ -179,6 +180,35 @@ def factor_from(n: Ints, x: Floats, position: int) -> float:
         extend(n, x, position + k)
     misfit = 0.5 * (x[SQUARES] / x[NOISE] + x[MASS] * log(x[NOISE])) - x[LOG_ROOTS]
     return x[n[SCORES] + n[COUNT]] - x[HEAT] * misfit
+
+
+def take_weights(n: Ints, x: Floats, white: Floats, count: int, positive: bool) -> bool:
+    """Keep the weights L⁻ᵀ(pull + white), unless they must be ``positive`` and a function's is not."""
+    drawn = x[n[DRAWN] :]
+    for i in range(count):
+        drawn[i] = x[n[PULL] + i] + white[i]
+    for k in range(count):
+        i = count - 1 - k
+        row = x[n[TRIL] + i * n[N_SLOTS] :]
+        drawn[i] *= row[i]
+        if positive and i >= n[N_FIXED] and not drawn[i] > 0:
+            return False
+        weight = drawn[i]
+        for j in range(i):
+            drawn[j] -= weight * row[j]
+    for i in range(count):
+        record_at(n, x, i)[WEIGHT] = drawn[i]
+    return True
+
+
+def whiten(n: Ints, x: Floats) -> None:
+    """The inverse of ``take_weights``, after the factor has changed under the same weights."""
+    white = x[n[WHITE] :]
+    for i in range(n[COUNT]):
+        row, weight = x[n[TRIL] + i * n[N_SLOTS] :], record_at(n, x, i)[WEIGHT]
+        white[i] = weight / row[i] - x[n[PULL] + i]
+        for j in range(i):
+            white[j] += weight * row[j]
 
 
 def rows_below(count: int, ascending: Floats, limit: float) -> int:

@@ -3,8 +3,8 @@
 The posterior does not depend on the order of the functions. So a random one is brought to the end of the list, and
 every move concerns that end: a birth or a death, a split or a merger, or a step of the last function.
 
-Where heights must be positive, a move also proposes weights from their posterior without that constraint, and is
-refused if one is negative. The rest of the acceptance ratio is then still that of the evidences.
+Where the weights must be positive, the chain also holds them, whitened by their posterior without that constraint.
+A move keeps those numbers, and is refused if they then give a negative weight. Its odds are otherwise the same.
 """
 
 from .._native.sampler import ADAPT, DONE, STOP, UNTIL, copy, normal, uniform
@@ -17,14 +17,15 @@ from .evidence import (
     N_INPUTS,
     N_OWN,
     N_SHARED,
-    N_SLOTS,
     N_USED,
     ORDER,
     PULL,
     REACH,
     SCORES,
     SHARED,
-    TRIL,
+    TRIAL,
+    WEIGHT,
+    WHITE,
     describe,
     extend,
     factor_from,
@@ -32,19 +33,20 @@ from .evidence import (
     own_numbers,
     read_shared,
     record_at,
+    take_weights,
     weigh_rows,
+    whiten,
 )
 
 MAX_BASIS, POSITIVE, VISITS, N_SHIFTS, ROW_LENGTH = range(N_USED, N_USED + 5)
-# Arrays of floats: the log prior of each m, ``Space.widening``, the ``Shift``s, a way back, and a draw of the weights.
-LOG_PRIOR_M, WIDENING, SHIFTS, BEFORE, DRAWN = range(ROW_LENGTH + 1, ROW_LENGTH + 6)
-N_INTEGERS = DRAWN + 1
+# Arrays of floats: the log prior of each m, ``Space.widening``, the ``Shift``s, and a shift's way back.
+LOG_PRIOR_M, WIDENING, SHIFTS, BEFORE, N_INTEGERS = range(ROW_LENGTH + 1, ROW_LENGTH + 6)
 
 # A shift starts with these. Its directions follow: in the shared numbers, and in every function's own.
 STEP, RESHAPES, REWEIGHS, DIRECTION = range(4)
 STATISTICS = ("n_basis", "lp", "jump_rate", "acceptance_rate")
-"""A row of draws starts with these. Then come the shared numbers, the fixed weights, and each function's own numbers
-with its weight."""
+"""A row of draws starts with these. Then come the shared numbers, the fixed weights, and each function's own
+numbers with its weight."""
 N_STATISTICS = len(STATISTICS)
 
 _JUMPS, _STEPS = 3, 2
@@ -59,7 +61,8 @@ def advance(n: Ints, x: Floats, rows: Floats) -> None:
     """Go on until ``UNTIL`` rows are done, or ``STOP`` is set."""
     read_shared(n, x)
     weigh_rows(n, x)
-    factor_from(n, x, 0)
+    carry(n, x, 0, 0)
+    stir_weights(n, x, 1.0)
     while n[DONE] < n[UNTIL]:
         jumps, steps = 0, 0
         for _ in range(n[VISITS]):
@@ -73,6 +76,8 @@ def advance(n: Ints, x: Floats, rows: Floats) -> None:
             if n[COUNT] > n[N_FIXED]:
                 steps += walk(n, x)
             shift(n, x)
+            if n[POSITIVE]:
+                stir_weights(n, x, smaller(exp(0.7 - 4 * uniform(n)), 1.0))
         row = rows[n[DONE] * n[ROW_LENGTH] :]
         row[2], row[3] = jumps / n[VISITS], steps / (_STEPS * n[VISITS])
         write_draw(n, x, row)
@@ -91,11 +96,14 @@ def carry(n: Ints, x: Floats, source: int, target: int) -> None:
     for k in range(source - target):
         swap(n, source - k, source - k - 1)
     factor_from(n, x, source if source < target else target)
+    if n[POSITIVE]:
+        whiten(n, x)
 
 
 def jump(n: Ints, x: Floats) -> None:
     m, alone = n[COUNT] - n[N_FIXED], uniform(n) < _ALONE
     if uniform(n) < 0.5:
+        x[n[WHITE] + n[COUNT]] = normal(n)
         if alone and m < n[MAX_BASIS]:
             birth(n, x)
         elif m > 0 and m < n[MAX_BASIS]:
@@ -195,7 +203,7 @@ def merge(n: Ints, x: Floats) -> None:
 
 
 def draw_widening(n: Ints, share: float) -> float:
-    """In the log of the variance. A split and a merger draw it and the share alike, so neither enters their odds."""
+    """In the log of the variance. Splits and mergers draw it and the share alike, so their odds lack both."""
     return _WIDER * share * (1 - share) * uniform(n)
 
 
@@ -216,7 +224,7 @@ def chance_of_partner(n: Ints, x: Floats, partner: int, position: int) -> float:
 
 
 def walk(n: Ints, x: Floats) -> int:
-    """Steps of the last function, which are the shorter the more clearly the data show it. It counts those taken."""
+    """Steps of the last function, the shorter the more clearly the data show it. It counts those taken."""
     last, taken, moved = n[COUNT] - 1, 0, True
     score, freedom = x[n[SCORES] + last + 1], freedom_at(n, x, last)
     for _ in range(_STEPS):
@@ -308,38 +316,31 @@ def accept(n: Ints, x: Floats, log_ratio: float, count: int) -> bool:
     if not (log(uniform(n)) < log_ratio and log_ratio < 1e300):
         return False
     if n[POSITIVE]:
-        return draw_weights(n, x, count)
+        return take_weights(n, x, x[n[WHITE] :], count, True)
     return True
 
 
-def draw_weights(n: Ints, x: Floats, count: int) -> bool:
-    """From their posterior without constraints. It says whether all the functions' are positive."""
-    drawn, positive = x[n[DRAWN] :], True
-    for i in range(count):
-        drawn[i] = x[n[PULL] + i] + normal(n)
-    for k in range(count):
-        i = count - 1 - k
-        row = x[n[TRIL] + i * n[N_SLOTS] :]
-        weight = drawn[i] * row[i]
-        for j in range(i):
-            drawn[j] -= weight * row[j]
-        drawn[i], positive = weight, positive and (i < n[N_FIXED] or weight > 0)
-    return positive
+def stir_weights(n: Ints, x: Floats, share: float) -> None:
+    """A step that keeps the whitened weights standard normal. With a ``share`` of 1 they are drawn anew."""
+    white, trial = x[n[WHITE] :], x[n[TRIAL] :]
+    for i in range(n[COUNT]):
+        trial[i] = sqrt(1 - share * share) * white[i] + share * normal(n)
+    if take_weights(n, x, trial, n[COUNT], n[POSITIVE]):
+        copy(n[COUNT], trial, white)
 
 
 def write_draw(n: Ints, x: Floats, row: Floats) -> None:
     m = n[COUNT] - n[N_FIXED]
     row[0], row[1] = m, read_shared(n, x) + factor_from(n, x, n[COUNT]) + x[n[LOG_PRIOR_M] + m]
-    waiting = True
-    while waiting:
-        waiting = not draw_weights(n, x, n[COUNT]) and n[POSITIVE] and not n[STOP]
+    stir_weights(n, x, 1.0)
     copy(n[N_SHARED], x[n[SHARED] :], row[N_STATISTICS:])
-    copy(n[N_FIXED], x[n[DRAWN] :], row[N_STATISTICS + n[N_SHARED] :])
+    for k in range(n[N_FIXED]):
+        row[N_STATISTICS + n[N_SHARED] + k] = record_at(n, x, k)[WEIGHT]
     for k in range(m):
         record = record_at(n, x, n[N_FIXED] + k)
         place = row[N_STATISTICS + n[N_SHARED] + n[N_FIXED] + k * (n[N_OWN] + 1) :]
         copy(n[N_OWN], own_numbers(n, record), place)
-        place[n[N_OWN]] = x[n[DRAWN] + n[N_FIXED] + k] * record[HEIGHT]
+        place[n[N_OWN]] = record[WEIGHT] * record[HEIGHT]
 
 
 def swap(n: Ints, one: int, other: int) -> None:

@@ -1,8 +1,9 @@
-"""Any number of positive peaks on a smooth baseline. The priors are listed in docs/peaks.md."""
+"""Any number of positive peaks on a smooth baseline. The priors are listed in docs/scales.md."""
 
 import math
 from dataclasses import dataclass, replace
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -24,14 +25,16 @@ class Peaks(Space):
     """``data`` have one input, from −1 to 1, and standardized targets.
 
     The shared numbers give the noise, the baseline's size, and how fast its coefficients decay. A peak's own give
-    its center, its width, the Lorentzian's share of that if the shape is mixed, and the scale of its height's prior.
+    its center, its width, the Lorentzian's share of that in a mixed shape, and the scale of its height's prior.
     """
 
     positive, batch = True, 64
 
     def __init__(self, data: Dataset, shape: str, degree: int, most: int) -> None:
         self.data, self.shape, x = data, shape, data.X[:, 0]
-        self.fixed, self.log_prior_m = chebyshev(x, degree), log_prior_m(None, most)
+        self.fixed = chebyshev(x, degree)
+        # A tail as heavy as the regressor's would let broad, faint peaks stand in for the baseline.
+        self.log_prior_m = log_prior_m(dist.Geometric(x.new_tensor(0.5)), most)
         self.n_own, self.start = 3 + SHAPES[shape].is_mixed, x.new_zeros(3)
         self.narrowest = float(x.unique().diff().median())
         self.log_range = math.log(WIDEST / self.narrowest)
@@ -91,7 +94,7 @@ def chebyshev(x: Tensor, degree: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Spectrum:
-    """Draws of the peaks, each (draws, m) with heights of 0 as padding; of the baseline's coefficients; of the noise."""
+    """Draws of the baseline, the noise, and the peaks. Those are (draws, m), with heights of 0 as padding."""
 
     shape: str
     draws: Values

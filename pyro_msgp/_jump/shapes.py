@@ -12,8 +12,8 @@ _POLES = (
     (1.1426331647, 1.5610306258, 0.3566578552, -0.7086367305),
     (2.0192780778, 1.5128313083, 0.0055263659, 0.0524725824),
 )
-"""(x, y, a, b), with which exp(−z²) is Σ (au + by)/(u² + y²) over u = ±z − x, to within 10⁻⁵. They are a least-squares
-fit. Each term is a Lorentzian or its Hilbert transform, so convolving it with a Lorentzian only adds to y."""
+"""(x, y, a, b), with which exp(−z²) is Σ (au + by)/(u² + y²) over u = ±z − x, to within 10⁻⁵. They are a
+least-squares fit. Convolving such a term with a Lorentzian only adds to its y."""
 _GAUSSIAN_RATE = 2 * math.sqrt(math.log(2))
 
 

@@ -88,7 +88,7 @@ class Space(ABC):
 
 
 def log_prior_m(prior: Distribution | None, most: int) -> np.ndarray:
-    """Up to a constant, for m from 0 to ``most``. The default asks much of the first functions, and less of later ones."""
+    """Up to a constant, for m from 0 to ``most``. By default each further function costs less."""
     if most > MAX_FUNCTIONS:
         raise ValueError(f"The sampler takes at most {MAX_FUNCTIONS:,} basis functions or peaks, not {most:,}.")
     if prior is None:
@@ -101,38 +101,33 @@ def log_prior_m(prior: Distribution | None, most: int) -> np.ndarray:
             "The prior for 'n_basis' must be a distribution of one whole number, such as Poisson(5.0)."
         )
 
-    counts = torch.arange(most + 1.0, device="cpu")
+    counts = torch.arange(most + 1, dtype=torch.float64, device="cpu")
     counts = counts[prior.support.check(counts)]
     log_probs = prior.log_prob(counts)
-    counts, log_probs = counts[log_probs > -1e6].numpy(), log_probs[log_probs > -1e6].double().numpy()
-    if not len(counts) or (np.diff(counts) != 1).any():
+    allowed, found = (each[log_probs > -1e6].numpy() for each in (counts, log_probs))
+    if not len(allowed) or (np.diff(allowed) != 1).any():
         raise ValueError(f"The prior for 'n_basis' must allow one unbroken range of numbers up to {most}.")
     # Chains start at 0, and climb a steep slope to the first number that is allowed.
-    everything = np.arange(most + 1)
-    return np.interp(everything, counts, log_probs) - 1e6 * np.abs(
-        everything - everything.clip(counts[0], counts[-1])
-    )
+    m = np.arange(most + 1)
+    return np.interp(m, allowed, found) - 1e6 * np.abs(m - m.clip(allowed[0], allowed[-1]))
 
 
 def at_the_most(counts: Tensor, most: int, setting: str) -> list[str]:
     """A finding, if the draws press against the limit on their number."""
     share = float((counts >= most - most // 50).double().mean())
-    return [f"{share:.0%} of the draws are at the limit of {most}, so the data want more. Raise {setting}."] * (
-        share > 0.2
-    )
+    finding = f"{share:.0%} of the draws are at the limit of {most}, so the data want more. Raise {setting}."
+    return [finding] if share > 0.2 else []
 
 
 def _compiled(method: Callable[..., list[Tensor]], *arguments: Tensor) -> Program:
-    """Its arguments lie end to end, each with its first dimension running fastest. So do its results."""
+    """Its arguments lie end to end, each with its first dimension running fastest. Its results follow."""
+
+    def turned(values: Tensor) -> Tensor:
+        return values.permute(*range(values.ndim)[::-1])
 
     def joined(point: Tensor) -> Tensor:
         parts = point.split([argument.numel() for argument in arguments])
-        given = (
-            part.view(like.shape[::-1]).permute(*range(like.ndim)[::-1])
-            for part, like in zip(parts, arguments, strict=True)
-        )
+        given = (turned(part.view(like.shape[::-1])) for part, like in zip(parts, arguments, strict=True))
         return torch.cat([result.reshape(-1) for result in method(*given)])
 
-    return compile_values(
-        joined, torch.cat([each.permute(*range(each.ndim)[::-1]).reshape(-1) for each in arguments])
-    )
+    return compile_values(joined, torch.cat([turned(argument).reshape(-1) for argument in arguments]))

@@ -1,8 +1,8 @@
 """A function's slopes in its basis's parameters, and the Gauss-Newton curvature that they give.
 
 Basis function i depends on no other's own parameters. So nudging the jth of those in all functions at once gives m
-slopes, and the whole Jacobian takes as many nudges as one function has parameters. That holds for any basis. For one
-with an ``Expansion``, it is enough to nudge the coefficients.
+slopes, and the whole Jacobian takes as many nudges as one function has parameters. That holds for any basis. For
+one with an ``Expansion``, it is enough to nudge the coefficients.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ NUDGE = 1e-6
 
 @dataclass(frozen=True)
 class Slopes:
-    """``nudged`` is a batch: the basis as it is, then with each own parameter nudged, then with each shared one."""
+    """``nudged`` is a batch: the basis as it is, with each own parameter nudged, and with each shared one."""
 
     nudged: FeatureMap
     n_own: int
@@ -66,7 +66,7 @@ def _flushed(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def ridged_cholesky(matrix: Tensor, ridge: float) -> Tensor:
-    """Of a matrix that is definite but for rounding. Its diagonal is raised in place by this share, or if need be more."""
+    """Of a matrix that is definite but for rounding. Its diagonal is raised in place by this share or more."""
     for more in range(6):
         matrix.diagonal().mul_(1 + ridge * 30**more)
         factor, failed = torch.linalg.cholesky_ex(matrix)
@@ -81,7 +81,7 @@ def information(
     """JᵀHJ over these rows, for k functions with ``weights`` (k, m).
 
     Its rows are each function's weights and intercept, each basis function's own parameters, and the shared ones.
-    ``roots`` takes some rows and their basis values to R (k, k, n), where each row's Fisher information is H = RRᵀ.
+    ``roots`` takes some rows and their basis values to R (k, k, n), with each row's Fisher information H = RRᵀ.
     """
     m, total = weights.shape[1], None
     for chunk in data.chunks(min(1000, m * len(slopes.nudged.basis.centers)), weights.device):

@@ -56,7 +56,8 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         arrays["prior_variance"] = scale * posterior.draws[VARIANCE.name]
     parts = vars(posterior.floor) if posterior.floor else {}
     floor = {name: _array(value) for name, value in parts.items() if value is not None} or None
-    doubt = posterior.doubt and {name: _array(value) for name, value in _doubt(posterior.doubt, scale).items()}
+    parts = _doubt(posterior.doubt, scale) if posterior.doubt else {}
+    doubt = {name: _array(value) for name, value in parts.items()} or None
     return Formulas(link, floor=floor, doubt=doubt, **{name: _array(value) for name, value in arrays.items()})
 
 

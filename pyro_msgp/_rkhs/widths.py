@@ -175,7 +175,7 @@ def _elementwise_prior(prior: Distribution, like: Tensor) -> Distribution:
 
 
 class _VariedWidths(BaseDistribution):
-    """One row of ``log_width``. Its mean over the inputs is N(mean, spread²), and the rest is N(0, ``_STRETCH``²)."""
+    """One row of ``log_width``. Its mean over the inputs is N(mean, spread²), and the rest N(0, _STRETCH²)."""
 
     support = constraints.independent(constraints.real, 2)
 

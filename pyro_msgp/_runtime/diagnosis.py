@@ -150,7 +150,8 @@ def judge_optimizer(method: str, converged: bool | None) -> Diagnosis:
 def _jump_advice(failed: list[str]) -> list[str]:
     if "predictions" in failed:
         return [
-            "In some places the chains explain the data differently. Their mean is still a fair fit, but their spread there is a rough one. Raise num_warmup and num_samples."
+            "In some places the chains explain the data differently. Their mean is still a fair fit, but "
+            "their spread there is a rough one. Raise num_warmup and num_samples."
         ]
     return ["You can use the predictions. For the rest, raise num_samples."] * bool(failed)
 

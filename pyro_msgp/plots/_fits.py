@@ -212,7 +212,9 @@ def _draw_width_strip(ax: Axes, posterior: Posterior) -> None:
     if N_BASIS in posterior.draws:
         few, limits = posterior.thinned(300), ax.get_xlim()
         centers, sigma = (as_array(draws[few.used]).T.repeat(3, 0) for draws in (few.centers, few.sigma))
-        strip.scatter(centers[1], sigma[1], s=4, color="C1", alpha=0.15, linewidths=0)
+        # Those that are wider than the picture would only squeeze the rest.
+        shown = sigma[1] < np.ptp(limits) ** 2
+        strip.scatter(centers[1, shown], sigma[1, shown], s=4, color="C1", alpha=0.2, linewidths=0)
         ax.set_xlim(limits)
     else:
         centers, sigma = (
@@ -239,7 +241,8 @@ def _draw_width_lines(ax: Axes, sigma: float, min_ratio: float) -> None:
     bound = " σ/2" if min_ratio == 0.5 else f" {min_ratio:g}σ"
     for value, line, label in [(sigma, "-", " σ"), (min_ratio * sigma, "--", bound)][: 1 + (min_ratio > 0)]:
         ax.axhline(value, color="0.4", linestyle=line, linewidth=0.8)
-        ax.text(1, value, label, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
+        side = "baseline" if line == "-" else "top"
+        ax.text(1, value, label, transform=ax.get_yaxis_transform(), va=side, fontsize="small")
 
 
 def _draw_densities(ax: Axes, draws: np.ndarray, side: int, color: str, label: str) -> None:

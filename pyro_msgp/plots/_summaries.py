@@ -35,7 +35,7 @@ def plot_n_basis(fit: object, *, ax: Axes | None = None) -> Axes:
     posterior = posterior_of(fit, None)
     if N_BASIS not in posterior.draws:
         raise ValueError(
-            f"This fit always has {posterior.n_basis} basis function(s). Use inference='jump' to sample their number."
+            f"This fit always has {posterior.n_basis} basis function(s). inference='jump' samples that."
         )
     sizes, counts = np.unique(as_array(posterior.draws[N_BASIS]), return_counts=True)
 
@@ -140,6 +140,6 @@ def plot_peaks(fit: MultiscalePeaks, x: ArrayLike, y: ArrayLike, *, ax: Axes | N
                 ha="center",
                 fontsize="small",
             )
-    ax.set(xlabel="x", ylabel="y")
+    ax.set(xlabel="x", ylabel="y", xlim=grid[[0, -1]])
     ax.legend(fontsize="small", frameon=False)
     return ax

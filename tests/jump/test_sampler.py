@@ -96,9 +96,7 @@ def test_so_is_the_number_of_positive_peaks():
         noise = (1e-4 + space.noise * rng.lognormal(0, 2, count)) ** 2
         # With a level that is N(0, 10²) integrated out.
         squares = (errors.var(1) * 12) / noise + 12 * errors.mean(1) ** 2 / (noise + 1200)
-        evidences.append(
-            np.mean(np.exp(-0.5 * squares) * noise**-5.5 / np.sqrt(noise + 1200)) * 0.97**m * (m + 2) ** -1.5
-        )
+        evidences.append(np.mean(np.exp(-0.5 * squares) * noise**-5.5 / np.sqrt(noise + 1200)) * 0.5**m)
 
     found = sample(space, Effort(2, 50, 4000, visits=10), [0, 1], None, False)
     assert_shares(found.stats["n_basis"], evidences / np.sum(evidences), slack=0.01)
