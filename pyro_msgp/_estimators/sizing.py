@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -22,6 +21,7 @@ from .._infer.result import Result
 from .._infer.starts import continued_starts, fit_pilot
 from .._jump.chains import Effort
 from .._jump.driver import MAX_INPUTS, JumpModel
+from .._jump.result import observations
 from .._model.model import MultiscaleModel
 from .._native.tape import NotCompilable
 from .._objectives.likelihoods import NOISE_STD
@@ -81,14 +81,16 @@ class Sizing:
         if jumps.n_draws < _EFFORT.num_chains * _EFFORT.num_samples:
             raise KeyboardInterrupt
 
-        scores = _left_out_densities(jumps, rows)
+        scores, size = _left_out(jumps, rows)
         search.note(_FREE, jumps.labelled().n_basis, float(scores.mean()))
         if may_be_exact and len(search.data) <= EXACT_ROWS:
             rival = self._exact_gp(rows)
-            gains = scores - rival.left_out_densities()
-            if gains.sum() < gains.std() * math.sqrt(len(gains)):
+            rival_scores, rival_size = rival.left_out
+            gains = scores - rival_scores
+            # In a close race, a fit that needs far fewer parameters is the better bet.
+            if gains.sum() < (-1 if size < 0.7 * rival_size else 1) * gains.std() * math.sqrt(len(gains)):
                 return self._like_exact_gp(rival)
-            search.note(Candidate("tight"), len(rows), float((scores - gains).mean()))
+            search.note(Candidate("tight"), len(rows), float(rival_scores.mean()))
         return _FREE, self._one_basis(jumps, rows, sparse)
 
     def _one_basis(self, jumps: Posterior, rows: Dataset, must_be_calm: bool) -> Result:
@@ -172,7 +174,7 @@ class Sizing:
 
     def _like_exact_gp(self, exact: ExactGP) -> tuple[Candidate, Result]:
         result = self._tied(exact)
-        self.search.note(Candidate("tight"), result.posterior.n_basis, float(exact.left_out_densities().mean()))
+        self.search.note(Candidate("tight"), result.posterior.n_basis, float(exact.left_out[0].mean()))
         return Candidate("tight"), replace(result, losses=np.array(exact.losses), converged=exact.converged)
 
     def _tied(self, exact: ExactGP) -> Result:
@@ -181,9 +183,9 @@ class Sizing:
         return self.search.fit(model, self.search.data, [exact.values | {CENTERS.name: centers}], 0)
 
 
-def _left_out_densities(posterior: Posterior, rows: Dataset) -> Tensor:
-    """Each row's log density given the others, by Watanabe's approximation (WAIC)."""
-    std = posterior.draws[NOISE_STD.name][:, None]
-    std = std if rows.known_std is None else std.hypot(rows.known_std)
-    terms = dist.Normal(posterior.each_draw(rows.X), std, validate_args=False).log_prob(rows.y)
-    return terms.logsumexp(0) - math.log(len(terms)) - terms.var(0) * (1 if rows.weight is None else rows.weight)
+def _left_out(posterior: Posterior, rows: Dataset) -> tuple[Tensor, float]:
+    """As ``ExactGP.left_out``, by Watanabe's approximation (WAIC)."""
+    observed, weight = observations(posterior, rows), 1 if rows.weight is None else rows.weight
+    terms = observed.log_prob(rows.y)
+    size = (weight * observed.mean.var(0) / observed.variance.mean(0)).sum()
+    return terms.logsumexp(0) - math.log(len(terms)) - weight * terms.var(0), float(size)

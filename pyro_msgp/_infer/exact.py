@@ -60,15 +60,15 @@ class ExactGP:
             self, values=self.density.values(found.point), losses=found.losses[1:], converged=found.converged
         )
 
-    def left_out_densities(self) -> Tensor:
-        """Each row's log density given all the others."""
+    @cached_property
+    def left_out(self) -> tuple[Tensor, float]:
+        """Each row's log density given all the others, and the effective number of parameters."""
         kernel, noise = self._fitted()
         own = noise / (1 if self.data.weight is None else self.data.weight)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel(self.data.X) + torch.diag(own)))
         variance = 1 / inverse.diagonal()
-        return dist.Normal(
-            variance * (inverse @ self.targets), (variance - own + noise).sqrt(), validate_args=False
-        ).log_prob(0 * own)
+        errors = dist.Normal(0 * own, (variance - own + noise).sqrt(), validate_args=False)
+        return errors.log_prob(variance * (inverse @ self.targets)), float((1 - own / variance).sum())
 
     def pivots(self, share: float, most: int) -> list[int]:
         """Rows whose copies of the kernel explain the prior at all rows, but for this share of the noise variance.

@@ -60,10 +60,10 @@ class JumpResult(Result):
         groups["prior"] = by_chain(self.shown(prior.draws), 1)
         if may_be_pointwise(self.n_draws, len(self.data)):
             with seeded(self.seed):
-                fitted = _observations(self.posterior, self.data)
+                fitted = observations(self.posterior, self.data)
                 groups["log_likelihood"] = by_chain({"obs": fitted.log_prob(self.data.y)}, self.num_chains)
                 groups["posterior_predictive"] = by_chain({"obs": fitted.sample()}, self.num_chains)
-                groups["prior_predictive"] = by_chain({"obs": _observations(prior, self.data).sample()}, 1)
+                groups["prior_predictive"] = by_chain({"obs": observations(prior, self.data).sample()}, 1)
         return groups
 
     def _axes(self) -> dict[str, tuple[Axis, ...]]:
@@ -76,6 +76,6 @@ class JumpResult(Result):
         return axes
 
 
-def _observations(posterior: Posterior, data: Dataset) -> dist.Normal:
+def observations(posterior: Posterior, data: Dataset) -> dist.Normal:
     std = posterior.draws[NOISE_STD.name][:, None]
     return dist.Normal(posterior.each_draw(data.X), std if data.known_std is None else std.hypot(data.known_std))

@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from second_device import second_device
-from support import BRIEF, Cauchy, fit_briefly, short_run, slow, wave
+from support import BRIEF, bumps, Cauchy, fit_briefly, short_run, slow, wave
 
 import pyro_msgp as ms
 
@@ -85,6 +85,23 @@ def test_the_regressor(options, device, tmp_path):
     if not options:
         assert np.isfinite(model.sample_functions()[0](X.numpy())).all()
         assert np.isfinite(model.update(X, y).predict(X, return_cov=True)[1]).all()
+
+
+@pytest.mark.parametrize("options", [{"inference": "jump", "num_chains": 1}, slow({"inference": "map"})])
+def test_a_fit_that_finds_its_size(options, device):
+    rows, targets = bumps(60)
+    model = fit_briefly(ms.MultiscaleRegressor, rows, targets, None, device=device, **options)
+    assert model._result.posterior.weights.device.type == torch.device(device).type
+    assert np.isfinite([*model.predict(rows[:2], True), model.local_lengthscale(rows[:2])[:, 0]]).all()
+
+
+def test_gauss_newton(device):
+    def loss(place):
+        data = X.to(place), y.to(place)
+        model = ms.MultiscaleModel(data[0], 3, basis="rotated")
+        return ms.run_map(model, *data, init={"variance": 1.0}, optimizer="gauss_newton", max_iter=2).losses[-1]
+
+    assert loss(device) == pytest.approx(loss("cpu"), abs=0.01)
 
 
 @pytest.mark.parametrize("kind", [slow(ms.MultiscaleClassifier), ms.MultiscaleSVC, ms.MultiscaleKernelRidge])

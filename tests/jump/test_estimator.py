@@ -142,6 +142,12 @@ class TestDefault:
         assert model.n_basis_ < 12
         assert error(model, grid, signal(grid[:, 0])) < 0.05
 
+    def test_one_bump_gets_one_basis_function(self):
+        x = X[:200] / 2.5
+        model = fit(x, np.exp(-4 * x[:, 0] ** 2) + np.random.default_rng(0).normal(0, 0.1, 200))
+        assert model.n_basis_ <= 2
+        assert error(model, x, np.exp(-4 * x[:, 0] ** 2)) < 0.016
+
     def test_a_stationary_function_gets_the_exact_gp(self):
         rng = np.random.default_rng(3)
         x = rng.uniform(0, 12, (120, 1))
