@@ -1,13 +1,13 @@
 """Data, measures and output for the benchmarks."""
 
 import argparse
-import multiprocessing
 import os
+import pickle
 import platform
+import subprocess
 import sys
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -81,12 +81,13 @@ def fit_and_predict(X, y, X_test, **settings):
 
 def with_checkout(checkout, function, *args, **kwargs):
     """Call it in a new process, whose pyro_msgp is that of the checkout."""
-    sys.path.insert(0, str(checkout))
-    try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *args, **kwargs).result()
-    finally:
-        del sys.path[0]
+    script = (
+        f"import pickle, sys; sys.path[:0] = {[str(checkout), str(Path(__file__).parent)]}; "
+        "function, args, kwargs = pickle.load(sys.stdin.buffer); "
+        "pickle.dump(function(*args, **kwargs), sys.stdout.buffer)"
+    )
+    given = pickle.dumps((function, args, kwargs))
+    return pickle.loads(subprocess.check_output([sys.executable, "-c", script], input=given))
 
 
 def header(*cells):

@@ -17,7 +17,7 @@ from stochtree import BARTModel
 from pyro_msgp import MultiscalePeaks, MultiscaleRegressor
 
 REAL = ["mcycle", "terrain"]
-SEEDS = range(10)
+SEEDS, TERRAIN_SEEDS = range(10), range(3)
 # NIST's certified centers, their deviations, and the heights and widths b that give the areas.
 CERTIFIED = {
     "gauss1": [(67.48, 0.105, 100.49, 23.13), (179.00, 0.124, 72.00, 18.39)],
@@ -112,7 +112,8 @@ def accuracy(chosen):
     header("function", *columns, "R-hat, f", "local scale", "m, jump", "default")
     means = {}
     for name in [*SEVERAL_SCALES, *ONE_SCALE, *REAL]:
-        runs = np.array(joblib.Parallel(-1)(joblib.delayed(one_run)(chosen.data, name, seed) for seed in SEEDS))
+        seeds = TERRAIN_SEEDS if name == "terrain" else SEEDS
+        runs = np.array(joblib.Parallel(-1)(joblib.delayed(one_run)(chosen.data, name, seed) for seed in seeds))
         mean, median = runs.mean(0), np.median(runs, 0)
         means[name] = np.r_[mean[:4] / mean[4], mean[5:7]]
         ratios = ["" if np.isnan(ratio) else f"{ratio:.2f}" for ratio in means[name][:4]]

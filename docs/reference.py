@@ -13,6 +13,7 @@ from pyro_msgp._infer.progress import Step
 from pyro_msgp._infer.result import Result
 from pyro_msgp._runtime.diagnosis import Diagnosis
 from pyro_msgp._runtime.predictor import Predictor
+from pyro_msgp.botorch import MultiscaleSurrogate
 
 SECTIONS = {
     "Estimators": "MultiscaleRegressor MultiscaleClassifier MultiscaleSVC MultiscaleKernelRidge sparsify",
@@ -26,7 +27,7 @@ SECTIONS = {
 }
 RETURNED = [Result, Diagnosis, Predictor, Step, LogDensity, Scales]
 PUBLIC_METHODS = {
-    Result: "",
+    Result: "save",
     LogDensity: "__call__ value_and_gradient values",
     pyro_msgp.MultiscaleModel: "__call__",
     pyro_msgp.Parameter: "shape",
@@ -86,6 +87,7 @@ def page():
     groups = {title: [getattr(pyro_msgp, name) for name in names.split()] for title, names in SECTIONS.items()}
     assert sorted(" ".join(SECTIONS.values()).split()) == sorted(pyro_msgp.__all__)
     groups |= {"What calls return": RETURNED, "Plots": [getattr(plots, name) for name in plots.__all__]}
+    groups["BoTorch"] = [MultiscaleSurrogate]
     opening = (
         "The whole public interface: a member that is not listed here may change. `make reference` writes this "
         "page from the docstrings. The examples run as tests, with `X` (40, 1) and `y` (40,) a noisy bump at 0."

@@ -1,7 +1,7 @@
 """Sparse multiscale Gaussian processes in Pyro.
 
-The names in ``__all__`` and ``pyro_msgp.plots`` are the public interface. Each loads on first use, so importing
-the package is cheap. The examples in their docstrings use ``X`` (40, 1) and ``y`` (40,): a noisy bump at 0.
+The public interface is ``__all__``, ``plots`` and ``botorch``. Each name loads on first use, so importing the
+package is cheap. The examples in their docstrings use ``X`` (40, 1) and ``y`` (40,): a noisy bump at 0.
 """
 
 from importlib import import_module
@@ -94,8 +94,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name == "plots":
-            return import_module(".plots", __name__)
+        if name in ("plots", "botorch"):
+            return import_module(f".{name}", __name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         homes = (import_module(f".{home}", __name__) for home in _HOMES)

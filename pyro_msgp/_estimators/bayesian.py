@@ -21,6 +21,7 @@ from .._core.units import Units
 from .._families.catalog import as_kernel
 from .._infer.arviz import to_arviz
 from .._infer.bound import bind
+from .._infer.codec import find_missing
 from .._infer.density import LogDensity
 from .._infer.map import MAX_ITER, STOPPED_EARLY
 from .._infer.nuts import run_nuts
@@ -46,7 +47,6 @@ from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
 from .base import Estimator
-from .codec import find_missing
 from .config import ModelConfig, is_exact
 from .search import FEWEST_ROWS, SIZES, Candidate, Search
 from .sizing import Sizing

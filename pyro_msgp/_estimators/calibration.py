@@ -43,15 +43,13 @@ class Fold(NamedTuple):
 def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
     """The number of weights, and that of the weights with the basis's parameters that are fitted."""
     weights = math.prod(model.function.weight_shape)
-    return weights, weights + sum(
-        site.start.numel() for site in model.function.basis_sites.values() if site.is_latent
-    )
+    return weights, weights + model.function.n_basis_parameters
 
 
-def widened(model: MultiscaleModel, posterior: Posterior, data: Dataset) -> Posterior:
-    """A fit to ``data``, with the error bars that the model itself implies."""
+def widened(model: MultiscaleModel, posterior: Posterior, data: Dataset, *, roughly: bool = False) -> Posterior:
+    """A fit to ``data``, with the error bars that the model itself implies; or ``roughly``, by counting alone."""
     linear = None
-    if model.objective == "evidence" and model.likelihood.link == "identity":
+    if model.objective == "evidence" and model.likelihood.link == "identity" and not roughly:
         draw = model.latent_only(posterior.draw(0))
         linear = Linearization.of(model, data, LogDensity.of(bind(model, (data,), {}), draw))
     if linear is None:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from .. import __version__
 from .._core.inputs import Device, as_float, find_device, find_dtype
 from .._families.foreign import with_function
+from .._infer.codec import POSTERIOR_FIELDS, decode, encode, find_missing, posterior_from_tree
 from .._infer.result import Result
 from .._jump.result import JumpResult
 from .._objectives.likelihoods import LogNormalPoisson, find_likelihood
@@ -17,27 +18,11 @@ from .._predict.posterior import Posterior
 from .._rkhs.family import Family
 from .._runtime.checks import Names, as_table, column_names
 from .._runtime.files import FilePath, read_tree, write_tree
-from .codec import decode, encode, find_missing
 from .config import ModelConfig
 
 ESTIMATORS: dict[str, type] = {}
 """Each kind of estimator enters itself."""
 
-_POSTERIOR = {
-    name: name
-    for name in (
-        "family",
-        "draws",
-        "feature_names",
-        "objective",
-        "precision_tril",
-        "function_scale",
-        "noise_scale",
-        "offset",
-        "doubt",
-    )
-} | {"remoteness": "floor"}
-"""The name in the file of each field of a ``Posterior``."""
 _RESULT = ("diagnosis", "method", "converged", "num_chains", "stats", "seed")
 
 
@@ -61,7 +46,7 @@ def save(
         "estimator": estimator,
         "version": __version__,
         "settings": _without_tables(settings, posterior.feature_names),
-        "posterior": {stored: getattr(posterior, name) for stored, name in _POSTERIOR.items()},
+        "posterior": {stored: getattr(posterior, name) for stored, name in POSTERIOR_FIELDS.items()},
         "likelihood": posterior.likelihood.name,
         "link": posterior.likelihood.link,
         "fit": fit | {"spread": posterior.spread, "attributes": attributes, "dtype": dtype},
@@ -77,7 +62,7 @@ def save_state(path: FilePath, estimator: str, settings: dict[str, Any], state: 
 
 
 def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
-    """Read an estimator that ``save`` wrote. No code from the file is run.
+    """Read an estimator or a ``Result`` that ``save`` wrote. No code from the file is run.
 
     Args:
         path: The file. A kernel or basis of your own that it names must have been registered.
@@ -86,7 +71,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
             as may ``priors`` that were not Pyro's own distributions.
 
     Returns:
-        A fitted estimator of the class that was saved.
+        A fitted estimator of the class that was saved, or a ``Result``.
 
     Example:
         >>> MultiscaleRegressor(1, objective="evidence").fit(X, y).save("model.safetensors")
@@ -96,6 +81,9 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
     place, tree = find_device(device), read_tree(path, "model")
     try:
         content = decode(tree, place)
+        if "result" in content:
+            posteriors = {name: posterior_from_tree(each) for name, each in content["posteriors"].items()}
+            return Result(posteriors=posteriors, **content["result"])
         if "state" in content:
             return ESTIMATORS[content["estimator"]](**content["settings"])._restore(content["state"])
         content = _in_present_format(content)
@@ -105,7 +93,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
             content["fit"],
             content["recipe"],
         )
-        posterior = {name: content["posterior"][key] for key, name in _POSTERIOR.items()}
+        posterior = {name: content["posterior"][key] for key, name in POSTERIOR_FIELDS.items()}
     except (KeyError, IndexError, TypeError) as error:
         raise ValueError(
             f"{os.fspath(path)!r} is damaged: its header does not describe a model ({error!r})."

@@ -20,7 +20,7 @@ from .._core.parameter import Values
 from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.result import Result
-from .._infer.starts import continued_starts, fit_pilot, fresh_starts, needs_pilot, suits_second_order
+from .._infer.starts import SEVERAL, continued_starts, fit_pilot, fresh_starts, needs_pilot, suits_second_order
 from .._model.model import MultiscaleModel
 from .._predict.posterior import Posterior
 from .calibration import (
@@ -111,7 +111,7 @@ class Search:
             self.objective == "auto" or (self.objective == "evidence" and total > weights)
         )
 
-        countable = n >= max(_MANY, 2 * total) and model.is_gaussian and suits_second_order(model, self.data)
+        countable = n >= max(_MANY, 2 * total) and model.is_gaussian and model.function.n_features <= SEVERAL
         if in_doubt and countable and not (grow or self.grouped):
             candidate, result = self._plain(model, Candidate("evidence", 3.0 if n >= 8 * total else 1.0))
             if self.objective == "evidence" or self.monitor.stopped or self._is_far_ahead(model, result.posterior):
@@ -214,7 +214,7 @@ class Search:
         return bold if _standard_errors(bold.scores - safe.scores) > _MARGIN else safe
 
     def _grow_under(self, candidate: Candidate, first: MultiscaleModel, kept: Dataset, held_out: Dataset) -> Trial:
-        """Each size gets a brief fit, which the next goes on from, until two in a row gain little."""
+        """Each size gets a brief fit, which the next goes on from, until they gain little."""
 
         def briefly(model: MultiscaleModel, starts: list[Values]) -> Trial:
             steps = 15 if suits_second_order(model.variant(*candidate), kept) else 80
@@ -224,8 +224,9 @@ class Search:
         best = last = self._try(first, candidate, kept, held_out, self._fresh(first, kept))
         for m in [m for m in SIZES if first.function.n_basis < m <= most]:
             model = self.build(m)
+            # With many rows a miss is no accident, and the next size is dear.
             if (
-                misses == 2
+                misses == (1 if len(kept) >= _MANY and best.model.function.n_basis > 10 else 2)
                 or self.monitor.stopped
                 or not (starts := continued_starts(model, kept, last.values, self.seed))
             ):
@@ -253,22 +254,21 @@ class Search:
         after = self.on_all_rows(model, self.data, [chosen.values, *continued], left)
         after = replace(after, losses=np.concatenate([before.losses, after.losses]), converged=before.converged)
         after = self._no_worse(model, after, continued)
-        factors = self._cross_validated(chosen) if self.grouped else chosen.factors
+        fold = chosen.fold._replace(posterior=widened(model, before.posterior, chosen.fold.kept))
+        factors = factors_by_folds(model, [fold, *(self._other_folds(chosen) if self.grouped else ())])
         posterior = widened(model, after.posterior, self.data)
-        return after.with_posterior(
-            calibrated(posterior, carried_over(factors, chosen.fold, posterior), self.data)
-        )
+        return after.with_posterior(calibrated(posterior, carried_over(factors, fold, posterior), self.data))
 
-    def _cross_validated(self, chosen: Trial) -> Factors:
+    def _other_folds(self, chosen: Trial) -> list[Fold]:
         """One fold has too few groups to say how far new ones lie from the fit."""
-        folds = [chosen.fold]
+        folds = []
         for kept, held_out in (
             self._split(self.data.sample(SAMPLE, self.seed), fold) for fold in range(1, _FOLDS)
         ):
             if len(held_out) and not self.monitor.stopped:
                 result = self.fit(chosen.model, kept, self._fresh(chosen.model, kept), self._share)
                 folds.append(Fold(widened(chosen.model, result.posterior, kept), kept, held_out))
-        return factors_by_folds(chosen.model, folds)
+        return folds
 
     def _try(
         self,
@@ -281,7 +281,7 @@ class Search:
     ) -> Trial:
         model = model.variant(*candidate)
         result = self.fit(model, kept, starts, max_iter or self._share)
-        fold = Fold(widened(model, result.posterior, kept), replace(kept), held_out)
+        fold = Fold(widened(model, result.posterior, kept, roughly=True), replace(kept), held_out)
         factors = factors_by_folds(model, [fold])
         trial = Trial(candidate, model, result, fold, factors, held_out_scores(fold, factors))
         self.note(candidate, model.function.n_basis, trial.score)

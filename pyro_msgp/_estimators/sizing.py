@@ -33,7 +33,7 @@ EXACT_ROWS = 2000
 """The most to which an exact GP is fitted."""
 _JUMP_ROWS = 4000
 _EFFORT = Effort(num_chains=2, num_warmup=120, num_samples=60, visits=60)
-_FEWEST = 20
+FEWEST_SIZED = 20
 _FREE = Candidate("evidence", 3.0)
 _CALM = 0.8 * CANCELLING
 _LEFT = 0.001
@@ -58,7 +58,7 @@ class Sizing:
             and function.widths.is_default
         )
         rows_suit = (
-            len(search.data) == search.data.count and search.data.n_groups >= _FEWEST and not search.grouped
+            len(search.data) == search.data.count and search.data.n_groups >= FEWEST_SIZED and not search.grouped
         )
         if not (plain and rows_suit and function.family.decays and not function.family.rule.is_numerical):
             return None

@@ -289,13 +289,17 @@ class LogDensity:
         run = self._handler(z, score=not self.discrete)
         run.watched, run.nudge = function.key, nudge
         value = self._score(run)
-        if not run.calls or not value.requires_grad or any(call[2].ndim > 1 for call in run.calls):
+        if (
+            not run.calls
+            or not value.requires_grad
+            or any(call[2].ndim > len(function.weight_shape) for call in run.calls)
+        ):
             return None
         feature_maps, rows, leaves = zip(*run.calls, strict=True)
         return (
             feature_maps[0],
             torch.cat(rows),
-            torch.cat(torch.autograd.grad(value, leaves, materialize_grads=True)),
+            torch.cat(torch.autograd.grad(value, leaves, materialize_grads=True), -1),
         )
 
     def hyperparameters(self) -> list[str]:

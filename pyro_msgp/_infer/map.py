@@ -176,8 +176,8 @@ def rival_inits(init: Starts, bound: BoundModel) -> list[Init]:
     """The user's starting values, or the medians of an earlier fit's."""
     if isinstance(init, HoldsResult):
         return [handed_over(init.__msgp_result__(False).posterior, LogDensity.of(bound))]
-    if isinstance(init, Result) and init.density is not None:
-        return [{name: init.samples[name].median(0).values for name in init.density.blocks}]
+    if isinstance(init, Result):
+        return [{name: init.samples[name].median(0).values for name in init.latent_names}]
     if not isinstance(init, Mapping | Sequence | None) or not all(
         isinstance(each, Mapping) for each in _listed(init)
     ):

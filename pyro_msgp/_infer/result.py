@@ -18,12 +18,15 @@ from .. import __version__
 from .._core.isolation import isolated, stored_params
 from .._core.parameter import Values
 from .._core.sites import LABEL
+from .._families.foreign import FunctionKernel
 from .._model.function_prior import FunctionPrior, site_prefix
 from .._predict.posterior import Posterior
 from .._predict.summary import summary_html
 from .._rkhs.features import WEIGHTS
 from .._runtime.arviz_data import Axis, InferenceData, inference_data, labelled
 from .._runtime.diagnosis import Diagnosis, judge_chains, judge_optimizer
+from .._runtime.files import FilePath, write_tree
+from .codec import encode, posterior_to_tree
 from .density import LogDensity, is_deterministic
 from .draws import complete, counted_entries, is_factor, is_kept, match_basis_functions, over_draws, replay
 from .findings import at_bounds, in_basis, mirror_modes
@@ -31,6 +34,8 @@ from .findings import at_bounds, in_basis, mirror_modes
 MAX_POINTWISE = 10**8
 """The limit on draws × observations, for the groups that hold a number for each."""
 PRIOR_DRAWS = 1000
+
+_SAVED = "method", "draws", "num_chains", "losses", "converged", "engine", "stats", "seed", "params"
 
 Groups = dict[str, dict[str, np.ndarray]]
 
@@ -72,11 +77,48 @@ class Result:
     """The model, to run it again. A saved fit has none."""
     params: Values = field(default_factory=dict)
     store: StateDict | None = None
+    sites: dict[str, Any] | None = None
+    """What a file keeps of the model: the names of the "latent" and "deterministic" sites, and their "axes"."""
 
     def __post_init__(self) -> None:
-        sites = {} if self.density is None else self.density.sites
-        users = {name for name, site in sites.items() if is_deterministic(site) and LABEL not in site["infer"]}
-        self.samples = {name: value for name, value in self.draws.items() if name not in users}
+        self.samples = {name: value for name, value in self.draws.items() if name not in self._deterministic}
+
+    def save(self, path: FilePath) -> None:
+        """Write the draws and their diagnosis to one file at ``path``, which ``load`` reads.
+
+        It holds neither the model nor its data, so its ArviZ data have only the draws and their statistics.
+        """
+        posteriors = {name: posterior_to_tree(posterior) for name, posterior in self.posteriors.items()}
+        if lost := [
+            name
+            for name, tree in posteriors.items()
+            if tree["likelihood"] == "own" or isinstance(tree["family"].kernel, FunctionKernel)
+        ]:
+            warnings.warn(
+                f"The function {lost[0]!r} uses code of your own, which a file does not hold. Its draws are "
+                "saved, but cannot be plotted from the file.",
+                stacklevel=2,
+            )
+        axes = {name: [(dim, list(places)) for dim, places in own] for name, own in self._axes().items()}
+        fields = {name: getattr(self, name) for name in _SAVED} | {"diagnosis": self.judged()}
+        fields["sites"] = {"latent": self.latent_names, "deterministic": self._deterministic, "axes": axes}
+        kept = {name: tree for name, tree in posteriors.items() if name not in lost}
+        write_tree(path, "model", encode({"version": __version__, "result": fields, "posteriors": kept}))
+
+    @property
+    def latent_names(self) -> list[str]:
+        return list((self.sites or {}).get("latent", ()) if self.density is None else self.density.blocks)
+
+    @property
+    def _deterministic(self) -> list[str]:
+        """The user's own."""
+        if self.density is None:
+            return (self.sites or {}).get("deterministic", [])
+        return [
+            name
+            for name, site in self.density.sites.items()
+            if is_deterministic(site) and LABEL not in site["infer"]
+        ]
 
     @classmethod
     def collect(
@@ -207,6 +249,8 @@ class Result:
         return {name: value for name, value in draws.items() if name not in hidden} | added
 
     def _axes(self) -> dict[str, tuple[Axis, ...]]:
+        if self.sites is not None:
+            return self.sites["axes"]
         axes = {name: _plate_axes(site, self.observed.get(name)) for name, site in self._sites.items()}
         for name, posterior in self.posteriors.items():
             prefix = site_prefix(name)

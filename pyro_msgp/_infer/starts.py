@@ -21,23 +21,19 @@ from .engine import MAX_VALUES
 from .exact import ExactGP
 from .optimize import Maximizer
 
-_SEVERAL = 10
+SEVERAL = 10
 """Up to this many inputs, it is easy to find those that matter."""
 
 
 def suits_second_order(model: MultiscaleModel, data: Dataset) -> bool:
     """The bounds have a large term whose curvature is unknown, and a small model's gradient is cheap native code.
 
-    Among many inputs most parameters are barely determined, and L-BFGS gains by being slow to fit those.
+    Where many parameters are barely determined, L-BFGS predicts better, by being slow to fit those.
     """
     function = model.function
-    determined = function.n_features <= _SEVERAL or data.count > 40 * function.n_basis * function.n_features
-    return (
-        model.collapsed
-        and model.objective == "evidence"
-        and data.count * function.n_basis > MAX_VALUES
-        and determined
-    )
+    determined = data.count >= (5 if function.n_features <= SEVERAL else 20) * function.n_basis_parameters
+    large = data.count * function.n_basis > MAX_VALUES
+    return model.collapsed and model.objective == "evidence" and large and determined
 
 
 def needs_pilot(model: MultiscaleModel, data: Dataset) -> bool:
@@ -45,7 +41,7 @@ def needs_pilot(model: MultiscaleModel, data: Dataset) -> bool:
     function = model.function
     free = function.may_place_centers and function.widths.is_free and not function.kernel_given
     return not (
-        3 < function.n_features <= _SEVERAL and free and function.family.decays and suits_second_order(model, data)
+        3 < function.n_features <= SEVERAL and free and function.family.decays and suits_second_order(model, data)
     )
 
 
@@ -58,7 +54,7 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     if not function.family.decays:
         return {}
     # Telling the inputs that matter from the others takes more rows as d grows.
-    quick = function.n_features <= _SEVERAL
+    quick = function.n_features <= SEVERAL
     few = data.few(min(1200, 300 + (20 if quick else 50) * function.n_features), seed, function.device)
     few = few if few.weight is None else few[few.weight > 0]
     exact = ExactGP(model, few)

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from .._core.dataset import Dataset
 from .._core.parameter import Values
-from .._model.function_prior import FunctionPrior
+from .._model.function_prior import FunctionPrior, pooled_white
 from .._model.greedy import MANY_ROWS, greedy_basis, match_priors
-from .._rkhs.features import WHITE_WEIGHTS, row_products, solve_transposed
+from .._rkhs.features import COMMON_WEIGHTS, OUTPUT_SPREAD, WHITE_WEIGHTS, row_products, solve_transposed
 from .._rkhs.kernel import LENGTHSCALE
 from .density import LogDensity
 
@@ -31,21 +31,39 @@ class WeightReparam:
     function: FunctionPrior
     rows: Tensor
     precision: Tensor
-    """h, for each row."""
+    """h, for each row: (n,), or (k, n) for k outputs."""
     shift: Tensor
     """b, for each row."""
     coupled: Tensor
     """Positions of the model's other latent numbers, such as an intercept, which b follows linearly."""
     coupling: Tensor
+    is_common: bool = False
+    """Whether it is for the common weights of pooled outputs, whose own are then integrated out."""
 
     def __call__(self, z: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
         """The whitened weights for ε = ``free``, and the log Jacobian."""
         features = self.function.design(self.function.current_features(), self.rows)
-        information = row_products(features * self.precision.sqrt())
-        factor = torch.linalg.cholesky(information + torch.diag(z.new_ones(len(free))))
-        pull = features @ self.shift_at(z)
-        half = torch.linalg.solve_triangular(factor, pull[:, None], upper=False)[:, 0]
-        return solve_transposed(factor, half + free).to(free), -factor.diagonal().log().sum()
+        information, pull = (
+            row_products(features * self.precision.sqrt()[..., None, :]),
+            self.shift_at(z) @ features.mT,
+        )
+        identity = torch.diag(z.new_ones(len(features)))
+        if self.function.is_pooled:
+            drawn = self.function.current_pooling()
+            spread = drawn[OUTPUT_SPREAD.name]
+            if self.is_common:
+                own = torch.linalg.cholesky(spread.square() * information + identity)
+                shares = torch.cholesky_solve(torch.cat([information, pull[..., None]], -1), own).sum(0)
+                information, pull = 0.5 * (shares[:, :-1] + shares[:, :-1].mT), shares[:, -1]
+            else:
+                information, pull = (
+                    spread.square() * information,
+                    spread * (pull - information @ drawn[COMMON_WEIGHTS.name]),
+                )
+
+        factor = torch.linalg.cholesky(information + identity)
+        half = torch.linalg.solve_triangular(factor, pull[..., None], upper=False)[..., 0]
+        return solve_transposed(factor, half + free).to(free), -factor.diagonal(dim1=-2, dim2=-1).log().sum()
 
     def shift_at(self, z: Tensor) -> Tensor:
         return self.shift + self.coupling @ z[self.coupled]
@@ -53,7 +71,7 @@ class WeightReparam:
     def greedy_start(self, z: Tensor, seed: int) -> Values:
         """A greedy basis for the function, from this stand-in for its data."""
         function, lengthscale = self.function, self.function.sites[LENGTHSCALE.name]
-        if not function.may_place_centers or not self.precision.any():
+        if function.n_outputs or not function.may_place_centers or not self.precision.any():
             return {}
         # A row with next to no curvature would get a wild target.
         precision = self.precision.clamp(min=0.05 * self.precision.mean())
@@ -76,14 +94,25 @@ def fit_reparams(density: LogDensity, z: Tensor, functions: Sequence[FunctionPri
     names = {
         name: function
         for name, function in names.items()
-        if name in density.blocks and len(density.blocks[name].shape) == 1
+        if name in density.blocks and density.blocks[name].shape == function.weight_shape
     }
     if not names:
         return {}
     values, plain = density.values(z), replace(density, reparams={}, jacobian=False)
     z = plain.pack(values)
-    found = {name: _fit(plain, z, function, values[name]) for name, function in names.items()}
-    return {name: reparam for name, reparam in found.items() if reparam}
+    found = {}
+    for name, function in names.items():
+        own = {
+            key.removeprefix(function.prefix): value
+            for key, value in values.items()
+            if key.startswith(function.prefix)
+        }
+        white = pooled_white(function.filled(own)) if function.is_pooled else values[name]
+        if reparam := _fit(plain, z, function, white):
+            found[name] = reparam
+            if (common := function.prefix + COMMON_WEIGHTS.name) in density.blocks:
+                found[common] = replace(reparam, is_common=True)
+    return found
 
 
 def _fit(density: LogDensity, z: Tensor, function: FunctionPrior, white: Tensor) -> WeightReparam | None:
@@ -108,7 +137,7 @@ def _fit(density: LogDensity, z: Tensor, function: FunctionPrior, white: Tensor)
     coupled = [k for part in others for k in range(part.start, part.stop)][:_MAX_COUPLED]
     axes = torch.zeros(len(coupled), len(z), dtype=z.dtype, device=z.device)
     axes[range(len(coupled)), coupled] = _STEP
-    coupling = torch.stack([slope, *(change(z + axis, 0.0, _STEP) for axis in axes)], 1)[:, 1:]
+    coupling = torch.stack([slope, *(change(z + axis, 0.0, _STEP) for axis in axes)], -1)[..., 1:]
     positions = torch.tensor(coupled, dtype=torch.long, device=z.device)
     return WeightReparam(
         function, rows, precision, slope + precision * f - coupling @ z[positions], positions, coupling

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
+import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
 from pyro import poutine
@@ -23,13 +24,14 @@ from .._core.handlers import (
 from .._core.inputs import read_inputs
 from .._core.isolation import RECORDING
 from .._core.parameter import Priors
-from .._core.sites import Site, over_plates, report, sample
+from .._core.sites import over_plates, report, sample
 from .._rkhs.basis import BasisLike
-from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .._rkhs.kernel import KernelLike
-from .._runtime.checks import column_names
-from .function_prior import FunctionPrior
+from .._runtime.checks import column_names, whole_number
+from .function_prior import FunctionPrior, pooled_white
 from .prior import MultiscalePrior, WhitenReparam
+from .residual import TrainingRows
 
 
 class MultiscaleFunction:
@@ -61,6 +63,9 @@ class MultiscaleFunction:
         zero_mean: Whether to subtract the function's mean over the rows of ``X``, so that it does not compete
             with an intercept of the model's. The constant that does so is the site "<name>.intercept".
         feature_names: Names for the columns of ``X``. A DataFrame brings its own.
+        n_outputs: k, for so many functions on one basis, such as one for each subject. Values are then (n, k).
+        pooled: Whether those are one common function, plus "<name>.output_spread" times a function of their own.
+            If not, they are independent.
         whiten: Whether to apply ``WhitenReparam``. Without it ".weights" is itself latent, which can suit a
             sampler when the basis is held fixed. A MAP fit over a free basis then degenerates.
 
@@ -85,32 +90,64 @@ class MultiscaleFunction:
         zero_mean: bool = False,
         feature_names: Sequence[str] | None = None,
         whiten: bool = True,
+        n_outputs: int | None = None,
+        pooled: bool = False,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"The first argument is the function's name, a string; got {type(name).__name__}.")
         self.name = name
         names = column_names(X) if feature_names is None else tuple(feature_names)
         rows = read_inputs(X, len(names) if names else None, names)
-        self._prior = FunctionPrior(
-            name, rows, names, n_basis, kernel, basis, priors, centers, zero_mean=zero_mean, whiten=whiten
-        )
+        options: dict[str, Any] = {"zero_mean": zero_mean, "whiten": whiten, "pooled": pooled}
+        options["n_outputs"] = None if n_outputs is None else whole_number("n_outputs", n_outputs)
+        self._prior = FunctionPrior(name, rows, names, n_basis, kernel, basis, priors, centers, **options)
+        self._rows = TrainingRows(rows.detach().to(torch.float64, copy=True), self._prior.spread)
 
     def __repr__(self) -> str:
         return f"MultiscaleFunction({self.name!r}, n_basis={self._prior.n_basis})"
 
-    def __call__(self, X: ArrayLike) -> Tensor:
-        """f at the rows of ``X`` (..., n, d): (n,), or (..., n) inside plates over particles or outputs.
+    def __call__(self, X: ArrayLike, *, residual: bool = False) -> Tensor:
+        """f at the rows of ``X`` (..., n, d): (n,) or (n, k), with leading dimensions inside further plates.
 
         Under inference or ``Predictive``, all calls in one run of the model evaluate the same function. The
         rightmost plate is that of the data, so a plate over independent functions needs ``dim=-2`` or less.
         Outside inference every call is a new draw; ``sample`` gives one to keep.
+
+        ``residual`` adds a draw of what the basis cannot carry, so that far from the data f varies as the GP's
+        prior does. It is 0 at the rows that built the function, and elsewhere the site "<name>.residual".
         """
         rows = self._prior.read(X, batched=True)
-        return self._draw(rows.shape[-2]).at(rows)
+        draw = self._draw(rows.shape[-2])
+        values = draw.at(rows) + (self._residual(draw.feature_map, rows) if residual else 0)
+        return values.mT if self._prior.n_outputs else values
 
     def sample(self) -> Callable[[ArrayLike], Tensor]:
         """Sample the sites, and return that one function, which takes rows (n, d) to (n,)."""
         return self._draw(None)
+
+    def _residual(self, feature_map: FeatureMap, rows: Tensor) -> Tensor | int:
+        function, drawn, known = self._prior, memo(), self._rows.are_among(rows)
+        if known.all():
+            return 0
+        if self._rows in drawn:
+            earlier, values = cast(tuple[Tensor, Tensor], drawn[self._rows])
+            if not torch.equal(earlier, rows):
+                raise ValueError(
+                    "With residual=True, pass all new rows in one call, so that they are drawn together."
+                )
+            return values
+
+        tril = self._rows.residual_tril(feature_map, rows)
+        shape = ((function.n_outputs or 1) + function.is_pooled, len(rows))
+        with outside_rows(len(rows), function.output_plates):
+            normal = dist.Normal(rows.new_zeros(shape, dtype=function.dtype), 1.0, validate_args=False)
+            white = sample(f"{function.prefix}residual", normal.to_event(2)).double()
+        if function.is_pooled:
+            parts = {COMMON_WEIGHTS.name: white[..., 0, :], WHITE_WEIGHTS.name: white[..., 1:, :]}
+            white = pooled_white(function.current_pooling() | parts)
+        values = _for_rows(function, white @ tril.mT * ~known)
+        drawn[self._rows] = rows, values
+        return values
 
     def _draw(self, n_rows: int | None) -> "Draw":
         drawn = memo()
@@ -125,7 +162,8 @@ def sample_function(function: FunctionPrior) -> "Draw":
     weights = sample_weights(function, feature_map)
     if function.zero_mean_over is None:
         return Draw(function, feature_map, weights)
-    intercept = -(weights * function.zero_mean_values(feature_map)[1]).sum(-1)
+    means = function.zero_mean_values(feature_map)[1]
+    intercept = -(weights * (means[..., None, :] if function.n_outputs else means)).sum(-1)
     function.report(INTERCEPT, intercept)
     return Draw(function, feature_map, weights, intercept)
 
@@ -139,7 +177,7 @@ def sample_weights(function: FunctionPrior, feature_map: FeatureMap) -> Tensor:
     # Weights that are given leave nothing to whiten.
     if not function.whiten or is_intervened(name) or (is_supplied(name) and not is_supplied(white.name)):
         return sample(name, prior).double()
-    found = _WhitenTo(white).apply({"name": name, "fn": prior, "value": None, "is_observed": False})
+    found = _WhitenTo(function).apply({"name": name, "fn": prior, "value": None, "is_observed": False})
     weights = cast(Tensor, found["value"])
     if is_simulating():
         report(name, weights.to(function.dtype), prior.event_dim)
@@ -157,12 +195,12 @@ def weights_prior(function: FunctionPrior, feature_map: FeatureMap) -> TorchDist
 
 @dataclass
 class _WhitenTo(WhitenReparam):
-    """To a site that is built once, and standardized like all of ours."""
+    """To sites that are built once, and standardized like all of ours."""
 
-    site: Site
+    function: FunctionPrior
 
     def _sample_white(self, msg: ReparamMessage, prior: MultiscalePrior, event_dim: int) -> Tensor:
-        return self.site.sample()
+        return self.function.sample_white()
 
 
 @dataclass(frozen=True)
@@ -175,16 +213,23 @@ class Draw:
     intercept: Tensor | None = None
 
     def __call__(self, X: ArrayLike) -> Tensor:
-        return self.at(self.function.read(X, batched=True))
+        values = self.at(self.function.read(X, batched=True))
+        return values.mT if self.function.n_outputs else values
 
     def at(self, rows: Tensor) -> Tensor:
+        """(..., n), or (..., k, n)."""
         if 2 < rows.ndim == self.weights.ndim - bool(self.function.n_outputs):
             # Inputs that were sampled in the plate over the rows have used up the dimension that sites leave free.
             rows = rows[..., None, :, :]
         if self.function.n_outputs:
-            assert self.intercept is not None
-            values = self.feature_map.evaluate_outputs(self.weights, rows) + self.intercept[..., None]
-            return values.squeeze(-3) if values.ndim > 3 else values
+            values = self.feature_map.evaluate_outputs(self.weights, rows)
+            if self.function.name:
+                # A model's outputs are classes, whose likelihood has no term for each.
+                values = announce_values(self.function.key, self.feature_map, rows, values)
+            return _for_rows(
+                self.function, values if self.intercept is None else values + self.intercept[..., None]
+            )
+
         values = announce_values(self.function.key, self.feature_map, rows, self._without_intercept(rows))
         if self.intercept is not None:
             values = values + self.intercept[..., None]
@@ -196,6 +241,13 @@ class Draw:
             # Sharing the basis values with the intercept saves a second pass back through them.
             return (self.weights[..., None, :] @ self.function.zero_mean_values(self.feature_map)[0])[..., 0, :]
         return self.feature_map.evaluate(self.weights, rows)
+
+
+def _for_rows(function: FunctionPrior, values: Tensor) -> Tensor:
+    """``over_rows`` for values (..., k, n), where a function without outputs has k = 1."""
+    if function.n_outputs is None:
+        return over_rows(values[..., 0, :]).to(function.dtype)
+    return (values.squeeze(-3) if values.ndim > 3 else values).to(function.dtype)
 
 
 def over_rows(values: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from .._core.units import spread
 from .._families.catalog import find_family
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, SIGMA, Basis, BasisLike
-from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, OUTPUT_SPREAD, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .._rkhs.kernel import LENGTHSCALE, KernelLike
 from .._rkhs.widths import Widths
 from .._runtime.checks import Names, one_of, whole_number
@@ -48,6 +48,14 @@ def own_draws(draws: Mapping[str, Tensor], prefix: str) -> Values:
     return {INTERCEPT.name: torch.zeros_like(own[WEIGHTS.name][..., 0])} | own
 
 
+def pooled_white(values: Mapping[str, Tensor]) -> Tensor:
+    """(..., k, m)"""
+    return (
+        values[COMMON_WEIGHTS.name][..., None, :]
+        + values[OUTPUT_SPREAD.name][..., None, None] * values[WHITE_WEIGHTS.name]
+    )
+
+
 class FunctionPrior:
     """A site for each parameter that the ``family`` declares.
 
@@ -68,6 +76,7 @@ class FunctionPrior:
         zero_mean: bool = False,
         whiten: bool = True,
         n_outputs: int | None = None,
+        pooled: bool = False,
         other_keys: Sequence[str] = (),
     ) -> None:
         if not len(X):
@@ -82,7 +91,9 @@ class FunctionPrior:
         self.probe_rows = some_rows(X, _PROBES).tolist()
         self.probes, self.predictions_name = X[self.probe_rows], f"{self.prefix}values" if name else "mean"
         self.family = find_family(kernel, basis, X, self.spread)
-        self.priors = check_keys(priors, [*self.family.prior_keys, *other_keys])
+        self.priors = check_keys(priors, [*self.family.prior_keys, *other_keys, *[OUTPUT_SPREAD.name] * pooled])
+        if pooled and (n_outputs is None or not whiten or WEIGHTS.name in self.priors):
+            raise ValueError("pooled=True needs n_outputs, and whitened weights under the GP's own prior.")
         given = basis if isinstance(basis, Basis) else None
         anchors = self._given_centers(given.centers if given is not None and centers is None else centers)
         self.centers_given, self.n_basis = anchors is not None, self._count(X, n_basis, anchors)
@@ -99,11 +110,18 @@ class FunctionPrior:
         self.add(
             WEIGHTS if WEIGHTS.name in self.priors else WHITE_WEIGHTS, self.spread.new_zeros(self.weight_shape)
         )
+        if pooled:
+            self.add(OUTPUT_SPREAD, self.spread.new_tensor(0.5))
+            self.add(COMMON_WEIGHTS, self.spread.new_zeros(self.n_basis))
         self._check_start()
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
         return (self.n_basis,) if self.n_outputs is None else (self.n_outputs, self.n_basis)
+
+    @property
+    def is_pooled(self) -> bool:
+        return COMMON_WEIGHTS.name in self.sites
 
     @property
     def max_basis(self) -> int:
@@ -121,8 +139,15 @@ class FunctionPrior:
     @property
     def basis_sites(self) -> dict[str, Site]:
         """Those that shape the basis functions."""
-        others = [p.name for p in (*self.family.kernel_parameters, WEIGHTS, WHITE_WEIGHTS)]
+        others = [
+            p.name for p in (*self.family.kernel_parameters, WEIGHTS, WHITE_WEIGHTS, COMMON_WEIGHTS, OUTPUT_SPREAD)
+        ]
         return {key: site for key, site in self.sites.items() if key not in others}
+
+    @property
+    def n_basis_parameters(self) -> int:
+        """The latent numbers among those."""
+        return sum(site.start.numel() for site in self.basis_sites.values() if site.is_latent)
 
     def scales(self, given: Tensor) -> Scales:
         return Scales(
@@ -162,6 +187,18 @@ class FunctionPrior:
                 self.report(family.parameters[key], value)
         feature_map = memo()[self.key] = family.feature_map(values)
         return feature_map
+
+    def sample_white(self) -> Tensor:
+        """The whitened weights. Pooled ones are made of three sites, which ``current_pooling`` then has."""
+        if not self.is_pooled:
+            return self.sites[WHITE_WEIGHTS.name].sample()
+        drawn = self.current_pooling()
+        for parameter in (OUTPUT_SPREAD, COMMON_WEIGHTS, WHITE_WEIGHTS):
+            drawn[parameter.name] = self.sites[parameter.name].sample()
+        return pooled_white(drawn)
+
+    def current_pooling(self) -> Values:
+        return cast(Values, memo().setdefault((self.key, OUTPUT_SPREAD.name), {}))
 
     def current_features(self) -> FeatureMap:
         """What this run of the model has sampled."""
@@ -219,7 +256,12 @@ class FunctionPrior:
 
     def is_exchangeable(self) -> bool:
         """Whether the centers are latent and no prior tells one basis function from another."""
-        if self.n_basis == 1 or not self.sites[CENTERS.name].is_latent or not self.widths.is_exchangeable():
+        if (
+            self.n_basis == 1
+            or self.is_pooled
+            or not self.sites[CENTERS.name].is_latent
+            or not self.widths.is_exchangeable()
+        ):
             return False
         per_basis = [p for p in (CENTERS, WEIGHTS, *self.family.further_parameters) if "basis" in p.axes]
         return all(self.sites[p.name].is_exchangeable() for p in per_basis if p.name in self.sites)

@@ -13,7 +13,7 @@ from .._core.dataset import row_chunks
 from .._core.inputs import read_inputs
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import INTERCEPT, WEIGHTS
-from .posterior import Posterior
+from .posterior import Moments, Posterior
 
 MAX_JOINT = 5000
 """The limit on points for a covariance matrix, and on distinct points for joint samples."""
@@ -32,6 +32,32 @@ def joint_covariance(posterior: Posterior, X: Tensor) -> Tensor:
             white = posterior.white_design(feature_map, X)[0]
             total.addmm_(white.mT, white, alpha=posterior.function_scale)
     return total
+
+
+def batched_covariance(posterior: Posterior, X: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean (b, q) and ``joint_covariance`` (b, q, q) of many small sets of rows. It can be differentiated."""
+    rows, scale = X.flatten(0, 1), posterior.function_scale
+
+    def products(white: Tensor) -> Tensor:
+        white = white.reshape(-1, *X.shape[:2]).transpose(0, 1)
+        return white.mT @ white
+
+    draws = posterior.each_draw(rows)
+    total = products(draws - draws.mean(0)) / posterior.n_draws
+    if posterior.precision_tril is not None:
+        total = total + scale * products(posterior.white_design(posterior.groups[0][0], rows))
+    if posterior.doubt is not None:
+        total = total + scale * products(torch.cat(list(posterior.doubt.white(rows)), 1))
+    for k in range(posterior.n_draws if posterior.objective != "evidence" else 0):
+        feature_map = posterior.family.feature_map(posterior.draw(k))
+        total = total + scale / posterior.n_draws * (feature_map.kernel(X) - products(feature_map.features(rows)))
+
+    mean = draws.mean(0)
+    if posterior.floor is not None:
+        own = Moments(mean, total.diagonal(dim1=1, dim2=2).flatten(), mean)
+        std = (posterior.shortfall(rows, own) + torch.finfo(X.dtype).tiny).sqrt().view(X.shape[:2])
+        total = total + std[..., None] * posterior.floor.correlation(X, X) * std[:, None]
+    return mean.view(X.shape[:2]), total
 
 
 def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: bool) -> Tensor:

@@ -11,7 +11,7 @@ from .._core.isolation import seeded
 from .._core.parameter import Parameter, Scales, Values
 from .._core.sites import adopt
 from .basis import CENTERS, COVARIANCE, SIGMA
-from .features import COEFFICIENTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from .features import COEFFICIENTS, COMMON_WEIGHTS, INTERCEPT, OUTPUT_SPREAD, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .gram import LOG_WIDTH, SIGMA_RATIO, GramRule, find_rule, known_rules, registered_type
 from .kernel import Kernel
 
@@ -44,7 +44,7 @@ class Family:
     def parameters(self) -> dict[str, Parameter]:
         """All that a draw of a function may hold."""
         widths = LOG_WIDTH, SIGMA, SIGMA_RATIO, self.rule.widths_parameter
-        weights = WEIGHTS, WHITE_WEIGHTS, INTERCEPT, COEFFICIENTS
+        weights = WEIGHTS, WHITE_WEIGHTS, COMMON_WEIGHTS, OUTPUT_SPREAD, INTERCEPT, COEFFICIENTS
         return {p.name: p for p in (*self.kernel_parameters, CENTERS, *widths, *self.further_parameters, *weights)}
 
     @property

@@ -21,6 +21,11 @@ WHITE_WEIGHTS = Parameter(
 INTERCEPT = Parameter(
     "intercept", ("output",), lambda scales: dist.Normal(scales.given, 10 * scales.size), y_power=1, location=True
 )
+COMMON_WEIGHTS = Parameter("common_white_weights", ("basis",), WHITE_WEIGHTS.prior, shown=False)
+OUTPUT_SPREAD = Parameter(
+    "output_spread", (), lambda scales: dist.LogNormal(scales.given.log(), 1.0), positive=True
+)
+"""Pooled outputs are one common function, plus this times a function of their own."""
 COEFFICIENTS = Parameter("coefficients", shown=False)
 """The weights and intercepts of several outputs, where they are drawn together."""
 

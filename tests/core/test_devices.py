@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from second_device import second_device
-from support import BRIEF, bumps, Cauchy, fit_briefly, short_run, slow, wave
+from support import BRIEF, Cauchy, bumps, fit_briefly, short_run, slow, wave
 
 import pyro_msgp as ms
 

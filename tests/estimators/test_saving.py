@@ -13,8 +13,9 @@ from kinds import KINDS, NAMES, NEW, X, fitted, outputs, targets, y
 from safetensors import safe_open
 from safetensors.numpy import save_file
 from sklearn.base import clone
-from support import fit_briefly, rbf, slow, wave
+from support import BRIEF, fit_briefly, rbf, short_run, slow, wave
 
+import pyro_msgp as ms
 from pyro_msgp import MultiscaleRegressor, load, load_predictor, plots
 
 
@@ -138,3 +139,23 @@ def test_a_loaded_model_takes_more_rows(path):
     assert (
         load(path).update(X, y).predict(X, True, include_noise=False)[1] < fitted("map").predict(X, True)[1]
     ).all()
+
+
+@pytest.mark.parametrize("method", ["map", "nuts"])
+def test_a_result_comes_back_without_its_model(method, tmp_path):
+    rows, targets = wave(30)
+    f = ms.MultiscaleFunction("f", rows, 2)
+
+    def model(rows, targets=None):
+        with pyro.plate("data", len(rows)):
+            pyro.sample("obs", pyro.distributions.Normal(pyro.deterministic("mean", f(rows), 0), 0.3), obs=targets)
+
+    with short_run():
+        result = getattr(ms, f"run_{method}")(model, rows, targets, random_state=0, **BRIEF[method])
+        result.save(tmp_path / "result")
+        loaded = ms.load(tmp_path / "result")
+        assert ms.run_map(model, rows, targets, init=loaded, max_iter=1).samples.keys() == result.samples.keys()
+    assert loaded.samples.keys() == result.samples.keys()
+    assert ms.to_arviz(loaded)["posterior"].equals(ms.to_arviz(result)["posterior"])
+    assert str(ms.diagnose(loaded)) == str(ms.diagnose(result))
+    assert len(ms.plots.plot_basis(loaded).lines) == 2

@@ -24,7 +24,7 @@ EXPECTED_FAILURES = {
 
 
 @pytest.mark.parametrize(
-    "kind", [MultiscaleRegressor, slow(MultiscaleClassifier), slow(MultiscaleSVC), MultiscaleKernelRidge]
+    "kind", [MultiscaleRegressor, slow(MultiscaleClassifier), slow(MultiscaleSVC), slow(MultiscaleKernelRidge)]
 )
 @pytest.mark.parametrize("size", [{"n_basis": 6, "max_iter": 12}, slow({})], ids=["small", "full"])
 def test_check_estimator(kind, size):

@@ -46,7 +46,7 @@ def test_the_plain_shapes_have_their_width_and_area(name):
 
 
 @pytest.mark.parametrize(
-    ("shape", "std", "gamma"), [("gaussian", 8, 0), ("lorentzian", 0, 7), slow("voigt", 5, 4)]
+    ("shape", "std", "gamma"), [("gaussian", 8, 0), slow("lorentzian", 0, 7), slow("voigt", 5, 4)]
 )
 def test_two_blended_peaks_on_a_baseline(shape, std, gamma):
     y = BASELINE + special.voigt_profile(x[:, None] - [520, 543], std, gamma) @ [1000, 600] + NOISE

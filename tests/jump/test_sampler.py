@@ -70,7 +70,7 @@ def test_without_the_likelihood_it_returns_the_prior(d, basis):
     assert (values["width_mean"].mean(), values["width_mean"].std()) == pytest.approx((2.5, 1.5), abs=0.3)
 
 
-@pytest.mark.parametrize("known", [None, np.linspace(0.05, 0.4, 12)], ids=["plain", "known_std"])
+@pytest.mark.parametrize("known", [None, slow(np.linspace(0.05, 0.4, 12))], ids=["plain", "known_std"])
 def test_the_number_of_basis_functions_is_that_of_numerical_integration(known):
     rng, evidences = np.random.default_rng(0), []
     for m in range(4):

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._families.rotated import RotatedRule
+from .._objectives.likelihoods import find_likelihood
 from .._predict.basis_doubt import BasisDoubt
 from .._predict.floor import VarianceFloor
+from .._predict.posterior import Posterior
 from .._rkhs.basis import Basis
 from .._rkhs.family import Family
 from .._rkhs.gram import find_rule, registered_type
@@ -71,6 +73,35 @@ def decode(tree: Any, device: torch.device) -> Any:
     made: object = object.__new__(registered_type(name))
     vars(made).update(state)
     return made
+
+
+POSTERIOR_FIELDS = {
+    name: name
+    for name in (
+        "family",
+        "draws",
+        "feature_names",
+        "objective",
+        "precision_tril",
+        "function_scale",
+        "noise_scale",
+        "offset",
+        "doubt",
+    )
+} | {"remoteness": "floor"}
+"""The name in the file of each field of a ``Posterior``."""
+
+
+def posterior_to_tree(posterior: Posterior) -> dict[str, Any]:
+    tree = {stored: getattr(posterior, name) for stored, name in POSTERIOR_FIELDS.items()}
+    return tree | {"spread": posterior.spread, "plates": posterior.plates, "likelihood": posterior.likelihood.name}
+
+
+def posterior_from_tree(tree: dict[str, Any]) -> Posterior:
+    fields = {name: tree[stored] for stored, name in POSTERIOR_FIELDS.items()}
+    return Posterior(
+        **fields, spread=tree["spread"], plates=tree["plates"], likelihood=find_likelihood(tree["likelihood"])
+    )
 
 
 def find_missing(value: object) -> list[Missing]:

@@ -1,0 +1,96 @@
+"""A surrogate for Bayesian optimization with BoTorch. It needs the extra ``botorch``."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._estimators.regressor import MultiscaleRegressor
+from ._estimators.sizing import FEWEST_SIZED
+from ._predict.joint import batched_covariance
+
+try:
+    from botorch.acquisition.objective import PosteriorTransform
+    from botorch.models.model import Model
+    from botorch.posteriors import GPyTorchPosterior, Posterior
+    from gpytorch.distributions import MultivariateNormal
+except ImportError as error:
+    raise ImportError("pyro_msgp.botorch needs the botorch package: pip install botorch") from error
+
+__all__ = ["MultiscaleSurrogate"]
+
+
+class MultiscaleSurrogate(Model):
+    """A BoTorch ``Model`` of one outcome, which is fitted when it is made. It scales the data itself.
+
+    Its posterior is the normal with the regressor's mean and covariance, and can be differentiated in the inputs.
+
+    Args:
+        train_X, train_Y: Rows (n, d), and outcomes (n, 1).
+        train_Yvar: Each outcome's known noise variance, (n, 1). It adds to the fitted noise.
+        options: Settings of ``MultiscaleRegressor``. Without any for the basis, under 20 rows get the exact GP.
+
+    Attributes:
+        regressor: The fitted ``MultiscaleRegressor``.
+
+    Example:
+        >>> from pyro_msgp.botorch import MultiscaleSurrogate
+        >>> surrogate = MultiscaleSurrogate(torch.tensor(X), torch.tensor(y)[:, None], n_basis=1, random_state=0)
+        >>> surrogate.posterior(torch.zeros(5, 2, 1, dtype=torch.float64)).mean.shape
+        torch.Size([5, 2, 1])
+    """
+
+    def __init__(self, train_X: Tensor, train_Y: Tensor, train_Yvar: Tensor | None = None, **options: Any) -> None:
+        super().__init__()
+        if train_Y.ndim > 1 and train_Y.shape[1:] != (1,):
+            raise ValueError(
+                f"train_Y must have shape (n, 1); got {tuple(train_Y.shape)}. For several, use a ModelList."
+            )
+        if len(train_X) < FEWEST_SIZED and options.keys().isdisjoint(["n_basis", "basis", "centers", "inference"]):
+            options["basis"] = "exact"
+
+        regressor = MultiscaleRegressor(**{"device": train_X.device, "verbose": False} | options)
+        with warnings.catch_warnings():
+            # Here that is the usual case.
+            warnings.filterwarnings("ignore", "The data look free of noise")
+            self.regressor = regressor.fit(train_X, train_Y, None if train_Yvar is None else train_Yvar.sqrt())
+        self._fit = self.regressor.__msgp_result__(False).posterior
+        if self._fit.likelihood.link != "identity":
+            raise ValueError("A surrogate needs Gaussian or Student-t noise.")
+
+    @property
+    def num_outputs(self) -> int:
+        return 1
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return torch.Size()
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
+        """At ``X`` (..., q, d), jointly over q. The rest are BoTorch's ``output_indices``, which can only be [0],
+        ``observation_noise`` and ``posterior_transform``."""
+        fit = self._fit
+        if X.ndim < 2 or X.shape[-1] != fit.n_features or output_indices not in (None, [0]):
+            raise ValueError(f"X must have shape (..., q, {fit.n_features}), and there is one output.")
+        mean, covariance = batched_covariance(fit, X.to(fit.spread).reshape(-1, *X.shape[-2:]))
+
+        noise = fit.noise_scale * fit.noise_variances().mean()
+        added = (
+            observation_noise[..., 0].to(noise)
+            if isinstance(observation_noise, Tensor)
+            else observation_noise * noise
+        )
+        mean, covariance = mean.view(X.shape[:-1]), covariance.view(*X.shape[:-1], -1)
+        # Repeated points, and rounding at the data, would leave it singular.
+        covariance = covariance + torch.diag_embed(
+            added + 1e-3 * noise + 1e-9 * covariance.diagonal(dim1=-2, dim2=-1)
+        )
+        found = GPyTorchPosterior(MultivariateNormal(mean.to(X), covariance.to(X)))
+        return found if posterior_transform is None else posterior_transform(found, X=X)

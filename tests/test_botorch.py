@@ -1,0 +1,64 @@
+import doctest
+import inspect
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import short_run, slow, tensor, wave
+
+# BoTorch's dependencies use parts of torch that it has deprecated.
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    from botorch.acquisition import LogExpectedImprovement, qLogNoisyExpectedImprovement
+    from botorch.optim import optimize_acqf
+
+    from pyro_msgp.botorch import MultiscaleSurrogate
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"objective": "evidence"},
+        {"objective": "tight"},
+        slow({"inference": "jump", "num_samples": 10, "num_warmup": 10}),
+    ],
+    ids=["evidence", "tight", "jump"],
+)
+def test_its_posterior_is_the_regressors_and_has_a_gradient(options):
+    X, y = wave(40, d=2)
+    with short_run():
+        surrogate = MultiscaleSurrogate(X, y[:, None], n_basis=4, max_iter=10, random_state=0, **options)
+    new = 1.5 * wave(12, d=2, seed=1)[0].view(2, 2, 3, 2)
+    found = surrogate.posterior(new, observation_noise=True).distribution
+    mean, covariance = surrogate.regressor.predict(new[1, 0], return_cov=True)
+    np.testing.assert_allclose(found.mean[1, 0], mean, atol=1e-9)
+    np.testing.assert_allclose(found.covariance_matrix[1, 0], covariance, rtol=2e-3, atol=1e-9)
+
+    def covariances(rows):
+        return surrogate.posterior(rows).distribution.covariance_matrix
+
+    assert torch.autograd.gradcheck(covariances, new[0, 0].requires_grad_(), eps=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("q", [1, slow(2)])
+def test_botorchs_own_loop_finds_a_maximum(q):
+    X = tensor([[0.0], [0.15], [0.5], [0.8], [1.0]])
+    for _ in range(3):
+        y = -((X - 0.3) ** 2)
+        surrogate = MultiscaleSurrogate(X, y, random_state=0)
+        acquisition = (
+            LogExpectedImprovement(surrogate, y.max()) if q == 1 else qLogNoisyExpectedImprovement(surrogate, X)
+        )
+        with warnings.catch_warnings(action="ignore"):
+            X = torch.cat([X, optimize_acqf(acquisition, tensor([[0.0], [1.0]]), q, 2, 32)[0]])
+    assert (X - 0.3).abs().min() < 0.01
+
+
+def test_the_example_and_a_mistake():
+    X, y = (each.numpy() for each in wave(40))
+    example = doctest.DocTestParser().get_doctest(
+        inspect.getdoc(MultiscaleSurrogate), {"X": X, "y": y, "torch": torch}, "", "", 0
+    )
+    assert doctest.DocTestRunner().run(example) == (0, 3)
+    with pytest.raises(ValueError, match="use a ModelList"):
+        MultiscaleSurrogate(tensor(X), tensor(np.c_[y, y]))
