@@ -50,7 +50,7 @@ class MultiscaleSurrogate(Model):
         if len(train_X) < FEWEST_SIZED and options.keys().isdisjoint(["n_basis", "basis", "centers", "inference"]):
             options["basis"] = "exact"
 
-        regressor = MultiscaleRegressor(**{"device": train_X.device, "verbose": False} | options)
+        regressor = MultiscaleRegressor(device=train_X.device, verbose=False).set_params(**options)
         with warnings.catch_warnings():
             # Here that is the usual case.
             warnings.filterwarnings("ignore", "The data look free of noise")

@@ -73,7 +73,7 @@ def test_a_model_of_ones_own_with_a_prior_on_the_cpu(run, options, device):
         assert np.isfinite(ms.to_arviz(result)["log_likelihood"]["obs"]).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"likelihood": "poisson"}, slow({"inference": "svi"})])
+@pytest.mark.parametrize("options", [{}, slow({"likelihood": "poisson"}), slow({"inference": "svi"})])
 def test_the_regressor(options, device, tmp_path):
     counts = y.abs().round() if "likelihood" in options else y
     model = fit_briefly(ms.MultiscaleRegressor, X, counts, 2, device=device, max_iter=3, **options)
@@ -105,6 +105,7 @@ def test_gauss_newton(device):
 
 
 @pytest.mark.parametrize("kind", [slow(ms.MultiscaleClassifier), ms.MultiscaleSVC, ms.MultiscaleKernelRidge])
+@pytest.mark.slow
 def test_the_other_estimators(kind, device):
     labels = y.round().clamp(-1, 1).numpy()
     fits = [kind(2, max_iter=3, random_state=0, device=place).fit(X, labels) for place in ("cpu", device)]

@@ -83,7 +83,7 @@ def test_columns_are_read_by_name(table):
     np.testing.assert_array_equal(*found)
 
 
-@pytest.mark.parametrize("column", ["b", "y"])
+@pytest.mark.parametrize("column", ["b", slow("y")])
 def test_a_sentinel_is_named(column):
     X, y = (each.numpy() for each in wave(60, d=2))
     columns = {"a": X[:, 0], "b": X[:, 1], "y": y}

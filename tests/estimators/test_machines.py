@@ -185,6 +185,7 @@ def test_a_callback_sees_each_step_and_can_stop_the_fit(run):
     assert (centers[0] != centers[-1]).any()
 
 
+@pytest.mark.slow
 def test_the_animation(tmp_path):
     movie = plots.Animation(*MOONS, frames=4)
     MultiscaleSVC(3, basis="rotated", callback=movie, random_state=0).fit(*MOONS)

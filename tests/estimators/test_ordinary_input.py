@@ -25,7 +25,9 @@ from pyro_msgp._objectives.likelihoods import NOISE_FLOOR
 BAYESIAN = {"regressor": ms.MultiscaleRegressor, "classifier": ms.MultiscaleClassifier}
 CASES = [f"{name} {inference}" for name in BAYESIAN for inference in BRIEF] + ["svc", "ridge"]
 REGRESSORS = [f"regressor {inference}" for inference in BRIEF]
-every_case = pytest.mark.parametrize("case", CASES)
+every_case = pytest.mark.parametrize(
+    "case", [slow(case) if case in ("classifier svi", "classifier nuts") else case for case in CASES]
+)
 
 _rng = np.random.default_rng(0)
 X = np.c_[np.arange(40), _rng.integers(0, 30, 40)].astype(float)

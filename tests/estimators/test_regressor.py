@@ -53,9 +53,9 @@ class TestFits:
     @pytest.mark.parametrize(
         "options",
         [
-            {"inference": "svi"},
+            slow({"inference": "svi"}),
             slow({"inference": "svi", "batch_size": 100, "guide": "low_rank"}),
-            slow({"inference": "nuts", "num_chains": 2, "num_warmup": 100, "num_samples": 400, "n_jobs": 1}),
+            {"inference": "nuts", "num_chains": 2, "num_warmup": 100, "num_samples": 400, "n_jobs": 1},
         ],
         ids=["svi", "minibatches", "nuts"],
     )
@@ -166,6 +166,7 @@ def test_the_estimator_is_the_model(fitted):
     np.testing.assert_allclose(result.samples["sigma"][0], fitted.sigma_, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_scikit_learn_protocol(fitted):
     assert cross_val_score(clone(fitted).set_params(objective="evidence"), X, y, cv=2).min() > 0.85
     with pytest.raises(NotFittedError):

@@ -60,6 +60,7 @@ def test_arviz_data_after_loading(kind, path):
     assert len(plots.plot_widths(loaded).lines) == 3
 
 
+@pytest.mark.slow
 def test_a_kernel_of_ones_own_must_be_registered_first(path):
     fitted("own_kernel").save(path)
     script = f"""

@@ -56,7 +56,7 @@ def tables(draw):
     return (X + 100 * rng.integers(2, size=d)) * units[1:], y * units[0]
 
 
-@pytest.mark.parametrize("kind", ESTIMATORS)
+@pytest.mark.parametrize("kind", [ESTIMATORS[0], *map(slow, ESTIMATORS[1:])])
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)
 @given(table=tables(), basis=st.sampled_from(["axis", "rotated", "tied"]))
 def test_any_small_table_gives_finite_predictions(kind, table, basis):

@@ -83,6 +83,7 @@ class TestAuto:
         assert np.mean(errors < 1.96 * regressor.noise_std_) < 0.85
         assert np.mean(errors < 1.96 * std) > 0.89
 
+    @pytest.mark.slow
     def test_n_basis_grows_until_it_stops_helping(self):
         X, y = wave(300)
         # With groups, the jump sampler leaves it to the held-out rows.

@@ -51,7 +51,7 @@ def test_a_registered_pair_has_the_density_that_it_should():
     torch.testing.assert_close(log_joint(own, {"stretch": tensor(2.5)}, X, y), expected)
 
 
-@pytest.mark.parametrize("inference", [slow("map"), slow("svi"), "nuts"])
+@pytest.mark.parametrize("inference", ["map", slow("svi"), slow("nuts")])
 def test_a_registered_pair_under_every_method(inference):
     options = {"num_chains": 2, "n_jobs": 2} if inference == "nuts" else {}
     regressor = fit_briefly(MultiscaleRegressor, X, y, 3, inference, kernel=stretched_kernel(), **options)

@@ -28,9 +28,9 @@ def test_its_closed_form_is_the_grid_limit(lengthscale):
 @pytest.mark.parametrize(
     ("run", "options"),
     [
-        slow(ms.run_map, {}),
+        (ms.run_map, {}),
         slow(ms.run_svi, {"max_iter": 100, "num_samples": 50}),
-        (ms.run_nuts, {"num_chains": 1, "num_warmup": 40, "num_samples": 40, "max_tree_depth": 4}),
+        slow(ms.run_nuts, {"num_chains": 1, "num_warmup": 40, "num_samples": 40, "max_tree_depth": 4}),
     ],
 )
 def test_each_driver_finds_the_frequency(run, options):
@@ -77,6 +77,7 @@ def test_it_is_saved(inference, tmp_path):
     assert loaded.to_arviz()["posterior"]["frequency"].dims[2:] == ("basis", "feature")
 
 
+@pytest.mark.slow
 def test_it_grows_and_is_plotted(fitted):
     grown = ms.MultiscaleRegressor(**fitted.get_params() | {"warm_start": True}).fit(X, y)
     with short_run():

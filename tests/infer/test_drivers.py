@@ -74,7 +74,7 @@ class TestClosedFormWeights:
             self.joint(run_nuts(self.model(), X, y, **SERIAL)), self.mean, self.covariance, effective=1000
         )
 
-    @pytest.mark.parametrize("batch_size", [slow(None), 20])
+    @pytest.mark.parametrize("batch_size", [None, slow(20)])
     def test_svi(self, batch_size):
         result = run_svi(
             self.model(), X, y, guide="full_rank", batch_size=batch_size, num_samples=2000, random_state=0
@@ -155,7 +155,7 @@ class TestAnyModel:
         draws = run_nuts(counts_model, COUNTS, **SERIAL).samples["rate"]
         assert stats.kstest(draws[::3], stats.gamma(19, scale=1 / 5).cdf).pvalue > 1e-3
 
-    @pytest.mark.parametrize("guide", ["mean_field", slow("low_rank"), slow(AutoNormal), "own"])
+    @pytest.mark.parametrize("guide", ["mean_field", slow("low_rank"), slow(AutoNormal), slow("own")])
     def test_svi(self, guide):
         def own(counts):
             shape = pyro.param("shape", tensor([10.0, 10.0]), dist.constraints.positive)
@@ -195,7 +195,7 @@ class TestAnyModel:
         assert samples["loc"].mean() == pytest.approx(3.0, abs=0.2)
         assert (samples["on"] == tensor([0.0, 1, 0, 1, 1])).all()
 
-    @pytest.mark.parametrize(("run", "options"), [(run_svi, {"random_state": 0}), (run_nuts, SERIAL)])
+    @pytest.mark.parametrize(("run", "options"), [slow(run_svi, {"random_state": 0}), (run_nuts, SERIAL)])
     def test_sites_far_from_unit_scale(self, run, options):
         loc, scale = tensor([1e6, 0.0]), tensor([1e4, 1e-3])
         draws = run(lambda: pyro.sample("x", dist.Normal(loc, scale).to_event(1)), **options).samples["x"]
@@ -224,6 +224,7 @@ class TestAnyModel:
         assert scale.dtype == torch.float32
         assert scale.median() > 0.1
 
+    @pytest.mark.slow
     def test_a_model_that_subsamples_is_for_svi(self):
         def model():
             loc = pyro.sample("loc", dist.Normal(tensor(0.0), 10.0))

@@ -192,6 +192,7 @@ def test_map_and_svi_compile_when_it_repays():
         assert run_svi(model, X, y, random_state=0, max_iter=50, num_samples=5).engine == "native"
 
 
+@pytest.mark.slow
 def test_llvm_and_arviz_are_not_loaded_before_they_are_needed():
     script = """import sys, pyro, pyro_msgp
 pyro_msgp.run_nuts

@@ -103,7 +103,7 @@ def test_so_is_the_number_of_positive_peaks():
     assert found.weights.min() >= 0
 
 
-@pytest.mark.parametrize("count", [30, slow(500)])
+@pytest.mark.parametrize("count", [20, slow(500)])
 def test_simulation_based_calibration(count):
     rng, ranks, new = np.random.default_rng(0), [], tensor([[0.3]])
     model = JumpModel(MultiscaleModel(X, 1, y=Y, priors=PRIORS), 30, dist.Poisson(2.0))

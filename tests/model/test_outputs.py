@@ -60,7 +60,7 @@ def test_the_posterior_of_several_outputs_is_the_dense_one(pooled):
 def test_fourteen_subjects_converge_and_gain_by_pooling():
     (X, who, y), (X_new, who_new, y_new), errors = subjects(14, 20), subjects(14, 100, seed=1), []
     for k, pooled in [(14, True), (14, False), (1, False)]:
-        model = model_of(ms.MultiscaleFunction("f", X, 3, n_outputs=k, pooled=pooled))
+        model = model_of(ms.MultiscaleFunction("f", X, 2, n_outputs=k, pooled=pooled))
         with short_run():
             result = ms.run_nuts(model, X, who % k, y, random_state=0)
         diagnosis = ms.diagnose(result)

@@ -163,6 +163,7 @@ class TestInAModel:
         self.train(guide, pyro.infer.Trace_ELBO(), 400)
         torch.testing.assert_close(guide.median()["weights"], self.mean, atol=2e-3, rtol=0)
 
+    @pytest.mark.slow
     def test_analytic_kl_in_svi(self):
         def guide():
             tril = pyro.param("tril", 0.1 * torch.eye(4).double(), dist.constraints.lower_cholesky)

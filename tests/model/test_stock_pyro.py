@@ -46,7 +46,7 @@ def train(model, guide, *args, steps=250, elbo=None):
 
 
 @pytest.mark.parametrize("guide_type", [slow(AutoDelta), slow(AutoNormal), AutoMultivariateNormal])
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [slow(kind) if kind == "explicit" else kind for kind in MODELS])
 def test_autoguides_and_predictive(kind, guide_type):
     model = MODELS[kind](RAW)
     guide = guide_type(model)

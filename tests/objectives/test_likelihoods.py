@@ -203,6 +203,7 @@ class TestClassifier:
             MultiscaleClassifier(2).fit([[0.0], [1.0], [2.0]], labels)
 
 
+@pytest.mark.slow
 def test_held_out_rows_sharpen_a_timid_classifier():
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(3200, 8))

@@ -3,7 +3,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro import poutine
-from support import Dense, held_values, log_joint, rand, randn, rbf, tensor, wave, without_floor
+from support import Dense, held_values, log_joint, rand, randn, rbf, slow, tensor, wave, without_floor
 
 from pyro_msgp import GaussianBasis, GaussianKernel, MultiscaleModel, MultiscaleRegressor, log_density
 from pyro_msgp._core import dataset
@@ -135,7 +135,7 @@ def test_collapsing_is_integrating_out_the_explicit_models_weights(name):
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [False, slow(True)])
 def test_gradcheck(name, recompute, fast_path, monkeypatch):
     if recompute:
         monkeypatch.setattr(objectives, "_MANY_VALUES", 0)
