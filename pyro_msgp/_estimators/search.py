@@ -20,7 +20,7 @@ from .._core.parameter import Values
 from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.result import Result
-from .._infer.starts import SEVERAL, continued_starts, fit_pilot, fresh_starts, needs_pilot, suits_second_order
+from .._infer.starts import continued_starts, fit_pilot, fresh_starts, needs_pilot, suits_second_order
 from .._model.model import MultiscaleModel
 from .._predict.posterior import Posterior
 from .calibration import (
@@ -111,7 +111,7 @@ class Search:
             self.objective == "auto" or (self.objective == "evidence" and total > weights)
         )
 
-        countable = n >= max(_MANY, 2 * total) and model.is_gaussian and model.function.n_features <= SEVERAL
+        countable = n >= _MANY and model.is_gaussian and suits_second_order(model, self.data)
         if in_doubt and countable and not (grow or self.grouped):
             candidate, result = self._plain(model, Candidate("evidence", 3.0 if n >= 8 * total else 1.0))
             if self.objective == "evidence" or self.monitor.stopped or self._is_far_ahead(model, result.posterior):

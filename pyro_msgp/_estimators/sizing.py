@@ -4,6 +4,7 @@ With few inputs, a short run of the jump sampler finds how many there should be,
 choice for a small table of more inputs, is a basis that is just large enough to stand for the exact GP.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -51,25 +52,13 @@ class Sizing:
     def run(self, sparse: bool) -> tuple[Candidate, Result] | None:
         """None where it does not apply. If the basis is to be ``sparse``, the exact GP is no rival."""
         search, function = self.search, self.model.function
-        plain = (
-            self.model.is_gaussian
-            and self.model.collapsed
-            and function.may_place_centers
-            and function.widths.is_default
-        )
-        rows_suit = (
-            len(search.data) == search.data.count and search.data.n_groups >= FEWEST_SIZED and not search.grouped
-        )
-        if not (plain and rows_suit and function.family.decays and not function.family.rule.is_numerical):
+        if not self._applies():
             return None
-        may_be_exact = not sparse and search.objective == "auto" and function.family.rule.holds_kernel
+        rule, few_rows = function.family.rule, len(search.data) <= EXACT_ROWS
+        may_be_exact = few_rows and not sparse and search.objective == "auto" and rule.holds_kernel
         if function.n_features > MAX_INPUTS:
-            small = (
-                may_be_exact
-                and len(search.data) <= EXACT_ROWS
-                and function.family.rule.aligned is function.family.rule
-            )
-            return self._like_exact_gp(self._exact_gp(search.data)) if small else None
+            exact = self._exact_gp() if may_be_exact and rule.aligned is rule else None
+            return None if exact is None else self._like_exact_gp(exact)
         if search.objective not in ("auto", "evidence"):
             return None
 
@@ -83,8 +72,7 @@ class Sizing:
 
         scores, size = _left_out(jumps, rows)
         search.note(_FREE, jumps.labelled().n_basis, float(scores.mean()))
-        if may_be_exact and len(search.data) <= EXACT_ROWS:
-            rival = self._exact_gp(rows)
+        if may_be_exact and (rival := self._exact_gp()):
             rival_scores, rival_size = rival.left_out
             gains = scores - rival_scores
             # In a close race, a fit that needs far fewer parameters is the better bet.
@@ -92,6 +80,22 @@ class Sizing:
                 return self._like_exact_gp(rival)
             search.note(Candidate("tight"), len(rows), float(rival_scores.mean()))
         return _FREE, self._one_basis(jumps, rows, sparse)
+
+    def _applies(self) -> bool:
+        model, function, data = self.model, self.model.function, self.search.data
+        # A prior of the user's for the basis may have been made for some number of functions.
+        own_priors = any("basis" in p.axes for name, p in model.parameters.items() if name in function.priors)
+        return (
+            model.is_gaussian
+            and not (
+                own_priors or model.samples_intercept or self.search.grouped or function.family.rule.is_numerical
+            )
+            and function.may_place_centers
+            and function.widths.is_default
+            and function.family.decays
+            and len(data) == data.count
+            and data.n_groups >= FEWEST_SIZED
+        )
 
     def _one_basis(self, jumps: Posterior, rows: Dataset, must_be_calm: bool) -> Result:
         """One draw's basis, polished. Its functions do not cancel, unless that would cost much accuracy."""
@@ -161,8 +165,9 @@ class Sizing:
         last = search.fit(model, data, calm[-1:], 0) if cancels(result.posterior.draw(0)) else result
         return replace(last, losses=result.losses, converged=converged)
 
-    def _exact_gp(self, rows: Dataset) -> ExactGP:
-        search, rows = self.search, rows.to(self.model.function.device)
+    def _exact_gp(self) -> ExactGP | None:
+        """None if the noise is held too low for it."""
+        search, rows = self.search, self.search.data.to(self.model.function.device)
 
         def on_step(step: Step) -> bool:
             return search.monitor.step(
@@ -170,7 +175,9 @@ class Sizing:
             )
 
         pilot = fit_pilot(self.model, rows, search.seed)
-        return ExactGP(self.model, rows, pilot).refined(search.max_iter, Monitor(None, on_step))
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            return ExactGP(self.model, rows, pilot).refined(search.max_iter, Monitor(None, on_step))
+        return None
 
     def _like_exact_gp(self, exact: ExactGP) -> tuple[Candidate, Result]:
         result = self._tied(exact)

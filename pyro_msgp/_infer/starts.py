@@ -54,7 +54,8 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     if not function.family.decays:
         return {}
     # Telling the inputs that matter from the others takes more rows as d grows.
-    quick = function.n_features <= SEVERAL
+    # A long fit to many rows repays a better start.
+    quick = function.n_features <= (SEVERAL if data.count <= 2000 else 3)
     few = data.few(min(1200, 300 + (20 if quick else 50) * function.n_features), seed, function.device)
     few = few if few.weight is None else few[few.weight > 0]
     exact = ExactGP(model, few)

@@ -244,10 +244,14 @@ class MultiscaleModel:
         )
         return laplace(feature_map, data, derivatives, self.objective, offset.reshape(-1), std)
 
+    @property
+    def samples_intercept(self) -> bool:
+        return self.other_sites[INTERCEPT.name].is_latent and INTERCEPT.name in self.sites
+
     def intercept_prior(self) -> tuple[Tensor, Tensor | None]:
         """Its mean and standard deviation, or its fixed value."""
         site = self.other_sites[INTERCEPT.name]
-        if site.is_latent and self._intercept_prior is None:
+        if self.samples_intercept:
             raise ValueError(
                 "Here the intercept is integrated out, so its prior must be a normal, or a fixed value."
             )

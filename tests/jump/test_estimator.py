@@ -162,6 +162,17 @@ class TestDefault:
         model, exact, new = fit(rows, targets), fit(rows, targets, basis="exact"), wave(50, d=4, seed=1)[0]
         np.testing.assert_allclose(model.predict(new), exact.predict(new), atol=0.06)
 
+    @pytest.mark.parametrize(
+        "priors", [{"intercept": dist.Laplace(0.0, 1.0)}, {"centers": dist.Normal(tensor(np.zeros((50, 1))), 3.0)}]
+    )
+    def test_priors_that_jumps_cannot_take_keep_their_fifty(self, priors):
+        assert fit(X[:80], y[:80], priors=priors, objective="evidence", max_iter=2).n_basis_ == 50
+
+    def test_a_noise_level_too_low_for_the_exact_gp_is_no_error(self):
+        rows = wave(40, d=4)[0]
+        model = fit(rows, rows[:, 0], priors={"noise_std": 1e-12, "lengthscale": 1e3}, max_iter=2)
+        assert np.isfinite(model.predict(rows)).all()
+
     def test_auto_gives_no_basis_functions_that_cancel(self):
         x = np.random.default_rng(0).uniform(-2, 2, (200, 1))
         model = fit(x, x[:, 0] + np.sin(4 * x[:, 0]) + np.random.default_rng(1).normal(0, 0.1, 200), "auto")
