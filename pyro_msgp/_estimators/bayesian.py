@@ -223,6 +223,14 @@ class BayesianEstimator(Estimator):
             kernel, copy.copy(self.basis), likelihood, priors, _detached(self.centers), collapsed, data.names
         )
         n_basis = 1 if method == "jump" else count_distinct(data.X, SIZES[0]) if grow else self.n_basis
+        free = (
+            isinstance(priors.get(CENTERS.name), str)
+            and self.centers is None
+            and not isinstance(self.basis, Basis)
+        )
+        if n_basis is None and method == "map" and free and found.name == "gaussian" and len(data) == data.count:
+            # Such a fit may choose its own size, so few rows are no reason for a warning.
+            n_basis = count_distinct(data.X, DEFAULT_N_BASIS)
         on_rows = config.with_centers_on_rows(data.X, n_basis, seed)
         return on_rows, n_basis if on_rows is config else None
 
