@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.cells import count_distinct
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._infer.exact import ExactGP
@@ -23,6 +24,7 @@ from .._infer.starts import continued_starts, fit_pilot
 from .._jump.chains import Effort
 from .._jump.driver import MAX_INPUTS, JumpModel
 from .._jump.result import observations
+from .._jump.space import MOST
 from .._model.model import MultiscaleModel
 from .._native.tape import NotCompilable
 from .._objectives.likelihoods import NOISE_STD
@@ -64,7 +66,8 @@ class Sizing:
 
         rows = search.data.few(_JUMP_ROWS, search.seed, function.device)
         try:
-            jumps = self.jump_model().sample(rows, _EFFORT, search.seed, self.n_jobs).posterior
+            sampler = replace(self.jump_model(), most=count_distinct(rows.X, MOST))
+            jumps = sampler.sample(rows, _EFFORT, search.seed, self.n_jobs).posterior
         except NotCompilable:
             return None
         if jumps.n_draws < _EFFORT.num_chains * _EFFORT.num_samples:
@@ -76,7 +79,9 @@ class Sizing:
             rival_scores, rival_size = rival.left_out
             gains = scores - rival_scores
             # In a close race, a fit that needs far fewer parameters is the better bet.
-            if gains.sum() < (-1 if size < 0.7 * rival_size else 1) * gains.std() * math.sqrt(len(gains)):
+            margin = (-1 if size < 0.7 * rival_size else 1) * gains.std() * math.sqrt(len(gains))
+            # The jumps' score is far too kind where they all but interpolate.
+            if gains.sum() < margin or size > len(rows) / 2:
                 return self._like_exact_gp(rival)
             search.note(Candidate("tight"), len(rows), float(rival_scores.mean()))
         return _FREE, self._one_basis(jumps, rows, sparse)

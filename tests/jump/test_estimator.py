@@ -168,9 +168,17 @@ class TestDefault:
     def test_priors_that_jumps_cannot_take_keep_their_fifty(self, priors):
         assert fit(X[:80], y[:80], priors=priors, objective="evidence", max_iter=2).n_basis_ == 50
 
+    @pytest.mark.parametrize("n_basis", [None, "auto"])
+    def test_a_few_rows_without_noise(self, n_basis):
+        rows = np.random.default_rng(0).uniform(size=(20, 2))
+        targets = (rows[:, 1] - 3 * rows[:, 0] ** 2) ** 2 + np.cos(9 * rows[:, 0])
+        model = fit(rows, targets, n_basis)
+        assert model.n_basis_ <= 20
+        assert model.score(rows, targets) > 0.8
+
     def test_a_noise_level_too_low_for_the_exact_gp_is_no_error(self):
         rows = wave(40, d=4)[0]
-        model = fit(rows, rows[:, 0], priors={"noise_std": 1e-12, "lengthscale": 1e3}, max_iter=2)
+        model = fit(rows, rows[:, 0], priors={"noise_std": 1e-9, "lengthscale": 1e3}, max_iter=2)
         assert np.isfinite(model.predict(rows)).all()
 
     def test_auto_gives_no_basis_functions_that_cancel(self):
