@@ -14,6 +14,7 @@ __all__ = [
     "GaussianBasis",
     "GaussianKernel",
     "Kernel",
+    "LinearKernel",
     "MaternKernel",
     "MultiscaleClassifier",
     "MultiscaleFunction",
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
     from ._families import (
         GaussianBasis,
         GaussianKernel,
+        LinearKernel,
         MaternKernel,
         PeriodicKernel,
         PolynomialBasis,

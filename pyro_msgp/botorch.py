@@ -81,7 +81,8 @@ class MultiscaleSurrogate(Model):
             raise ValueError(f"X must have shape (..., q, {fit.n_features}), and there is one output.")
         mean, covariance = batched_covariance(fit, X.to(fit.spread).reshape(-1, *X.shape[-2:]))
 
-        noise = fit.noise_scale * fit.noise_variances().mean()
+        noise = fit.noise_scale * fit.noise_variances(X.to(fit.spread).flatten(0, -2)).mean(0)
+        noise = noise.expand(mean.numel()).view(X.shape[:-1])
         added = (
             observation_noise[..., 0].to(noise)
             if isinstance(observation_noise, Tensor)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.linalg import lapack
 from torch import Tensor
 
 _MAX_ROWS = 20_000
@@ -21,6 +22,15 @@ def count_distinct(X: Tensor, limit: int) -> int:
         if count >= limit:
             return limit
     return count
+
+
+def pivot_rows(covariance: Tensor, left: float) -> list[int]:
+    """Rows whose copies of a kernel leave no more than this variance at any row. ``covariance`` is overwritten.
+
+    They are the pivots of a Cholesky factorization that always takes the row with the most left.
+    """
+    _, order, rank, _ = lapack.dpstrf(covariance.cpu().numpy().T, left, overwrite_a=True)
+    return (order[: max(1, rank)] - 1).tolist()
 
 
 def cell_centers(X: Tensor, count: int, unit: Tensor, seed: int = 0) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import pyro.distributions as dist
 import torch
@@ -17,6 +17,8 @@ Values = dict[str, Tensor]
 
 Priors = Mapping[str, Distribution | ArrayLike | None]
 """By a parameter's name: its prior, or a value to hold fixed."""
+
+T = TypeVar("T")
 
 _AXES = ("output", "basis", "feature", "other_feature")
 
@@ -90,6 +92,27 @@ class Parameter:
         if self.prior is None:
             return dist.LogNormal(scales.given.abs().log(), 1.0, validate_args=False)
         return self.prior if isinstance(self.prior, Distribution) else self.prior(scales)
+
+
+@dataclass(frozen=True)
+class PartParameter(Parameter):
+    """One of a part of a model, such as a summand, which may read only some ``columns`` of the inputs."""
+
+    columns: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, parameter: Parameter, prefix: str, **changes: Any) -> Self:
+        return cls(**vars(parameter) | {"name": prefix + parameter.name} | changes)
+
+
+def with_prefix(values: Mapping[str, T], prefix: str) -> dict[str, T]:
+    return {prefix + name: value for name, value in values.items()}
+
+
+def without_prefix(values: Mapping[str, T], prefix: str) -> dict[str, T]:
+    """Those that belong to one part, under their own names."""
+    found = {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
+    return {name: value for name, value in found.items() if "." not in name}
 
 
 class Parameterized(ABC):

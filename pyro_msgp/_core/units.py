@@ -5,7 +5,7 @@ after which any units and any offset give the very same numbers, and so the same
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -57,6 +57,13 @@ class Scale:
         origin = X.median(0).values
         return cls(torch.where(origin.abs() > _FAR * spread(X), origin, 0))
 
+    def of_columns(self, columns: Sequence[int] | None) -> "Scale":
+        origin, unit = (
+            each[list(columns)] if columns and isinstance(each, Tensor) else each
+            for each in (self.origin, self.unit)
+        )
+        return Scale(origin, unit, self.rounds)
+
     def standard(self, values: Tensor) -> Tensor:
         values = (values - self.origin) / self.unit
         if not self.rounds:
@@ -81,9 +88,12 @@ class Units:
         known = None if data.known_std is None else replace(self.y, origin=0.0).standard(data.known_std)
         return replace(data, X=self.x.standard(data.X), y=self.y.standard(data.y), known_std=known)
 
-    def standard_points(self, points: ArrayLike, like: Dataset, what: str) -> Tensor:
-        """Points that the user gave among the inputs of ``like``, such as centers."""
-        return self.x.standard(read_inputs(points, like.X.shape[1], like.names, what).detach().to(like.X))
+    def standard_points(
+        self, points: ArrayLike, like: Dataset, what: str, columns: Sequence[int] | None = None
+    ) -> Tensor:
+        """Points that the user gave among the inputs of ``like``, or some of its ``columns``, such as centers."""
+        count, names = (len(columns), None) if columns else (like.X.shape[1], like.names)
+        return self.x.of_columns(columns).standard(read_inputs(points, count, names, what).detach().to(like.X))
 
     def standard(self, values: Values, declared: Mapping[str, Parameter]) -> Values:
         """Values, or draws of them, in standard units. Those that are not ``declared`` have no units."""
@@ -97,15 +107,23 @@ class Units:
             name: self._scale(declared[name]).users(values[name]) for name in values.keys() & declared
         }
 
+    def rounded_positions(self, values: Values, declared: Mapping[str, Parameter]) -> Values:
+        """Standard ones, as they will be once a large offset has been added and has cost them digits."""
+        scales = {
+            name: self._scale(p) for name, p in declared.items() if p.location and p.x_power and name in values
+        }
+        return {name: (each.users(values[name]) - each.origin) / each.unit for name, each in scales.items()}
+
     @property
     def log_jacobian(self) -> float:
         """What the log density of one standard target gains in the user's units."""
         return -math.log(self.y.unit)
 
     def _scale(self, parameter: Parameter) -> Scale:
-        x, power = self.x.unit, parameter.x_power
+        scale, power = self.x.of_columns(getattr(parameter, "columns", None)), parameter.x_power
+        x = scale.unit
         unit = x**power if power else 1.0
         if "other_feature" in parameter.axes and isinstance(x, Tensor):
             unit = torch.outer(x ** (power / 2), x ** (power / 2))
-        origin = (self.x if power else self.y).origin if parameter.location else 0.0
+        origin = (scale if power else self.y).origin if parameter.location else 0.0
         return Scale(origin, unit * self.y.unit**parameter.y_power)

@@ -16,6 +16,7 @@ from .._core.inputs import find_device, read_inputs, warn_of_sentinels
 from .._infer.result import Result
 from .._predict.export import formulas_of
 from .._predict.local_scale import local_lengthscale
+from .._predict.noise import NOISE
 from .._predict.posterior import Posterior
 from .._predict.summary import summary_html
 from .._rkhs.basis import Basis
@@ -81,7 +82,9 @@ class Estimator(BaseEstimator):
 
     def _feature_map(self) -> FeatureMap:
         posterior = self._posterior()
-        medians = {name: posterior.spread.new_tensor(value) for name, value in posterior.medians().items()}
+        medians = {
+            name: posterior.spread.new_tensor(value) for name, value in posterior.medians(hidden=True).items()
+        }
         return posterior.family.feature_map(medians)
 
     def _keep_settings(self, arguments: Mapping[str, object]) -> None:
@@ -110,7 +113,7 @@ class Estimator(BaseEstimator):
         medians |= {
             f"{name}_std_": value.cpu().numpy().astype(dtype) for name, value in posterior.deviations().items()
         }
-        state: dict[str, object] = {name: value if value.ndim else float(value) for name, value in medians.items()}
+        state = _by_part({name: value if value.ndim else float(value) for name, value in medians.items()})
         state |= {**attributes, "n_basis_": posterior.labelled().n_basis, "n_features_in_": posterior.n_features}
         if posterior.feature_names:
             state["feature_names_in_"] = np.array(posterior.feature_names, dtype=object)
@@ -169,3 +172,12 @@ class Estimator(BaseEstimator):
 
     def _repr_mimebundle_(self, **kwargs: object) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
+
+
+def _by_part(values: Mapping[str, object]) -> dict[str, Any]:
+    """Those named "<label>.<name>" are gathered in a dict under their name, unless the main function has it."""
+    state: dict[str, Any] = {name: value for name, value in values.items() if "." not in name}
+    for label, _, name in (name.partition(".") for name in values if "." in name):
+        if name not in values and label != NOISE:
+            state.setdefault(name, {})[label] = values[f"{label}.{name}"]
+    return state

@@ -19,6 +19,8 @@ from .._core.parameter import Priors, Values
 from .._core.sites import check_keys
 from .._core.units import Units
 from .._families.catalog import as_kernel
+from .._families.series import LinearKernel
+from .._families.sums import SumFamily
 from .._infer.arviz import to_arviz
 from .._infer.bound import bind
 from .._infer.codec import find_missing
@@ -27,29 +29,33 @@ from .._infer.map import MAX_ITER, STOPPED_EARLY
 from .._infer.nuts import run_nuts
 from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converged
 from .._infer.result import Result
-from .._infer.starts import continued_starts, fit_pilot
+from .._infer.starts import continued_starts
 from .._infer.svi import run_svi
 from .._jump.chains import Effort
-from .._jump.driver import JumpModel
+from .._jump.driver import MAX_INPUTS, JumpModel
 from .._jump.result import JumpResult
 from .._jump.space import MOST
-from .._model.function_prior import DEFAULT_N_BASIS
+from .._model.function_prior import DEFAULT_N_BASIS, Sizes
 from .._model.greedy import match_priors
 from .._model.model import MultiscaleModel
+from .._model.sum_prior import SumPrior
 from .._objectives.gaussian_noise import OBJECTIVES
 from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
 from .._predict.floor import measure_floor
+from .._predict.noise import NOISE_PREFIX
 from .._predict.posterior import N_BASIS, Posterior, in_users_units
 from .._rkhs.basis import CENTERS, Basis, BasisLike
 from .._rkhs.features import WEIGHTS
-from .._rkhs.kernel import KernelLike
+from .._rkhs.kernel import KernelLike, SumKernel
 from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
 from .base import Estimator
 from .config import ModelConfig, is_exact
+from .plan import Plan
 from .search import FEWEST_ROWS, SIZES, Candidate, Search
 from .sizing import Sizing
+from .varying import VaryingNoise
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
@@ -68,12 +74,13 @@ _GROUPS_UNUSED = (
 class BayesianEstimator(Estimator):
     def __init__(
         self,
-        n_basis: int | str | None = None,
+        n_basis: Sizes | str = None,
         *,
         basis: BasisLike = "axis",
         kernel: str | KernelLike = "gaussian",
         objective: str = "auto",
         inference: str = "map",
+        trend: str = "constant",
         priors: Priors | None = None,
         centers: ArrayLike | None = None,
         guide: str | type = "mean_field",
@@ -122,51 +129,34 @@ class BayesianEstimator(Estimator):
         """Whether the fit can be trusted, as a ``Diagnosis``; see ``pyro_msgp.diagnose``."""
         return self.__msgp_result__(False).judged()
 
-    def _fit(self, data: Dataset, likelihood: LikelihoodLike, **attributes: object) -> Self:
+    def _fit(self, data: Dataset, likelihood: LikelihoodLike, noise: str, **attributes: object) -> Self:
         """The way of one fit, from checked rows."""
         method, dtype = one_of("inference", self.inference, ("map", *_OPTIONS)), find_dtype(self.dtype)
         seed, later_seed = data.agreed(spawn_seeds(self.random_state, 2), data.X.device)
         grouped, data = data.groups is not None, _rows_that_count(data, find_likelihood(likelihood))
-        config, n_basis = self._configure(method, data, likelihood, seed)
+        config, n_basis = self._configure(method, data, likelihood, noise, seed)
 
         units = config.units_for(data)
         standard = units.standard_data(data)
-        sample = standard.stand_in(whole_number("n_basis", n_basis or DEFAULT_N_BASIS), find_device(self.device))
+        most = n_basis if isinstance(n_basis, int) else DEFAULT_N_BASIS
+        sample = standard.stand_in(whole_number("n_basis", most), find_device(self.device))
 
         with isolated(seed):
-            model, pilot = config.in_units(units, data).build(sample, n_basis), None
-            build = partial(config.in_units(units, data).build, sample)
-            if model.function.needs_lengthscales:
-                # Among many inputs, basis functions rotate only in those that the pilot finds to matter.
-                pilot = data.agreed(fit_pilot(model, standard, seed), sample.X.device)
-                family, found = model.function.family, model.function.filled(pilot)
-                build = partial(
-                    replace(config.in_units(units, data), kernel=family.kernel_at(found)).build, sample
-                )
-                config = replace(config, kernel=family.kernel_at(units.users(found, family.parameters)))
-                model = build(model.function.n_basis)
-
-            earlier = self._earlier(model, units)
-            if method == "jump":
-                result, reported = self._jump(config.in_units(units, data), standard, seed)
-            elif method == "map":
-                search = Search(
-                    build, standard, self._objective(), self._max_iter(), seed, grouped, pilot, earlier
-                )
-                sizing = Sizing(
-                    search, model, partial(self._jump_model, config.in_units(units, data), standard), self.n_jobs
-                )
-                result, reported = self._optimize(sizing, units)
+            plan = Plan(method, config, config.in_units(units, data), n_basis, units, sample, grouped, seed)
+            plan = plan.settled(standard)
+            plan = replace(plan, earlier=self._earlier(plan.model, units) or plan.earlier)
+            if method == "map" and config.noise == "varying":
+                plan, result, reported = self._with_varying_noise(plan, standard)
             else:
-                result, reported = self._sample(method, model, standard, earlier, units, seed)
-            diagnosis = result.judged()
+                result, reported = self._run(plan, standard)
+            config, model, diagnosis = plan.config, plan.model, result.judged()
 
         if grouped and not reported.get("candidates_"):
             warnings.warn(_GROUPS_UNUSED, stacklevel=3)
         _warn_of_limits(model, result.posterior, standard, units)
         posterior = in_users_units(_with_floor(result.posterior, standard, sample, seed), units)
         result = replace(result.with_posterior(posterior), density=None, diagnosis=diagnosis, seed=later_seed)
-        attributes |= reported | {"n_groups_": data.n_groups}
+        attributes |= reported | {"n_groups_": data.n_groups, "noise_": config.noise}
         # Neither a finished fit nor the draws so far may be lost to an interrupt.
         holder = copy.copy(self) if result.interrupted and hasattr(self, "_result") else self
         holder._publish(result, attributes, dtype, config, replace(data) if data.is_small else None)
@@ -175,19 +165,66 @@ class BayesianEstimator(Estimator):
             raise KeyboardInterrupt("The earlier fit is kept. The draws so far are in interrupted_fit_.")
         return self
 
+    def _run(self, plan: Plan, data: Dataset) -> tuple[Result, dict[str, object]]:
+        if plan.method == "jump":
+            return self._jump(plan.standard, data, plan.seed)
+        objective = self._objective()
+        if objective == "auto" and plan.is_structured:
+            # Only under a bound are the parts those of the GP, and do they go on beyond the data.
+            objective = "tight" if plan.model.collapsed or plan.model.is_gaussian else "evidence"
+        if plan.method != "map":
+            return self._sample(plan, objective, data)
+        search = Search(
+            plan.build, data, objective, self._max_iter(), plan.seed, plan.grouped, plan.pilot, plan.earlier
+        )
+        return self._optimize(
+            Sizing(search, plan.model, partial(self._jump_model, plan.standard, data), self.n_jobs), plan.units
+        )
+
+    def _with_varying_noise(self, plan: Plan, data: Dataset) -> tuple[Plan, Result, dict[str, object]]:
+        constant = plan.with_noise("constant")
+        first = last = self._run(constant, data)
+        negligible = {NOISE_STD.name: NOISE_FLOOR * plan.model.size}
+
+        def refit(rows: Dataset, before: Posterior) -> Posterior:
+            nonlocal last
+            # A size that the fit chose is chosen again, once, since it depends on the noise.
+            afresh = (
+                last is first
+                and self.n_basis is None
+                and plan.model.function.n_features <= MAX_INPUTS
+                and plan.earlier is None
+            )
+            again = constant if afresh else constant.going_on_from(before)
+            last = self._run(
+                replace(again, standard=replace(again.standard, priors=again.standard.priors | negligible)), rows
+            )
+            return last[0].posterior
+
+        priors = plan.standard.priors
+        found = VaryingNoise(data, plan.sample, priors, None, plan.seed).fit(first[0].posterior, refit)
+        if found is None or found.noise_function is None:
+            return constant, *first
+        plan = plan.going_on_from(found).with_noise("varying", found.noise_function.n_basis)
+        model = plan.model.variant(found.objective, cast(float, last[1]["width_prior_std_"] or 1.0))
+        density = LogDensity.of(bind(model, (data,), {}), model.latent_only(found.draw(0)))
+        return plan, replace(last[0].with_posterior(found), density=density), last[1]
+
     def _configure(
-        self, method: str, data: Dataset, likelihood: LikelihoodLike, seed: int
-    ) -> tuple[ModelConfig, int | None]:
+        self, method: str, data: Dataset, likelihood: LikelihoodLike, noise: str, seed: int
+    ) -> tuple[ModelConfig, Sizes]:
         """Check which settings go together, and fill in the defaults that depend on others."""
-        exact, grow, found = is_exact(self.basis), isinstance(self.n_basis, str), find_likelihood(likelihood)
+        exact, found = is_exact(self.basis), find_likelihood(likelihood)
+        trend, noise = (
+            one_of("trend", self.trend, ("constant", "linear")),
+            one_of("noise", noise, ("constant", "varying")),
+        )
+        is_sum = trend == "linear" or isinstance(self.kernel, SumKernel | LinearKernel)
+        grow = isinstance(self.n_basis, str) and bool(one_of("n_basis", self.n_basis, ["auto"])) and not is_sum
         if method == "jump":
-            self._check_jump(found)
+            self._check_jump(found, is_sum or noise == "varying")
             grow = False
-        if (
-            grow
-            and one_of("n_basis", self.n_basis, ["auto"])
-            and (method != "map" or exact or self.centers is not None)
-        ):
+        if grow and (method != "map" or exact or self.centers is not None):
             raise ValueError(
                 "n_basis='auto' needs inference='map', and centers that are left to the fit. To sample, pass that "
                 "fit's n_basis_, or compare sizes by LOO."
@@ -195,9 +232,9 @@ class BayesianEstimator(Estimator):
         plain = (
             method == "map" and found.name == "gaussian" and not (grow or exact or isinstance(self.centers, str))
         )
-        if len(data) < data.count and not plain:
+        if len(data) < data.count and not (plain and noise == "constant" and not is_sum):
             raise ValueError(
-                "distributed=True needs MAP, Gaussian noise, a number for n_basis, and a sparse basis."
+                "distributed=True needs MAP, constant Gaussian noise, a number for n_basis, one kernel and a sparse basis."
             )
         if exact and found.name != "gaussian":
             raise ValueError("basis='exact' needs the Gaussian likelihood.")
@@ -217,18 +254,40 @@ class BayesianEstimator(Estimator):
             # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
             priors.setdefault(CENTERS.name, "exchangeable")
             collapsed = WEIGHTS.name not in priors
+            if noise == "varying":
+                priors.setdefault(NOISE_PREFIX + CENTERS.name, "exchangeable")
+                if NOISE_STD.name in priors or not collapsed:
+                    raise ValueError(
+                        "A MAP fit of varying noise takes no prior for 'noise_std' or 'weights'. Use SVI or NUTS."
+                    )
         elif method == "svi" and self.batch_size is not None:
             collapsed = False
         config = ModelConfig(
-            kernel, copy.copy(self.basis), likelihood, priors, _detached(self.centers), collapsed, data.names
+            kernel,
+            copy.copy(self.basis),
+            likelihood,
+            priors,
+            _detached(self.centers),
+            collapsed,
+            data.names,
+            trend,
+            noise,
         )
-        n_basis = 1 if method == "jump" else count_distinct(data.X, SIZES[0]) if grow else self.n_basis
+        n_basis = None if isinstance(self.n_basis, str) else copy.copy(self.n_basis)
+        n_basis = 1 if method == "jump" else count_distinct(data.X, SIZES[0]) if grow else n_basis
         free = (
             isinstance(priors.get(CENTERS.name), str)
             and self.centers is None
             and not isinstance(self.basis, Basis)
         )
-        if n_basis is None and method == "map" and free and found.name == "gaussian" and len(data) == data.count:
+        if (
+            n_basis is None
+            and method == "map"
+            and free
+            and not is_sum
+            and found.name == "gaussian"
+            and len(data) == data.count
+        ):
             # Such a fit may choose its own size, so few rows are no reason for a warning.
             n_basis = count_distinct(data.X, DEFAULT_N_BASIS)
         on_rows = config.with_centers_on_rows(data.X, n_basis, seed)
@@ -252,15 +311,14 @@ class BayesianEstimator(Estimator):
         return units.standard(values, posterior.parameters)
 
     def _optimize(self, sizing: Sizing, units: Units) -> tuple[Result, dict[str, object]]:
-        model, search, grow = sizing.model, sizing.search, isinstance(self.n_basis, str)
+        model, search = sizing.model, sizing.search
+        goes_on = search.earlier is not None and _size_of(search.earlier) == model.function.n_basis
+        grow = isinstance(self.n_basis, str) and model.is_plain
         with progress_bar("MAP", None, self.verbose) as bar:
             search.monitor = Monitor(bar, self.callback, partial(units.users, declared=model.parameters))
             if is_exact(self.basis):
                 candidate, result = search.run_exact(model)
             else:
-                goes_on = (
-                    search.earlier is not None and len(search.earlier[CENTERS.name]) == model.function.n_basis
-                )
                 sized = sizing.run(sparse=grow) if grow or (self.n_basis is None and not goes_on) else None
                 candidate, result = sized or search.run(model, grow)
         if not (result.converged or search.monitor.stopped):
@@ -284,16 +342,20 @@ class BayesianEstimator(Estimator):
         ]
         return result, attributes
 
-    def _sample(
-        self, method: str, model: MultiscaleModel, data: Dataset, earlier: Values | None, units: Units, seed: int
-    ) -> tuple[Result, dict[str, object]]:
-        objective = "vfe" if is_exact(self.basis) else self._objective().replace("auto", "evidence")
-        model, data = model.variant(objective, 1.0), data.to(model.function.device)
+    def _sample(self, plan: Plan, objective: str, data: Dataset) -> tuple[Result, dict[str, object]]:
+        method, earlier, units, seed = plan.method, plan.earlier, plan.units, plan.seed
+        objective = "vfe" if is_exact(self.basis) else objective.replace("auto", "evidence")
+        model, data = plan.model.variant(objective, 1.0), data.to(plan.model.function.device)
         options = self._options(method)
         if method == "svi":
             options["callback"] = Monitor(None, self.callback, partial(units.users, declared=model.parameters))
-        if earlier is not None and len(earlier[CENTERS.name]) == model.function.n_basis:
-            options["init"] = match_priors(model.function, continued_starts(model, data, earlier, seed)[0])
+        if earlier is not None and (
+            _size_of(earlier) == model.function.n_basis or isinstance(model.function, SumPrior)
+        ):
+            starts = continued_starts(model, data, earlier, seed)
+            options["init"] = (
+                starts if isinstance(model.function, SumPrior) else match_priors(model.function, starts[0])
+            )
         run = run_nuts if method == "nuts" else run_svi
         result = run(model, *data.as_arguments(), random_state=seed, **options)
         attributes: dict[str, object] = {"objective_": objective, "loss_curve_": result.losses}
@@ -304,10 +366,11 @@ class BayesianEstimator(Estimator):
     def _options(self, method: str) -> dict[str, Any]:
         return {name: value for name in _OPTIONS[method] if (value := getattr(self, name)) is not None}
 
-    def _check_jump(self, likelihood: Likelihood) -> None:
+    def _check_jump(self, likelihood: Likelihood, has_parts: bool) -> None:
         priors = check_keys(self.priors)
         needs = {
             "Gaussian noise": likelihood.name == "gaussian",
+            "one plain kernel, no trend and constant noise": not has_parts,
             "the objective 'evidence'": self._objective() in ("auto", "evidence"),
             "a sparse basis, given by its name or class": not (
                 is_exact(self.basis) or isinstance(self.basis, Basis)
@@ -347,10 +410,11 @@ class BayesianEstimator(Estimator):
             return replace(
                 result, data=data, prior=partial(self._jump_model(config, data).prior_draws, data, result.seed)
             )
-        if config.centers is None and count_distinct(data.X, m) < m:
+        sizes = posterior.family.sizes(posterior.draws) if isinstance(posterior.family, SumFamily) else m
+        if config.centers is None and sizes is m and count_distinct(data.X, m) < m:
             raise ValueError(f"to_arviz needs the training rows, of which at least {m} are distinct.")
         with isolated(result.seed):
-            model = config.build(data.stand_in(m, device), m).variant(
+            model = config.build(data.stand_in(m, device), sizes).variant(
                 posterior.objective, self.width_prior_std_ or 1.0
             )
             if model.function.weight_shape != posterior.weights.shape[1:]:
@@ -384,13 +448,25 @@ def _detached(value: T) -> T:
     return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)  # type: ignore[return-value]
 
 
+def _size_of(draw: Values) -> int | None:
+    return draw[WEIGHTS.name].shape[-1] if WEIGHTS.name in draw else None
+
+
 def _with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) -> Posterior:
-    if posterior.family.extrapolates or posterior.likelihood.has_classes:
+    family = posterior.family
+    # Under a bound a sum has the GP's own variance, and a floor would drown the parts that can be forecast.
+    is_whole = isinstance(family, SumFamily) and posterior.objective != "evidence"
+    if family.extrapolates or is_whole or posterior.likelihood.has_classes:
         return posterior
-    X, widths = data.few(SAMPLE // 5, seed, sample.X.device).X, posterior.sigma.median(0).values
-    if N_BASIS in posterior.draws:
-        widths = posterior.sigma[posterior.used] if posterior.used.any() else posterior.spread.square()[None]
-    return replace(posterior, floor=measure_floor(X, widths, posterior.spread, sample.y, data))
+
+    def reach(part: Posterior) -> Tensor:
+        widths = part.sigma.median(0).values
+        if N_BASIS in part.draws:
+            widths = part.sigma[part.used] if part.used.any() else part.spread.square()[None]
+        return widths.quantile(0.25, 0).sqrt()
+
+    X = data.few(SAMPLE // 5, seed, sample.X.device).X
+    return replace(posterior, floor=measure_floor(X, posterior.narrowest(reach), posterior.spread, sample.y, data))
 
 
 def _warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:

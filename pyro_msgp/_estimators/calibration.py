@@ -101,7 +101,7 @@ def factors_by_folds(model: MultiscaleModel, folds: Sequence[Fold]) -> Factors:
 @torch.no_grad()
 def carried_over(factors: Factors, fold: Fold, refitted: Posterior) -> Factors:
     """For a fit that went on with all rows. More rows cannot call for more variance than the held-out ones did."""
-    X = fold.held_out.X.to(refitted.centers)
+    X = fold.held_out.X.to(refitted.weights)
     before, after = (float(each.components(X)[0].variance.median()) for each in (fold.posterior, refitted))
     return factors[0], min(factors[1], max(1, factors[1] * before / after)) if after > before else factors[1]
 
@@ -118,7 +118,7 @@ def calibrated(posterior: Posterior, factors: Factors, data: Dataset) -> Posteri
 
 
 def _scorer(fold: Fold) -> Callable[[Factors], Tensor]:
-    held_out = fold.held_out.to(fold.posterior.centers.device)
+    held_out = fold.held_out.to(fold.posterior.device)
     calibrate, latent = _calibrator(fold.posterior, fold.kept, 4), fold.posterior.components(held_out.X)
     weight = torch.ones_like(held_out.y) if held_out.weight is None else held_out.weight / held_out.weight.mean()
 
@@ -131,7 +131,7 @@ def _scorer(fold: Fold) -> Callable[[Factors], Tensor]:
 def _calibrator(posterior: Posterior, data: Dataset, steps: int) -> Callable[[Factors], Posterior]:
     if not posterior.likelihood.has_classes:
         return lambda factors: replace(posterior, noise_scale=factors[0], function_scale=factors[1])
-    data = data.few(2000, 0, posterior.centers.device)
+    data = data.few(2000, 0, posterior.device)
     (latent,) = components = posterior.components(data.X)
     weight = torch.ones_like(data.y) if data.weight is None else data.weight
     # At its mode, a fit with a free intercept gives each class its share of the rows.

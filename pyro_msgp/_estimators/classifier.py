@@ -18,7 +18,7 @@ class MultiscaleClassifier(ClassifierMixin, BayesianEstimator):
     Under MAP the weights are integrated out by Laplace's approximation; SVI and NUTS sample them whitened.
 
     Args:
-        n_basis, basis, kernel, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
+        n_basis, basis, kernel, trend, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
         guide, batch_size, max_iter, num_chains, num_samples, num_warmup, warm_start, callback: Likewise.
         target_accept, engine, device, dtype, n_jobs, random_state, verbose: Likewise.
 
@@ -51,7 +51,7 @@ class MultiscaleClassifier(ClassifierMixin, BayesianEstimator):
         data = self._read_training_data(X, numbers, None, sample_weight, groups)
         if data.weight is not None and len(data.y[data.weight > 0].unique()) < len(classes):
             raise ValueError("Every class needs a row whose sample_weight is above zero.")
-        return self._fit(data, "bernoulli" if len(classes) == 2 else "categorical", classes_=classes)
+        return self._fit(data, "bernoulli" if len(classes) == 2 else "categorical", "constant", classes_=classes)
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The posterior probability of each class, (n, classes), at the rows ``X`` (n, d)."""

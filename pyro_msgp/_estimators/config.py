@@ -12,12 +12,15 @@ from torch.distributions import Distribution
 
 from .._core.cells import some_rows
 from .._core.dataset import SAMPLE, Dataset
+from .._core.parameter import Parameter
 from .._core.units import Scale, Units, spread
-from .._families.catalog import find_family
-from .._model.function_prior import DEFAULT_N_BASIS, MAX_BASIS
+from .._families.catalog import as_sum, find_family
+from .._model.function_prior import DEFAULT_N_BASIS, MAX_BASIS, Sizes
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
+from .._predict.noise import noise_parameters
 from .._rkhs.basis import CENTERS, Basis, BasisLike
+from .._rkhs.family import Family
 from .._rkhs.kernel import Kernel
 from .._runtime.checks import Names, one_of, whole_number
 
@@ -33,16 +36,34 @@ class ModelConfig:
     centers: ArrayLike | None
     collapsed: bool | None
     feature_names: Names
+    trend: str = "constant"
+    noise: str = "constant"
+    n_noise_basis: int | None = None
 
-    def build(self, data: Dataset, n_basis: int | None) -> MultiscaleModel:
+    def build(self, data: Dataset, n_basis: Sizes) -> MultiscaleModel:
         """``data`` set the scaling and the default priors."""
         return MultiscaleModel(data.X, n_basis, y=data.y, **vars(self))
 
-    def with_centers_on_rows(self, X: Tensor, n_basis: int | None, seed: int) -> "ModelConfig":
+    def family(self, data: Dataset) -> Family:
+        return find_family(self.kernel, self.basis, data.X, spread(data.X), self.trend, self.feature_names)
+
+    def parameters(self, data: Dataset) -> dict[str, Parameter]:
+        """All that ``priors`` may speak of."""
+        noise = noise_parameters(find_family("gaussian", "axis", data.X, spread(data.X)))
+        return (
+            self.family(data).parameters | noise | {p.name: p for p in find_likelihood(self.likelihood).parameters}
+        )
+
+    def with_centers_on_rows(self, X: Tensor, n_basis: Sizes, seed: int) -> "ModelConfig":
         """The forerunners of the method: ``basis="exact"``, and ``centers="subset"``."""
         exact = is_exact(self.basis)
         if not exact and not isinstance(self.centers, str):
             return self
+        if as_sum(self.kernel, self.trend, X[:100].double(), self.feature_names) is not None:
+            raise ValueError(
+                "basis='exact' and centers='subset' take one plain kernel. For a sum, the default basis stands for "
+                "the exact GP."
+            )
         if exact and len(X) > MAX_BASIS:
             raise ValueError(
                 f"basis='exact' takes at most {MAX_BASIS:,} rows, not {len(X):,}. Use a sparse basis."
@@ -62,8 +83,7 @@ class ModelConfig:
         if not data.is_small:
             return Units()
         named, likelihood = isinstance(self.kernel, str), find_likelihood(self.likelihood)
-        family = find_family(self.kernel, self.basis, data.X, spread(data.X))
-        declared = [*family.parameters.values(), *likelihood.parameters]
+        family, declared = self.family(data), self.parameters(data).values()
         settings = {p.name: p.prior for p in declared if isinstance(p.prior, Distribution)} | self.priors
         given = [p for p in declared if not isinstance(settings.get(p.name, ""), str)]
         placed = any(p.location and p.x_power and isinstance(settings[p.name], Distribution) for p in given)
@@ -81,14 +101,17 @@ class ModelConfig:
         """Positions are all that ``units_for`` leaves to convert."""
         if units.x is Units.x:
             return self
-        declared = find_family(self.kernel, self.basis, data.X, spread(data.X)).parameters
+        declared = self.parameters(data)
         positions = [
             name
             for name, p in declared.items()
             if p.location and p.x_power and not isinstance(self.priors.get(name, ""), str)
         ]
         priors = self.priors | {
-            name: units.standard_points(cast(ArrayLike, self.priors[name]), data, name) for name in positions
+            name: units.standard_points(
+                cast(ArrayLike, self.priors[name]), data, name, getattr(declared[name], "columns", None)
+            )
+            for name in positions
         }
         centers = None if self.centers is None else units.standard_points(self.centers, data, CENTERS.name)
         return replace(self, centers=centers, priors=priors)

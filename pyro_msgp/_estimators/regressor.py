@@ -15,11 +15,13 @@ from .._core.inputs import Device
 from .._core.isolation import RandomState, seeded, spawn_seeds
 from .._core.parameter import Priors
 from .._infer.progress import Callback
+from .._model.function_prior import Sizes
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
 from .._predict.export import mean_formulas
 from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_targets
 from .._predict.posterior import updated
 from .._rkhs.basis import BasisLike
+from .._rkhs.features import INTERCEPT
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import whole_number
 from .._runtime.formulas import Formulas
@@ -36,12 +38,16 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
     Args:
         n_basis: m; for "jump", its limit (200). By default MAP finds it, given up to three inputs or up to 2,000
             rows; otherwise it is the number of ``centers`` given, or 50. "auto" keeps only as many as pay.
+            For a sum of kernels it is that of each part, or a dict by their labels.
         basis: "axis" for a width in every dimension; "rotated" for full covariances; "tied" for
             σᵢ = lengthscale², the usual sparse GP; "exact" for the exact GP; or see ``MultiscaleFunction``.
-        kernel: "gaussian", "matern12", "matern32", "matern52", or see ``MultiscaleFunction``.
+        kernel: "gaussian", "matern12", "matern32", "matern52", a sum or product of kernels, or see ``MultiscaleFunction``.
         objective: "evidence", "fitc", "vfe", "tight" or "auto". For MAP, "auto" takes "evidence" where the rows
             are plentiful or held-out ones show it to be better, and else "tight". Otherwise it is "evidence".
+            For a sum of kernels it is "tight".
         inference: "map", "svi", "nuts", or for up to three inputs "jump", which samples m too.
+        trend: "constant", or "linear" to add a line or a plane, which goes on beyond the data.
+        noise: "constant", or "varying" for Gaussian noise whose deviation is a second function of the inputs.
         likelihood: "gaussian", "student_t", "poisson", or a function from f to a Pyro distribution.
         priors: Distributions, or values to hold fixed; see ``MultiscaleModel``. For MAP the centers are
             exchangeable by default. "jump" also takes a distribution for "n_basis".
@@ -70,7 +76,8 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         covariance_: (m, d, d), for rotated bases. ``sigma_`` is its diagonal.
         lengthscale_, noise_std_: Posterior medians, of shape (d,) and a number.
         variance_, weights_, intercept_, sigma_ratio_: Likewise, as for every parameter that the kernel, the basis
-            or the likelihood declares.
+            or the likelihood declares. For a sum of kernels, the parts' own are dicts by their labels.
+        noise_: "varying" if that was asked for, unless a MAP fit found no sign of it; else "constant".
         n_basis_, objective_, width_prior_std_: What was used. The last is the sd of the prior on ``log_width``.
         candidates_: For MAP: each choice of those three that was tried, with its mean log density on rows
             that were left out.
@@ -89,12 +96,14 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
 
     def __init__(
         self,
-        n_basis: int | str | None = None,
+        n_basis: Sizes | str = None,
         *,
         basis: BasisLike = "axis",
         kernel: str | KernelLike = "gaussian",
         objective: str = "auto",
         inference: str = "map",
+        trend: str = "constant",
+        noise: str = "constant",
         likelihood: LikelihoodLike = "gaussian",
         priors: Priors | None = None,
         centers: ArrayLike | None = None,
@@ -136,7 +145,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         if find_likelihood(self.likelihood).has_classes:
             raise ValueError("For classes, use MultiscaleClassifier.")
         read = partial(self._read_training_data, X, y, known_std, sample_weight, groups)
-        return self._fit(read_shard(read) if self.distributed else read(), self.likelihood)
+        return self._fit(read_shard(read) if self.distributed else read(), self.likelihood, self.noise)
 
     def update(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
         """Take in more rows ``X``, ``y`` and ``known_std``, as for ``fit``, without the earlier ones.
@@ -169,9 +178,25 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
             return mean
         if posterior.likelihood.link != "identity":
             raise ValueError("return_cov needs Gaussian or Student-t noise. Use sample_y instead.")
-        matrix = joint_covariance(posterior, self._read(X).to(posterior.spread))
-        matrix.diagonal().add_(include_noise * posterior.noise_scale * posterior.noise_variances().mean())
+        rows = self._read(X).to(posterior.spread)
+        matrix = joint_covariance(posterior, rows)
+        matrix.diagonal().add_(include_noise * posterior.noise_scale * posterior.noise_variances(rows).mean(0))
         return mean, self._array(matrix)
+
+    def predict_components(self, X: ArrayLike) -> dict[str, np.ndarray]:
+        """The posterior mean (n,) of "intercept" and of each summand of the kernel, at the rows ``X`` (n, d).
+
+        They add up to ``predict(X)``; under a likelihood with a link, such as "poisson", to the function inside it.
+        """
+        posterior, rows = self._posterior(), self._read(X)
+        names = list(posterior.summands(rows[:1].to(posterior.spread)))
+        parts = self._compute(lambda chunk: torch.stack(list(posterior.summands(chunk).values())), rows)
+        level = self._array(posterior.intercept.mean().repeat(len(rows)))
+        return {INTERCEPT.name: level} | dict(zip(names, parts, strict=True))
+
+    def predict_noise(self, X: ArrayLike) -> np.ndarray:
+        """The noise's standard deviation (n,) at the rows ``X`` (n, d)."""
+        return self._compute(lambda rows: self._posterior().moments(rows).noise.sqrt(), X)
 
     def _quick_mean(self, X: ArrayLike) -> np.ndarray | None:
         """For a few plain rows, torch's overhead would be nearly all the time."""

@@ -8,11 +8,13 @@ from .matern import MaternKernel, SplineBasis
 from .periodic import PeriodicKernel, WrappedBasis
 from .polynomial import PolynomialBasis, PolynomialKernel
 from .rotated import RotatedBasis
+from .series import LinearKernel
 from .spectral import SpectralKernel
 
 __all__ = [
     "GaussianBasis",
     "GaussianKernel",
+    "LinearKernel",
     "MaternKernel",
     "PeriodicKernel",
     "PolynomialBasis",

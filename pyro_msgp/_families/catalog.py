@@ -5,11 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
+from .._core.units import spread
 from .._rkhs.basis import Basis, BasisLike
 from .._rkhs.family import Family
-from .._rkhs.gram import as_gram, find_rule, inner_products
-from .._rkhs.kernel import Kernel, KernelLike
-from .._runtime.checks import one_of
+from .._rkhs.gram import as_gram, find_rule, inner_products, known_rules
+from .._rkhs.kernel import Factor, Kernel, KernelLike, SumKernel
+from .._runtime.checks import Names, one_of
 from .foreign import from_foreign
 from .gaussian import GaussianBasis, GaussianKernel
 from .grid import RationalQuadraticKernel
@@ -18,6 +19,8 @@ from .periodic import WrappedBasis
 from .polynomial import PolynomialBasis
 from .rotated import RotatedBasis
 from .sections import SectionBasis
+from .series import LinearKernel, SeriesBasis
+from .sums import SumBasis, SumFamily
 
 KERNELS: dict[str, Callable[[Tensor], Kernel]] = {
     "gaussian": GaussianKernel,
@@ -61,7 +64,12 @@ def gram(kernel: KernelLike, basis: Basis) -> Tensor:
 def kernel_for(kernel: KernelLike, basis: Basis) -> Kernel:
     if not isinstance(basis, Basis):
         raise TypeError(f"Expected a kernel and then a basis; the second is a {type(basis).__name__}.")
-    return as_kernel(kernel, basis.centers)
+    if isinstance(kernel, SumKernel) != isinstance(basis, SumBasis):
+        raise TypeError(
+            "No inner product is known: a sum or product of kernels needs a basis for each part. Pass the kernel "
+            "to a model, which builds one, or use a fit's kernel_ with its basis_."
+        )
+    return kernel if isinstance(kernel, Kernel) else as_kernel(kernel, basis.centers)
 
 
 def as_kernel(kernel: KernelLike, X: Tensor) -> Kernel:
@@ -75,9 +83,35 @@ def as_kernel(kernel: KernelLike, X: Tensor) -> Kernel:
     return from_foreign(kernel, X)
 
 
-def find_family(kernel: str | KernelLike, basis: BasisLike, X: Tensor, spread: Tensor) -> Family:
+def as_sum(kernel: str | KernelLike, trend: str, X: Tensor, names: Names) -> SumKernel | None:
+    """The kernel and the trend together, with numbered columns; None if they are one plain kernel."""
+    is_linear = one_of("trend", trend, ("constant", "linear")) == "linear"
+    if not (is_linear or isinstance(kernel, SumKernel | LinearKernel)):
+        return None
+    terms = _named_or_given(kernel, X, spread(X))._terms() + [[Factor(LinearKernel(), None, "trend")]] * is_linear
+    return SumKernel(terms)._numbered(names, X.shape[1])
+
+
+def find_family(
+    kernel: str | KernelLike,
+    basis: BasisLike,
+    X: Tensor,
+    spread: Tensor,
+    trend: str = "constant",
+    names: Names = None,
+) -> Family:
     """For the rows ``X``, whose columns have this ``spread``, on their device."""
-    found = KERNELS[one_of("kernel", kernel, KERNELS)](spread) if isinstance(kernel, str) else as_kernel(kernel, X)
+    whole = None if basis is SeriesBasis else as_sum(kernel, trend, X, names)
+    if whole is not None:
+        parts = {
+            label: find_family(
+                each, _part_basis(whole, label, basis), whole._read(label, X), whole._read(label, spread)
+            )
+            for label, each in whole._factors.items()
+        }
+        return SumFamily.of(whole, parts, len(spread))
+
+    found = _named_or_given(kernel, X, spread)
     found._check_features(len(spread))
     found._check_values()
     if found._batch_shape():
@@ -89,3 +123,21 @@ def find_family(kernel: str | KernelLike, basis: BasisLike, X: Tensor, spread: T
     rule = find_rule(type(found), kind if issubclass(kind, Basis) else BASES[one_of("basis", basis, BASES)])
     rule.check_features(len(spread))
     return Family(found, rule.for_inputs(found.lengthscale / spread))
+
+
+def _named_or_given(kernel: str | KernelLike, X: Tensor, spread: Tensor) -> Kernel:
+    return KERNELS[one_of("kernel", kernel, KERNELS)](spread) if isinstance(kernel, str) else as_kernel(kernel, X)
+
+
+def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
+    """In place of Gaussians, a part with no closed form for them gets copies of its kernel, which are exact."""
+    own = kernel._factors[label]
+    if own._is_series:
+        return SeriesBasis
+    if isinstance(basis, SumBasis):
+        if label not in basis.parts:
+            raise ValueError("This basis was made for another sum of kernels.")
+        return type(basis.parts[label])
+    rule = known_rules().get((type(own), GaussianBasis))
+    is_default = isinstance(basis, str) and basis.lower() in ("axis", "tied")
+    return SectionBasis if is_default and (rule is None or rule.is_numerical) else basis

@@ -30,7 +30,8 @@ class PeriodicKernel(Kernel):
     """k(x, x′) = variance · exp(−2 Σ sin²(π(x − x′)/period) · (period / 2π lengthscale)²).
 
     The lengthscale is in the units of x, so that a short one means what it does in ``GaussianKernel``. Pyro's
-    ``Periodic`` has 2π lengthscale / period in its place. Use it with ``basis="wrapped"``.
+    ``Periodic`` has 2π lengthscale / period in its place. Alone, use it with ``basis="wrapped"``. In a
+    sum or a product its basis is its Fourier series.
 
     Args:
         lengthscale, period: (..., d), or one number for all dimensions. The lengthscale must be at least a
@@ -43,7 +44,7 @@ class PeriodicKernel(Kernel):
     """
 
     parameters = (*Kernel.parameters, PERIOD)
-    _decays = False
+    _decays, _is_series = False, True
     _refusal = (
         "A plain bump lies outside the RKHS of a periodic kernel, which holds only periodic functions. "
         "Use basis='wrapped', or a WrappedBasis."
@@ -119,7 +120,7 @@ class PeriodicRule(GramRule[PeriodicKernel, WrappedBasis]):
         n = torch.arange(_HARMONICS, dtype=turns.dtype, device=turns.device)
         log_power = (2 * math.pi * size).log() - (2 * math.pi * n) ** 2 * size
         log_terms = (
-            log_power + (1 + (n > 0)).log().to(n) - _log_bessel(kernel._sharpness().double(), n)[..., None, :]
+            log_power + (1 + (n > 0)).log().to(n) - log_bessel(kernel._sharpness().double(), n)[..., None, :]
         )
         amplitude, phase = (0.5 * log_terms).clamp(LOG_FLOOR, -LOG_FLOOR).exp(), 2 * math.pi * n * turns
         features = torch.cat([amplitude * phase.cos(), amplitude * phase.sin()], -1)
@@ -142,7 +143,7 @@ class PeriodicRule(GramRule[PeriodicKernel, WrappedBasis]):
             )
 
 
-def _log_bessel(z: Tensor, n: Tensor) -> Tensor:
+def log_bessel(z: Tensor, n: Tensor) -> Tensor:
     """log(e⁻ᶻ Iₙ(z)), (..., len(n)). A Fourier transform would lose the tiny ones, which matter most here."""
     k = torch.arange(_TERMS, dtype=z.dtype, device=z.device)[:, None]
     return ((2 * k + n) * (z / 2).log()[..., None, None] - (k + 1).lgamma() - (k + n + 1).lgamma()).logsumexp(

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._rkhs.basis import Basis, Expansion
+from .._rkhs.basis import Basis, Expansion, Layer
 from .._rkhs.gram import GramRule, InnerProducts, add_rule, from_gram
 from .._rkhs.kernel import Kernel
 from .gaussian import GaussianBasis, GaussianKernel
+from .grid import RationalQuadraticKernel
+from .matern import MaternKernel
 
 
 class SectionBasis(Basis):
@@ -25,6 +27,18 @@ class SectionBasis(Basis):
 
     def _gaussian_precision(self) -> Tensor | None:
         return None if self._gaussians is None else self._gaussians._gaussian_precision()
+
+    def _layers(self) -> list[Layer] | None:
+        kernel, (centers, sigma) = self.kernel, (self.centers, self.sigma)
+        ones = torch.ones_like(centers[..., 0])
+        if type(kernel) is RationalQuadraticKernel:
+            return [Layer("rational", centers, 1 / sigma, kernel.alpha[..., None] * ones)]
+        if type(kernel) is MaternKernel:
+            axes = torch.diag(centers.new_ones(centers.shape[-1]))
+            return [
+                Layer("matern", centers, axis * (2 * kernel.nu / sigma).sqrt(), kernel.nu * ones) for axis in axes
+            ]
+        return super()._layers()
 
 
 class SectionRule(GramRule[Kernel, SectionBasis]):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._families.rotated import RotatedRule
+from .._families.sums import SumFamily
 from .._objectives.likelihoods import find_likelihood
 from .._predict.basis_doubt import BasisDoubt
 from .._predict.floor import VarianceFloor
@@ -68,6 +69,8 @@ def decode(tree: Any, device: torch.device) -> Any:
     if kind == "family":
         rule = find_rule(type(state["kernel"]), registered_type(name))
         return Family(state["kernel"], rule if state["turning"] is None else RotatedRule(state["turning"]))
+    if kind == "sum":
+        return SumFamily.of(**state)
     if kind == "distribution":
         return _distribution_type(name)(**state)
     made: object = object.__new__(registered_type(name))
@@ -87,6 +90,7 @@ POSTERIOR_FIELDS = {
         "noise_scale",
         "offset",
         "doubt",
+        "noise_family",
     )
 } | {"remoteness": "floor"}
 """The name in the file of each field of a ``Posterior``."""
@@ -98,7 +102,7 @@ def posterior_to_tree(posterior: Posterior) -> dict[str, Any]:
 
 
 def posterior_from_tree(tree: dict[str, Any]) -> Posterior:
-    fields = {name: tree[stored] for stored, name in POSTERIOR_FIELDS.items()}
+    fields = {name: tree[stored] for stored, name in POSTERIOR_FIELDS.items() if stored in tree}
     return Posterior(
         **fields, spread=tree["spread"], plates=tree["plates"], likelihood=find_likelihood(tree["likelihood"])
     )
@@ -130,6 +134,11 @@ def _tagged(value: object) -> tuple[str, object]:
         return "list" if isinstance(value, list) else "tuple", [encode(item) for item in value]
     if isinstance(value, dict):
         return "dict", [[encode(key), encode(item)] for key, item in value.items()]
+    if isinstance(value, SumFamily):
+        return "sum", [
+            name,
+            encode({"kernel": value.kernel, "parts": value.parts, "n_features": value.n_features}),
+        ]
     if isinstance(value, Family):
         state = {"kernel": value.kernel, "turning": getattr(value.rule, "turning", None)}
         return "family", [value.rule.basis_type.__name__, encode(state)]

@@ -1,24 +1,25 @@
 """An exact GP with a model's priors, on few enough rows: to find the scales, and as a yardstick."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyro.distributions as dist
 import torch
-from scipy.linalg import lapack
 from torch import Tensor
 
+from .._core.cells import pivot_rows
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._core.sites import Site, factor, make_site
 from .._families.gaussian import GaussianKernel
+from .._families.sums import SumFamily
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import exact_log_evidence
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import JITTER
-from .._rkhs.kernel import LENGTHSCALE, VARIANCE
+from .._rkhs.kernel import Kernel
 from .density import BoundModel, LogDensity
 from .optimize import Maximizer
 from .progress import Monitor
@@ -26,7 +27,7 @@ from .progress import Monitor
 
 @dataclass(frozen=True)
 class ExactGP:
-    """Its kernel is Gaussian. Other kernels' scales are close enough to that one's, which is the quickest."""
+    """Its kernel is a sum, or else Gaussian: other kernels' scales are close to that one's, which is the quickest."""
 
     model: MultiscaleModel
     data: Dataset
@@ -41,7 +42,7 @@ class ExactGP:
         function, data = self.model.function, replace(self.data, y=self.targets)
 
         def model() -> None:
-            kernel = GaussianKernel(*(function.sites[p.name].sample() for p in GaussianKernel.parameters))
+            kernel = self._kernel(lambda name: function.sites[name].sample())
             factor("evidence", exact_log_evidence(kernel, data, self._noise.sample()))
 
         return LogDensity.of(BoundModel(model), self.values, jacobian=True)
@@ -71,23 +72,25 @@ class ExactGP:
         return errors.log_prob(variance * (inverse @ self.targets)), float((1 - own / variance).sum())
 
     def pivots(self, share: float, most: int) -> list[int]:
-        """Rows whose copies of the kernel explain the prior at all rows, but for this share of the noise variance.
-
-        They are the pivots of a Cholesky factorization that always takes the row with the most left.
-        """
+        """Rows whose copies of the kernel explain the prior at all rows, but for this share of the noise variance."""
         kernel, noise = self._fitted()
         # Less than the Gram matrix's jitter cannot be reached.
         left = max(share * float(noise.min()), 10 * JITTER * float(kernel.variance))
-        _, order, rank, _ = lapack.dpstrf(kernel(self.data.X).cpu().numpy().T, left, overwrite_a=True)
-        return (order[: max(1, min(rank, most))] - 1).tolist()
+        return pivot_rows(kernel(self.data.X), left)[:most]
 
-    def _fitted(self) -> tuple[GaussianKernel, Tensor]:
+    def _fitted(self) -> tuple[Kernel, Tensor]:
         """The kernel, and each row's noise variance."""
         values, known = self.model.function.filled(self.values), self.data.known_std
         noise = self.values.get(NOISE_STD.name, self._noise.start).square() + (
             0 if known is None else known.square()
         )
-        return GaussianKernel(values[LENGTHSCALE.name], values[VARIANCE.name]), noise.expand(len(self.data))
+        return self._kernel(values.__getitem__), noise.expand(len(self.data))
+
+    def _kernel(self, value_of: Callable[[str], Tensor]) -> Kernel:
+        family = self.model.function.family
+        if isinstance(family, SumFamily):
+            return family.kernel_at({p.name: value_of(p.name) for p in family.kernel_parameters})
+        return GaussianKernel(*(value_of(p.name) for p in GaussianKernel.parameters))
 
     @cached_property
     def _noise(self) -> Site:

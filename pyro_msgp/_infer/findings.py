@@ -37,16 +37,17 @@ CANCELLING = 10.0
 
 def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
     """Structure that the fit has left, and a spread that changes along an input."""
-    data = data.few(_ROWS, 0, posterior.centers.device)
+    data = data.few(_ROWS, 0, posterior.device)
     if posterior.likelihood.has_classes:
         return []
     posterior = replace(posterior.thinned(_DRAWS), doubt=None)
     mean, _, noise = posterior.in_chunks(lambda X: torch.stack(posterior.moments(X)), data.X)
     variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
-    unit = posterior.draws[LENGTHSCALE.name].median(0).values.cpu().numpy()
+    unit = posterior.narrowest(lambda part: part.draws[LENGTHSCALE.name].median(0).values)
+    unit = torch.where(unit.isfinite(), unit, posterior.spread).cpu().numpy()
     remedies = (
         "Try a larger n_basis, a shorter lengthscale, or a kernel that suits it, such as a periodic one.",
-        "Try a transform of y such as the logarithm, known_std, or a second MultiscaleFunction for the noise.",
+        "Try noise='varying', a transform of y such as the logarithm, or known_std.",
     )
     residuals = replace(data, y=(data.y - mean) / variance.sqrt())
     return in_misfit(residuals, unit, posterior.likelihood.link == "identity", remedies)
@@ -106,12 +107,13 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
             "among the data can be used, but single weights and widths mean nothing. Try a smaller n_basis, or a "
             "prior that keeps the kernel's variance low."
         )
-    bound = posterior.family.rule.min_ratio
-    if bound and (narrowest := posterior.draws[SIGMA_RATIO.name].median(0).values.amin(-1)).min() < 1.01 * bound:
-        found.append(
-            f"Basis function {int(narrowest.argmin())}{whose} is stuck at the lower bound of the widths. Try a "
-            "prior that allows a shorter lengthscale, or a Matérn kernel, which has no such bound."
-        )
+    for prefix, _, part in posterior.parts():
+        bound, narrowest = part.family.rule.min_ratio, part.draws[SIGMA_RATIO.name].median(0).values.amin(-1)
+        if narrowest.min() < 1.01 * bound:
+            found.append(
+                f"Basis function {prefix}{int(narrowest.argmin())}{whose} is stuck at the lower bound of the widths. "
+                "Try a prior that allows a shorter lengthscale, or a Matérn kernel, which has no such bound."
+            )
     return found
 
 

@@ -36,7 +36,12 @@ class Linearization:
     def of(cls, model: MultiscaleModel, data: Dataset, density: LogDensity) -> "Linearization | None":
         """None unless the basis has some parameters, not too many, and the weights are integrated out."""
         found = cls(model, data, density)
-        suits = type(model) is MultiscaleModel and model.collapsed and not (model.is_exact or density.param_names)
+        suits = (
+            type(model) is MultiscaleModel
+            and model.is_plain
+            and model.collapsed
+            and not (model.is_exact or density.param_names)
+        )
         return found if suits and 0 < len(found.places) <= MAX_PARAMETERS else None
 
     @cached_property

@@ -20,6 +20,7 @@ from .._core.parameter import Values
 from .._core.sites import LABEL
 from .._families.foreign import FunctionKernel
 from .._model.function_prior import FunctionPrior, site_prefix
+from .._predict.noise import NOISE
 from .._predict.posterior import Posterior
 from .._predict.summary import summary_html
 from .._rkhs.features import WEIGHTS
@@ -268,7 +269,10 @@ class Result:
 
     def as_data(self, groups: Mapping[str, Mapping[str, np.ndarray]], findings: Sequence[str]) -> InferenceData:
         # The plots need each function's kind of kernel and basis.
-        families = json.dumps({name: posterior.family.describe() for name, posterior in self.posteriors.items()})
+        kinds = {name: posterior.family for name, posterior in self.posteriors.items()}
+        if "" in kinds and self.posterior.noise_family:
+            kinds[NOISE] = self.posterior.noise_family
+        families = json.dumps({name: family.describe() for name, family in kinds.items()})
         attrs: dict[str, str | int] = {"inference_library": "pyro_msgp", "inference_library_version": __version__}
         attrs |= {"method": self.method, "functions": families, "findings": json.dumps(findings)}
         attrs |= {} if self.converged is None else {"converged": int(self.converged)}

@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 
 from .._core.cells import cell_centers
-from .._core.dataset import Dataset
-from .._core.parameter import Values
+from .._core.dataset import SAMPLE, Dataset
+from .._core.parameter import Values, with_prefix, without_prefix
+from .._model.function_prior import FunctionPrior
 from .._model.greedy import MANY_ROWS, further_values, greedy_basis, match_priors
 from .._model.model import MultiscaleModel
+from .._model.sum_prior import SumPrior
 from .._objectives.gaussian_noise import collapse
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
@@ -33,7 +35,7 @@ def suits_second_order(model: MultiscaleModel, data: Dataset) -> bool:
     function = model.function
     determined = data.count >= (5 if function.n_features <= SEVERAL else 20) * function.n_basis_parameters
     large = data.count * function.n_basis > MAX_VALUES
-    return model.collapsed and model.objective == "evidence" and large and determined
+    return model.is_plain and model.collapsed and model.objective == "evidence" and large and determined
 
 
 def needs_pilot(model: MultiscaleModel, data: Dataset) -> bool:
@@ -56,7 +58,9 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     # Telling the inputs that matter from the others takes more rows as d grows.
     # A long fit to many rows repays a better start.
     quick = function.n_features <= (SEVERAL if data.count <= 2000 else 3)
-    few = data.few(min(1200, 300 + (20 if quick else 50) * function.n_features), seed, function.device)
+    count = min(1200, 300 + (20 if quick else 50) * function.n_features)
+    # The parts of a sum differ in scale, and the finest shows only among many rows.
+    few = data.few(max(count, 500) if isinstance(function, SumPrior) else count, seed, function.device)
     few = few if few.weight is None else few[few.weight > 0]
     exact = ExactGP(model, few)
     try:
@@ -87,11 +91,8 @@ def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values | None, se
     values, few = medians | pilot, _as_regression(model, data, seed)
     # Widths that were given are measured in the lengthscale that came with them.
     starts = [values, medians] if function.kernel_given and function.centers_given else [values]
-    if function.may_place_centers:
-        # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
-        spread_out = {CENTERS.name: cell_centers(data.X, function.n_basis, values[LENGTHSCALE.name], seed)}
-        greedy = greedy_basis(function, few, function.family.kernel_at(values), seed)
-        starts = [values | match_priors(function, basis) for basis in (spread_out, greedy) if basis]
+    if bases := _proposed_bases(function, data, few, values, seed):
+        starts = [values | basis for basis in bases]
         if not function.is_exchangeable():
             # Where each center has a prior of its own, the best mode is often the one nearest to the priors.
             starts += [values, medians]
@@ -101,13 +102,34 @@ def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values | None, se
     return data.agreed(starts + [model.latent_only(pilot)] * (len(data) < data.count), function.device)
 
 
+def _proposed_bases(
+    function: FunctionPrior, data: Dataset, few: Dataset, values: Values, seed: int
+) -> list[Values]:
+    """Centers that are spread out; and unless several parts share the work, a greedy basis."""
+    spread_out: Values = {}
+    greedy: Values = {}
+    for prefix, columns, part in (each for each in function.placed if each[2].may_place_centers):
+        own = without_prefix(values, prefix)
+        X = data.X if part is function else data.few(SAMPLE, seed, function.device).X[:, columns]
+        # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
+        centers = {CENTERS.name: cell_centers(X, part.n_basis, own[LENGTHSCALE.name], seed)}
+        spread_out |= with_prefix(match_priors(part, centers), prefix)
+        if len(function.placed) == 1:
+            basis = greedy_basis(part, replace(few, X=few.X[:, columns]), part.family.kernel_at(own), seed)
+            greedy = with_prefix(match_priors(part, basis), prefix)
+    return [basis for basis in (spread_out, greedy) if basis]
+
+
 def continued_starts(model: MultiscaleModel, data: Dataset, earlier: Values, seed: int) -> list[Values]:
     """An earlier fit's values, for a model that may have another kind of basis, and more functions.
 
     The new ones are chosen greedily: among the widths that the kernel permits and, as a rival, among all.
     """
-    function, count = model.function, len(earlier[CENTERS.name])
+    function = model.function
     earlier = {name: value.to(function.device) for name, value in earlier.items() if name != WHITE_WEIGHTS.name}
+    if isinstance(function, SumPrior) or CENTERS.name not in earlier:
+        return [start for start in [model.latent_only(earlier)] if start]
+    count = len(earlier[CENTERS.name])
     kernel = function.family.kernel_at(earlier)
     present = further_values(function, count, seed) | function.family.basis_in(earlier)
     bases = [function.family.as_latent(present, kernel)] if count == function.n_basis else []
@@ -131,7 +153,10 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
         )
     found = {name: function.spread.new_tensor(value) for name, value in posterior.medians().items()}
     family, kernel = function.family, function.family.kernel_at(found)
-    found = match_priors(function, found | family.as_latent(family.basis_in(found), kernel))
+    if isinstance(function, SumPrior):
+        found = {name: value.median(0).values.to(function.device) for name, value in posterior.draws.items()}
+    else:
+        found = match_priors(function, found | family.as_latent(family.basis_in(found), kernel))
     if found[WEIGHTS.name].shape == function.weight_shape:
         found[WHITE_WEIGHTS.name] = found[WEIGHTS.name] @ family.feature_map(function.filled(found)).precision_tril
 

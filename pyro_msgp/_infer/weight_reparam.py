@@ -70,7 +70,7 @@ class WeightReparam:
 
     def greedy_start(self, z: Tensor, seed: int) -> Values:
         """A greedy basis for the function, from this stand-in for its data."""
-        function, lengthscale = self.function, self.function.sites[LENGTHSCALE.name]
+        function = self.function
         if function.n_outputs or not function.may_place_centers or not self.precision.any():
             return {}
         # A row with next to no curvature would get a wild target.
@@ -78,6 +78,7 @@ class WeightReparam:
         data = Dataset(self.rows, self.shift_at(z) / precision, weight=precision).few(
             MANY_ROWS, seed, function.device
         )
+        lengthscale = function.sites[LENGTHSCALE.name]
         kernel = function.family.kernel_at(
             {LENGTHSCALE.name: (0.3 if lengthscale.is_latent else 1) * lengthscale.start.double()}
         )

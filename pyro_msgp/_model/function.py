@@ -23,15 +23,16 @@ from .._core.handlers import (
 )
 from .._core.inputs import read_inputs
 from .._core.isolation import RECORDING
-from .._core.parameter import Priors
+from .._core.parameter import Priors, Values
 from .._core.sites import over_plates, report, sample
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import column_names, whole_number
-from .function_prior import FunctionPrior, pooled_white
+from .function_prior import FunctionPrior, Sizes, pooled_white
 from .prior import MultiscalePrior, WhitenReparam
 from .residual import TrainingRows
+from .sum_prior import function_prior
 
 
 class MultiscaleFunction:
@@ -48,7 +49,8 @@ class MultiscaleFunction:
         name: The prefix of the site names. Two functions in one model need two names.
         X: Rows (n, d) that set the scaling and the default priors. Sites and values take its device, and are
             float32 if it is a float32 tensor. The algebra is always float64.
-        n_basis: m. By default the number of ``centers`` given, or 50.
+        n_basis: m. By default the number of ``centers`` given, or 50. For a sum of kernels it is that of each part,
+            or a dict by their labels.
         kernel: "gaussian", "matern12", "matern32", "matern52" or "rational_quadratic"; a kernel, whose values
             become the medians of the default priors; or a ``pyro.contrib.gp`` kernel or covariance function.
             One lengthscale is shared among the dimensions. With a name, f is expected to be of order 1.
@@ -81,7 +83,7 @@ class MultiscaleFunction:
         self,
         name: str,
         X: ArrayLike,
-        n_basis: int | None = None,
+        n_basis: Sizes = None,
         *,
         kernel: str | KernelLike = "gaussian",
         basis: BasisLike = "axis",
@@ -100,7 +102,7 @@ class MultiscaleFunction:
         rows = read_inputs(X, len(names) if names else None, names)
         options: dict[str, Any] = {"zero_mean": zero_mean, "whiten": whiten, "pooled": pooled}
         options["n_outputs"] = None if n_outputs is None else whole_number("n_outputs", n_outputs)
-        self._prior = FunctionPrior(name, rows, names, n_basis, kernel, basis, priors, centers, **options)
+        self._prior = function_prior(name, rows, names, n_basis, kernel, basis, priors, centers, **options)
         self._rows = TrainingRows(rows.detach().to(torch.float64, copy=True), self._prior.spread)
 
     def __repr__(self) -> str:
@@ -215,6 +217,15 @@ class Draw:
     def __call__(self, X: ArrayLike) -> Tensor:
         values = self.at(self.function.read(X, batched=True))
         return values.mT if self.function.n_outputs else values
+
+    def values(self) -> Values:
+        """All that its family needs to evaluate it again."""
+        own = self.feature_map.kernel.get_params() | self.feature_map.basis.get_params()
+        return (
+            own
+            | {WEIGHTS.name: self.weights}
+            | ({} if self.intercept is None else {INTERCEPT.name: self.intercept})
+        )
 
     def at(self, rows: Tensor) -> Tensor:
         """(..., n), or (..., k, n)."""

@@ -23,7 +23,7 @@ from .._families.catalog import find_family
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, SIGMA, Basis, BasisLike
 from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, OUTPUT_SPREAD, WEIGHTS, WHITE_WEIGHTS, FeatureMap
-from .._rkhs.kernel import LENGTHSCALE, KernelLike
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE, KernelLike
 from .._rkhs.widths import Widths
 from .._runtime.checks import Names, one_of, whole_number
 
@@ -35,6 +35,10 @@ MAX_BASIS = 5000
 
 _PROBES = 100
 """The number of training rows at which diagnostics look at the function."""
+
+
+Sizes = int | Mapping[str, int] | None
+"""``n_basis``. For a sum of kernels it may be given for each part, by its label."""
 
 
 def site_prefix(name: str) -> str:
@@ -59,7 +63,8 @@ def pooled_white(values: Mapping[str, Tensor]) -> Tensor:
 class FunctionPrior:
     """A site for each parameter that the ``family`` declares.
 
-    The arguments are ``MultiscaleFunction``'s. ``other_keys`` of ``priors`` belong to the model around it.
+    The arguments are ``MultiscaleFunction``'s. ``other_keys`` of ``priors`` belong to the model around it. One
+    that is ``part_of`` a sum has no weights of its own.
     """
 
     def __init__(
@@ -67,7 +72,7 @@ class FunctionPrior:
         name: str,
         X: Tensor,
         feature_names: Names,
-        n_basis: int | None,
+        n_basis: Sizes,
         kernel: str | KernelLike,
         basis: BasisLike,
         priors: Priors | None,
@@ -78,42 +83,33 @@ class FunctionPrior:
         n_outputs: int | None = None,
         pooled: bool = False,
         other_keys: Sequence[str] = (),
+        trend: str = "constant",
+        part_of: "FunctionPrior | None" = None,
     ) -> None:
         if not len(X):
             raise ValueError("X has no rows.")
         self.name, self.prefix, self.feature_names = name, site_prefix(name), feature_names
         self.kernel_given, self.n_outputs, self.whiten = not isinstance(kernel, str), n_outputs, whiten
-        self.n_features, self.dtype, self.device = X.shape[1], X.dtype, X.device
+        self.n_features, self.dtype, self.device = X.shape[1], (part_of or X).dtype, X.device
         self.key, self.output_plates = object(), set[str]()
 
         X = X.detach().double()
         self.spread, self.zero_mean_over = spread(X), X.clone() if zero_mean else None
         self.probe_rows = some_rows(X, _PROBES).tolist()
         self.probes, self.predictions_name = X[self.probe_rows], f"{self.prefix}values" if name else "mean"
-        self.family = find_family(kernel, basis, X, self.spread)
-        self.priors = check_keys(priors, [*self.family.prior_keys, *other_keys, *[OUTPUT_SPREAD.name] * pooled])
+        self.priors, self._other_keys = check_keys(priors), [*other_keys, *[OUTPUT_SPREAD.name] * pooled]
         if pooled and (n_outputs is None or not whiten or WEIGHTS.name in self.priors):
             raise ValueError("pooled=True needs n_outputs, and whitened weights under the GP's own prior.")
-        given = basis if isinstance(basis, Basis) else None
-        anchors = self._given_centers(given.centers if given is not None and centers is None else centers)
-        self.centers_given, self.n_basis = anchors is not None, self._count(X, n_basis, anchors)
-        anchors = cell_centers(X, self.n_basis, self.spread) if anchors is None else anchors
-        self.cell = self.spread * self.n_basis ** (-1 / self.n_features)
-        if not self.kernel_given:
-            # The width of a cell; longer in many dimensions, where distances grow as √d.
-            self.family = self.family.with_kernel(
-                {LENGTHSCALE.name: self.cell * math.sqrt(max(12, self.n_features))}
-            )
-
         self.sites: dict[str, Site] = {}
-        self._add_basis(anchors, X.mean(0), given, tied=isinstance(basis, str) and basis.lower() == "tied")
+        self._build(X, n_basis, kernel, basis, centers, trend)
+        if part_of is not None:
+            return
         self.add(
             WEIGHTS if WEIGHTS.name in self.priors else WHITE_WEIGHTS, self.spread.new_zeros(self.weight_shape)
         )
         if pooled:
             self.add(OUTPUT_SPREAD, self.spread.new_tensor(0.5))
             self.add(COMMON_WEIGHTS, self.spread.new_zeros(self.n_basis))
-        self._check_start()
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -137,6 +133,11 @@ class FunctionPrior:
         return self.sites[CENTERS.name].is_latent and not self.centers_given
 
     @property
+    def placed(self) -> "list[tuple[str, list[int], FunctionPrior]]":
+        """Each of its parts that has centers, with the prefix of its sites and the columns that it reads."""
+        return [("", list(range(self.n_features)), self)]
+
+    @property
     def basis_sites(self) -> dict[str, Site]:
         """Those that shape the basis functions."""
         others = [
@@ -158,6 +159,11 @@ class FunctionPrior:
         given, names = self.priors.get(parameter.name), self.feature_names if "feature" in parameter.axes else None
         self.sites[parameter.name] = make_site(parameter, given, self.scales(start), self.prefix, names)
 
+    def scale_to(self, size: Tensor) -> None:
+        """Expect a function of this size, unless the user's kernel says otherwise."""
+        if not self.kernel_given:
+            self.add(VARIANCE, size.square())
+
     def with_width_prior(self, std: float) -> Self:
         changed = copy.copy(self)
         changed.widths = self.widths.with_prior_std(std)
@@ -178,10 +184,7 @@ class FunctionPrior:
 
     def sample_features(self) -> FeatureMap:
         """Sample every site but those of the weights."""
-        family = self.family
-        values = {p.name: self.sites[p.name].sample() for p in (*family.kernel_parameters, CENTERS)}
-        values[family.rule.widths_parameter.name] = self.widths.sample(family.kernel_at(values))
-        values |= {p.name: self.sites[p.name].sample() for p in family.further_parameters}
+        family, values = self.family, self._sample_values()
         if not density_only():
             for key, value in family.report(values).items():
                 self.report(family.parameters[key], value)
@@ -210,7 +213,7 @@ class FunctionPrior:
             key: (values[key] if site.is_latent and key in values else site.start)
             for key, site in self.sites.items()
         }
-        return {key: value.double() for key, value in own.items()} | self.widths.held()
+        return {key: value.double() for key, value in own.items()} | self._held()
 
     def report(self, parameter: Parameter, value: Tensor) -> None:
         # After ``poutine.do``, the values in the trace are not those of the function.
@@ -251,8 +254,11 @@ class FunctionPrior:
 
     def is_in(self, draws: Mapping[str, Tensor]) -> bool:
         """False if a handler has hidden some of its sites."""
-        needed = (*self.family.kernel_parameters, CENTERS, SIGMA, *self.family.further_parameters, WEIGHTS)
-        return all(self.prefix + parameter.name in draws for parameter in needed)
+        shaping = [key for key in self.basis_sites if self.family.parameters[key].shown]
+        needed = [*(p.name for p in (*self.family.kernel_parameters, WEIGHTS)), *shaping]
+        return all(
+            self.prefix + name in draws for name in needed + [own + SIGMA.name for own, _, _ in self.placed]
+        )
 
     def is_exchangeable(self) -> bool:
         """Whether the centers are latent and no prior tells one basis function from another."""
@@ -265,6 +271,43 @@ class FunctionPrior:
             return False
         per_basis = [p for p in (CENTERS, WEIGHTS, *self.family.further_parameters) if "basis" in p.axes]
         return all(self.sites[p.name].is_exchangeable() for p in per_basis if p.name in self.sites)
+
+    def _build(
+        self,
+        X: Tensor,
+        n_basis: Sizes,
+        kernel: str | KernelLike,
+        basis: BasisLike,
+        centers: ArrayLike | None,
+        trend: str,
+    ) -> None:
+        """Find the family and the size, and add every site but those of the weights."""
+        self.family = find_family(kernel, basis, X, self.spread)
+        self._check_keys()
+        given = basis if isinstance(basis, Basis) else None
+        anchors = self._given_centers(given.centers if given is not None and centers is None else centers)
+        self.centers_given, self.n_basis = anchors is not None, self._count(X, n_basis, anchors)
+        anchors = cell_centers(X, self.n_basis, self.spread) if anchors is None else anchors
+        self.cell = self.spread * self.n_basis ** (-1 / self.n_features)
+        if not self.kernel_given:
+            # The width of a cell; longer in many dimensions, where distances grow as √d.
+            self.family = self.family.with_kernel(
+                {LENGTHSCALE.name: self.cell * math.sqrt(max(12, self.n_features))}
+            )
+        self._add_basis(anchors, X.mean(0), given, tied=isinstance(basis, str) and basis.lower() == "tied")
+        self._check_start()
+
+    def _check_keys(self) -> None:
+        check_keys(self.priors, [*self.family.prior_keys, *self._other_keys])
+
+    def _sample_values(self) -> Values:
+        family = self.family
+        values = {p.name: self.sites[p.name].sample() for p in (*family.kernel_parameters, CENTERS)}
+        values[family.rule.widths_parameter.name] = self.widths.sample(family.kernel_at(values))
+        return values | {p.name: self.sites[p.name].sample() for p in family.further_parameters}
+
+    def _held(self) -> Values:
+        return self.widths.held()
 
     def _rank(self, parameter: Parameter) -> int:
         return len(parameter.axes) - ("output" in parameter.axes and self.n_outputs is None)
@@ -280,7 +323,7 @@ class FunctionPrior:
         rows = read_inputs(centers, self.n_features, self.feature_names, CENTERS.name)
         return rows.detach().to(self.spread, copy=True)
 
-    def _count(self, X: Tensor, n_basis: int | None, centers: Tensor | None) -> int:
+    def _count(self, X: Tensor, n_basis: Sizes, centers: Tensor | None) -> int:
         default = DEFAULT_N_BASIS if centers is None else len(centers)
         m = whole_number("n_basis", default if n_basis is None else n_basis)
         if centers is not None and len(centers) != m:
@@ -288,7 +331,7 @@ class FunctionPrior:
         if centers is None and (distinct := count_distinct(X, m)) < m:
             warnings.warn(
                 f"X has only {distinct} distinct row(s), so {distinct} basis function(s) are used, not {m}.",
-                stacklevel=4,
+                stacklevel=5,
             )
             m = distinct
         if m > self.max_basis:

@@ -18,8 +18,10 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import Normal
 
+from .._core.cells import count_distinct
 from .._core.dataset import Dataset
 from .._core.handlers import (
+    announce_values,
     density_only,
     imposed_value,
     is_simulating,
@@ -29,19 +31,22 @@ from .._core.handlers import (
     values_only,
 )
 from .._core.inputs import read_amounts, read_inputs, read_targets
-from .._core.parameter import Parameter, Priors, Values
+from .._core.parameter import Parameter, Priors, Values, with_prefix, without_prefix
 from .._core.sites import Label, Site, check_keys, factor, make_site, report, sample
 from .._objectives.gaussian_noise import OBJECTIVES, Collapsed, collapse, exact_log_evidence, penalty
 from .._objectives.laplace import Laplace, laplace
-from .._objectives.likelihoods import NOISE_STD, LikelihoodLike, find_likelihood
+from .._objectives.likelihoods import NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
+from .._predict.noise import NOISE, NOISE_PREFIX, log_noise_factor, noise_parameters
 from .._predict.posterior import Posterior
 from .._rkhs.basis import BasisLike
+from .._rkhs.family import Family
 from .._rkhs.features import COEFFICIENTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap, solve_transposed
-from .._rkhs.kernel import VARIANCE, KernelLike
-from .._runtime.checks import column_names, one_of
+from .._rkhs.kernel import KernelLike
+from .._runtime.checks import Names, column_names, one_of
 from .function import Draw, over_rows, sample_function, weights_prior
-from .function_prior import FunctionPrior
+from .function_prior import FunctionPrior, Sizes
 from .prior import PrecisionNormal
+from .sum_prior import SumPrior, function_prior
 
 
 class MultiscaleModel:
@@ -52,6 +57,10 @@ class MultiscaleModel:
 
     Args:
         X, n_basis, kernel, basis, centers, feature_names, whiten: As for ``MultiscaleFunction``.
+        trend: "constant", or "linear" to add a ``LinearKernel`` whose label is "trend".
+        noise: "constant"; or "varying", for Gaussian noise whose deviation is noise_std · exp(g(x)). The function g
+            has mean zero over ``X``, and its sites and ``priors`` begin with "noise.".
+        n_noise_basis: The number of basis functions of g. By default 4, or 2 for each input if that is more.
         y: The training targets (n,), which scale the default priors. If they are left out, the model takes the
             ones that it is called with, and until then expects targets of order 1.
         likelihood: "gaussian" (site "noise_std"); "student_t" ("noise_std" is its scale, and "df"); "poisson"
@@ -74,18 +83,21 @@ class MultiscaleModel:
     def __init__(
         self,
         X: ArrayLike,
-        n_basis: int | None = None,
+        n_basis: Sizes = None,
         *,
         y: ArrayLike | None = None,
         kernel: str | KernelLike = "gaussian",
         basis: BasisLike = "axis",
-        likelihood: LikelihoodLike = "gaussian",
+        likelihood: LikelihoodLike | Likelihood = "gaussian",
         priors: Priors | None = None,
         centers: ArrayLike | None = None,
         collapsed: bool | None = None,
         objective: str = "evidence",
         feature_names: Sequence[str] | None = None,
         whiten: bool = True,
+        trend: str = "constant",
+        noise: str = "constant",
+        n_noise_basis: int | None = None,
     ) -> None:
         self.likelihood, own_weights = find_likelihood(likelihood), WEIGHTS.name in check_keys(priors)
         self.collapsed = self.is_gaussian and not own_weights if collapsed is None else collapsed
@@ -96,7 +108,9 @@ class MultiscaleModel:
         names = column_names(X) if feature_names is None else tuple(feature_names)
         self._X = read_inputs(X, len(names) if names else None, names).detach().to(torch.float64, copy=True)
         y = None if y is None else self._targets(y, self._X).detach().clone()
-        self.function = FunctionPrior(
+        self.noise_function = self._noise_function(noise, n_noise_basis, names, check_keys(priors))
+        noise_keys = [NOISE_PREFIX + key for key in self.noise_family.prior_keys] if self.noise_family else []
+        self.function = function_prior(
             "",
             self._X,
             names,
@@ -107,7 +121,8 @@ class MultiscaleModel:
             centers,
             whiten=whiten,
             n_outputs=self.likelihood.n_outputs(y),
-            other_keys=[p.name for p in (INTERCEPT, *self.likelihood.parameters)],
+            other_keys=[p.name for p in (INTERCEPT, *self.likelihood.parameters)] + noise_keys,
+            trend=trend,
         )
         self._data = None if y is None else Dataset(self._X, y)
         self._y_given, self._several_data = y is not None, False
@@ -162,13 +177,24 @@ class MultiscaleModel:
         return self.likelihood.name == "gaussian"
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it has one kernel and constant noise."""
+        return self.noise_function is None and not isinstance(self.function, SumPrior)
+
+    @property
+    def noise_family(self) -> Family | None:
+        return self.noise_function and self.noise_function.family
+
+    @property
     def parameters(self) -> dict[str, Parameter]:
-        return self.function.family.parameters | {p.name: p for p in self.likelihood.parameters}
+        own = self.function.family.parameters | noise_parameters(self.noise_family)
+        return own | {p.name: p for p in self.likelihood.parameters}
 
     @property
     def sites(self) -> dict[str, Site]:
         """Those that inference sees, fixed ones included."""
         sites = self.function.sites | self.other_sites
+        sites |= with_prefix(self.noise_function.sites, NOISE_PREFIX) if self.noise_function else {}
         if self.collapsed or not self.function.whiten:
             sites.pop(WHITE_WEIGHTS.name, None)
         if self.collapsed and self._intercept_prior is not None:
@@ -233,7 +259,8 @@ class MultiscaleModel:
         """Integrate out the weights, and the intercept unless it is among the ``values``."""
         offset, std = self._intercept(values)
         if self.is_gaussian:
-            return collapse(feature_map, data, values[NOISE_STD.name], self.objective, offset, std)
+            factor = self._noise_factor(values, data.X)
+            return collapse(feature_map, data, values[NOISE_STD.name], self.objective, offset, std, factor)
         if feature_map.precision_tril.ndim > 2:
             raise NotImplementedError("Laplace's approximation takes one draw at a time; use collapsed=False.")
         derivatives = partial(
@@ -262,7 +289,10 @@ class MultiscaleModel:
         return held * self.size if self._intercept_prior is None else self._intercept_prior.scale.max()
 
     def posterior(self, draws: Values) -> Posterior:
-        return replace(self.function.posterior(draws), likelihood=self.likelihood, objective=self.objective)
+        posterior = self.function.posterior(draws)
+        return replace(
+            posterior, likelihood=self.likelihood, objective=self.objective, noise_family=self.noise_family
+        )
 
     @torch.no_grad()
     def posterior_at(self, data: Dataset, latent: Values) -> tuple[Posterior, float]:
@@ -294,6 +324,26 @@ class MultiscaleModel:
             )
         return objective
 
+    def _noise_function(
+        self, noise: str, n_basis: int | None, names: Names, priors: Priors
+    ) -> FunctionPrior | None:
+        if one_of("noise", noise, ("constant", "varying")) == "constant":
+            return None
+        if not self.is_gaussian:
+            raise ValueError("noise='varying' needs the Gaussian likelihood.")
+        n_basis = count_distinct(self._X, max(4, 2 * self._X.shape[1])) if n_basis is None else n_basis
+        own = without_prefix(priors, NOISE_PREFIX)
+        return FunctionPrior(NOISE, self._X, names, n_basis, "gaussian", "axis", own, None, zero_mean=True)
+
+    def _noise_factor(self, values: Values, X: Tensor) -> Tensor | None:
+        """exp(g) at the rows, (..., n)."""
+        if (function := self.noise_function) is None:
+            return None
+        X = X.to(function.device, torch.float64)
+        g = log_noise_factor(function.family, values, X)
+        feature_map = function.family.feature_map(without_prefix(values, NOISE_PREFIX))
+        return announce_values(function.key, feature_map, X, g).exp()
+
     def _targets(self, y: ArrayLike, X: Tensor) -> Tensor:
         y = read_targets(y, X, check=not density_only()).to(X)
         if not len(y):
@@ -316,8 +366,7 @@ class MultiscaleModel:
 
     def _scale_to(self, y: Tensor) -> None:
         (level, self.size), function = self.likelihood.scale(y), self.function
-        if not function.kernel_given:
-            function.add(VARIANCE, self.size.square())
+        function.scale_to(self.size)
         starts = self.likelihood.typical(self.size) | {INTERCEPT.name: level.expand(function.weight_shape[:-1])}
         self.other_sites = {
             p.name: make_site(
@@ -336,6 +385,8 @@ class MultiscaleModel:
     def _sample_others(self, with_intercept: bool = False) -> Values:
         """The likelihood's parameters, and the intercept unless it is integrated out."""
         values = self.likelihood.sample(self.other_sites, self._X)
+        if self.noise_function is not None:
+            values |= with_prefix(sample_function(self.noise_function).values(), NOISE_PREFIX)
         if with_intercept or not self.collapsed or self._intercept_prior is None:
             values[INTERCEPT.name] = self.other_sites[INTERCEPT.name].sample()
         return values
@@ -351,7 +402,7 @@ class MultiscaleModel:
         feature_map, values = self.function.sample_features(), self._sample_others(has_intercept)
         if values_only():
             return None
-        if not self.is_exact:
+        if not self.is_exact or self.noise_function:
             return factor("log_objective", self.collapse(feature_map, data, values).log_objective)
         # The same number, at a tenth of the cost.
         data, (offset, std) = data.to(self.function.device), self._intercept(values)
@@ -419,6 +470,8 @@ class MultiscaleModel:
     ) -> None:
         mean, cost = draw.at(X), None
         values = values | {p.name: over_rows(values[p.name][..., None]) for p in self.likelihood.parameters}
+        if (factor_of_row := self._noise_factor(values, X)) is not None:
+            values[NOISE_STD.name] = values[NOISE_STD.name] * over_rows(factor_of_row)
         if self.is_gaussian and (known_std is not None or self.objective != "evidence"):
             variance = values[NOISE_STD.name].square() + (0 if known_std is None else known_std.square())
             if self.objective != "evidence":

@@ -67,13 +67,15 @@ def collapse(
     objective: str,
     offset: Tensor,
     intercept_std: Tensor | None = None,
+    noise_factor: Tensor | None = None,
 ) -> Collapsed:
     """Integrate out the weights, and an intercept ~ N(offset, intercept_std²) if that scalar is given.
 
-    ``noise_std`` and ``offset`` are (...).
+    ``noise_std`` and ``offset`` are (...). ``noise_factor`` (..., n) multiplies the first in each row.
     """
-    given = feature_map, data, noise_std.square()[..., None], objective, offset, intercept_std
-    if (fast := _from_moments(*given)) is not None:
+    noise = noise_std[..., None] if noise_factor is None else noise_std[..., None] * noise_factor
+    given = feature_map, data, noise.square(), objective, offset, intercept_std
+    if noise_factor is None and (fast := _from_moments(*given)) is not None:
         return fast
     products, cost = _whiten_then_sum(*given)
     identity = torch.eye(products.shape[-1], dtype=products.dtype, device=products.device)
@@ -98,11 +100,13 @@ def _whiten_then_sum(
 ) -> tuple[Tensor, Tensor]:
     """AΛ⁻¹Aᵀ, and log|Λ| plus the penalty: the accurate way, for any objective, basis and batch shape."""
 
-    def chunk_sums(chunk: Dataset) -> tuple[Tensor, Tensor]:
+    def chunk_sums(rows: slice) -> tuple[Tensor, Tensor]:
+        chunk = data[rows].to(offset.device)
         features, y = feature_map.features(chunk.X), chunk.y - offset[..., None]
         extra = y[..., None, :] if intercept_std is None else torch.stack([intercept_std.expand(y.shape), y], -2)
         block = _stack(features, extra)
-        variance = noise_variance if chunk.known_std is None else noise_variance + chunk.known_std.square()
+        variance = noise_variance if noise_variance.shape[-1] == 1 else noise_variance[..., rows]
+        variance = variance if chunk.known_std is None else variance + chunk.known_std.square()
         if objective == "fitc":
             variance = variance + feature_map.residual_variance(chunk.X, features)
         weight = 1.0 if chunk.weight is None else chunk.weight
@@ -119,7 +123,8 @@ def _whiten_then_sum(
         return products, cost
 
     def group_sums(start: int) -> tuple[Tensor, Tensor]:
-        return _add_up(map(chunk_sums, data[start : start + size].chunks(m, offset.device)))
+        end, step = min(len(data), start + size), data.chunk_length(m, offset.device)
+        return _add_up(chunk_sums(slice(first, min(end, first + step))) for first in range(start, end, step))
 
     # Fill the feature map's caches now: a group must do the same work when it is computed again.
     m, _ = feature_map.precision_tril.shape[-1], feature_map.expansion

@@ -40,8 +40,6 @@ DF = Parameter(
     positive=True,
 )
 
-LikelihoodLike = str | Callable[[Tensor], Distribution]
-
 
 class Likelihood:
     """``values`` holds its parameters, shaped to broadcast against ``f``."""
@@ -121,6 +119,9 @@ class Likelihood:
     def from_normal(self, f: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Draws of a normal f, as draws of the f that ``moments`` describes."""
         return f
+
+
+LikelihoodLike = str | Callable[[Tensor], Distribution]
 
 
 def quadrature(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -283,6 +284,31 @@ class Categorical(Bernoulli):
         return f.softmax(-2)
 
 
+class LogScale(Likelihood):
+    """Residuals, whose log deviation is f. That is about the log of ``typical_std``."""
+
+    name, link = "log_scale", "own"
+
+    def __init__(self, typical_std: float) -> None:
+        self.typical_std = typical_std
+
+    def scale(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y.new_tensor(math.log(self.typical_std)), y.new_tensor(1.0)
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        return dist.Normal(torch.zeros_like(f), f.exp(), validate_args=False)
+
+    def as_regression(self, y: Tensor) -> Tensor:
+        return (y.abs() + 0.02 * self.typical_std).log() + 0.5
+
+    def derivatives(
+        self, f: Tensor, y: Tensor, values: Values, weight: Tensor | float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        squares = y.square() * (-2 * f).exp()
+        total = -(weight * (f + 0.5 * squares + 0.5 * math.log(2 * math.pi))).sum()
+        return total, weight * (squares - 1), (2 * weight * squares)[None]
+
+
 class Own(Likelihood):
     """The user's function from f to a distribution. It may sample parameters of its own."""
 
@@ -320,7 +346,9 @@ class _Record(Messenger):
 LIKELIHOODS = {kind.name: kind for kind in (Gaussian, StudentT, Poisson, Bernoulli, Categorical)}
 
 
-def find_likelihood(likelihood: LikelihoodLike) -> Likelihood:
+def find_likelihood(likelihood: LikelihoodLike | Likelihood) -> Likelihood:
+    if isinstance(likelihood, Likelihood):
+        return likelihood
     if isinstance(likelihood, type) and issubclass(likelihood, Distribution):
         raise TypeError("likelihood must be a name, or a function of f, such as lambda f: dist.Laplace(f, 0.1).")
     if callable(likelihood):

@@ -1,49 +1,58 @@
 """A posterior as the arrays of the NumPy predictor."""
 
+import math
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._core.parameter import Values
+from .._families.series import LinearKernel
+from .._families.sums import SumFamily
 from .._objectives.linearized import NUDGE
+from .._rkhs.basis import Layer
 from .._rkhs.features import by_output
-from .._rkhs.kernel import VARIANCE
-from .._runtime.formulas import Formulas
+from .._runtime.formulas import LAYERS, Formulas
 from .basis_doubt import BasisDoubt
 from .posterior import Posterior
 
 
 def mean_formulas(posterior: Posterior) -> Formulas | None:
     """Those of a regression's mean alone, if it can be exported."""
-    if posterior.likelihood.link != "identity" or posterior.groups[0][0].gaussian_precision() is None:
+    if posterior.likelihood.link != "identity" or _basis(posterior) is None:
         return None
     return formulas_of(
-        replace(posterior, objective="evidence", precision_tril=None, floor=None, doubt=None), "identity"
+        replace(posterior, objective="evidence", precision_tril=None, floor=None, doubt=None, noise_family=None),
+        "identity",
     )
 
 
 @torch.no_grad()
 def formulas_of(posterior: Posterior, link: str) -> Formulas:
     feature_maps = [feature_map for feature_map, _ in posterior.groups]
-    precisions = [feature_map.gaussian_precision() for feature_map in feature_maps]
-    if precisions[0] is None or link == "own" or not posterior.family.is_stationary:
+    basis = _basis(posterior)
+    if basis is None or link == "own":
         what = "a likelihood of your own" if link == "own" else f"{posterior.family}"
         raise ValueError(
             f"A model with {what} cannot be exported: that needs Gaussian basis functions, a stationary kernel "
             "and a built-in likelihood. Use save and load instead."
         )
     weights, count = by_output(posterior.weights).mT, posterior.n_draws
-    noise = posterior.noise_scale * posterior.noise_variances() if link == "identity" else weights.new_zeros(count)
+    noise = (
+        posterior.noise_scale * posterior.noise_variances()[:, 0]
+        if link == "identity"
+        else weights.new_zeros(count)
+    )
     arrays = {
-        "centers": posterior.centers,
-        "precision": torch.cat(precisions),  # type: ignore[arg-type]
+        "centers": basis[0].centers,
+        "precision": basis[0].slopes,
         "weights": posterior.sharpness * weights,
         "intercept": posterior.sharpness * posterior.intercept.reshape(count, -1) + posterior.offset,
         "noise_variance": noise,
     }
+    prior = None
     m, scale = weights.shape[1], posterior.sharpness**2 * posterior.function_scale
     if posterior.precision_tril is not None:
         root = scale**0.5 * posterior.contrast_roots.flatten(0, 1).mT
@@ -53,12 +62,87 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         arrays["residual_root"] = scale**0.5 * torch.cat(
             [feature_map.whiten(identity).mT for feature_map in feature_maps]
         )
-        arrays["prior_variance"] = scale * posterior.draws[VARIANCE.name]
+        arrays["prior_variance"], prior = _prior(posterior, scale)
     parts = vars(posterior.floor) if posterior.floor else {}
     floor = {name: _array(value) for name, value in parts.items() if value is not None} or None
     parts = _doubt(posterior.doubt, scale) if posterior.doubt else {}
     doubt = {name: _array(value) for name, value in parts.items()} or None
-    return Formulas(link, floor=floor, doubt=doubt, **{name: _array(value) for name, value in arrays.items()})
+    varying = posterior.noise_function and formulas_of(posterior.noise_function, "identity")
+    others = {
+        "floor": floor,
+        "doubt": doubt,
+        "layers": _trees(basis[1:]),
+        "prior": prior,
+        "noise": varying and varying.tree(),
+    }
+    return Formulas(link, **others, **{name: _array(value) for name, value in arrays.items()})
+
+
+def _basis(posterior: Posterior) -> list[Layer] | None:
+    """Its functions as a product of layers, the first of them Gaussian."""
+    family = posterior.family
+    if not isinstance(family, SumFamily):
+        precisions = [feature_map.gaussian_precision() for feature_map, _ in posterior.groups]
+        if precisions[0] is None or not family.is_stationary:
+            return None
+        return [Layer("gaussian", posterior.centers, torch.cat(cast(list[Tensor], precisions)), posterior.weights)]
+    found = list(family.layers(posterior.draws))
+    stationary = all(family.parts[label].is_stationary for label in family.located)
+    return _stacked(cast(list, found), posterior, posterior.n_basis) if stationary and all(found) else None
+
+
+def _stacked(factors: list[tuple[slice, Layer]], posterior: Posterior, count: int) -> list[Layer]:
+    """Factors of some of ``count`` functions, in as few layers as will hold them. Elsewhere a layer is 1."""
+    size, zeros = (posterior.n_draws, count, posterior.n_features), posterior.weights.new_zeros
+    full = any(layer.slopes.ndim == 4 for _, layer in factors)
+
+    def empty(kind: str, middle: Tensor | float) -> tuple[Layer, list[slice]]:
+        slopes = zeros(size + size[-1:] * (full and kind == "gaussian"))
+        return Layer(kind, zeros(size) + middle, slopes, zeros(size[:2]) + LAYERS[kind].neutral), []
+
+    # Unread columns get a center among the data too, since the formulas expand about the centers' mean.
+    middle = posterior.narrowest(lambda part: part.centers[0, 0]).nan_to_num(posinf=0)
+    layers = [empty("gaussian", middle)]
+    for span, (kind, centers, slopes, shape) in factors:
+        if not any(layer.kind == kind and span not in taken for layer, taken in layers):
+            layers.append(empty(kind, middle))
+        layer, taken = next(each for each in layers if each[0].kind == kind and span not in each[1])
+        taken.append(span)
+        read = (slopes if slopes.ndim == 3 else slopes.diagonal(dim1=2, dim2=3)) != 0
+        layer.centers[:, span], layer.shape[:, span] = torch.where(read, centers, middle), shape
+        layer.slopes[:, span] = slopes if slopes.ndim == layer.slopes.ndim else torch.diag_embed(slopes)
+    return [layer for layer, _ in layers]
+
+
+def _prior(posterior: Posterior, scale: float) -> tuple[Tensor, dict[str, Any] | None]:
+    """k(x, x): a constant, and for summands with a linear factor the weighted squares of products of lines."""
+    family, draws = posterior.family, posterior.draws
+    if not isinstance(family, SumFamily):
+        return scale * posterior.prior_variance, None
+    kernels, spans = family.kernel_at(draws)._factors, family.spans(draws)  # type: ignore[attr-defined]
+    constant, weights = (
+        posterior.weights.new_zeros(posterior.n_draws),
+        torch.zeros_like(by_output(posterior.weights)[:, 0]),
+    )
+    for name, places in family.places(draws).items():
+        variance = scale * math.prod(kernels[label].variance for label in places)
+        lines = [
+            int(place.max()) + 1 for label, place in places.items() if isinstance(kernels[label], LinearKernel)
+        ]
+        if lines:
+            # Each product of lines is in as many basis functions as the other factors have.
+            weights[:, spans[name]] = variance[:, None] * math.prod(lines) / (spans[name].stop - spans[name].start)
+        else:
+            constant = constant + variance
+    layers = [layer for layer in _basis(posterior) or () if layer.kind == "line"]
+    return constant, {"weights": _array(weights), "layers": _trees(layers)} if layers else None
+
+
+def _trees(layers: list[Layer]) -> list[dict[str, Any]] | None:
+    return [
+        {name: each if name == "kind" else _array(each) for name, each in layer._asdict().items()}
+        for layer in layers
+    ] or None
 
 
 def _doubt(doubt: BasisDoubt, scale: float) -> Values:

@@ -52,11 +52,11 @@ class VarianceFloor:
         return GaussianKernel(self.lengthscale)(X, other)
 
 
-def measure_floor(X: Tensor, widths: Tensor, spread: Tensor, y: Tensor, data: Dataset) -> VarianceFloor:
-    """From samples ``X`` and ``y`` of the ``data``, and the basis functions' ``widths`` (m, d)."""
+def measure_floor(X: Tensor, reach: Tensor, spread: Tensor, y: Tensor, data: Dataset) -> VarianceFloor:
+    """From samples ``X`` and ``y`` of the ``data``, and the ``reach`` (d,) of the narrower basis functions."""
     ends = data.pooled(torch.stack([X.amin(0), X.amax(0)]))
     longest = _MAX_RANGES * (ends.amax(0) - ends.amin(0)).maximum(spread)
-    lengthscale = widths.quantile(0.25, 0).sqrt().minimum(longest)
+    lengthscale = reach.minimum(longest)
     anchors = cell_centers(X, count_distinct(X, max(1, _ANCHORS * len(data) // data.count)), lengthscale)
     # Rounding keeps a lone training row out of saved models.
     anchors = ends[0] + ((anchors - ends[0]) / lengthscale * 64 + 0.25).round().sub(0.25) * lengthscale / 64

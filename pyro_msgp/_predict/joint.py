@@ -74,7 +74,7 @@ def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: b
         f = some.each_draw(X)
         f += torch.randn(len(f), len(root), dtype=X.dtype, device=X.device) @ root
         f = likelihood.from_normal(f, normal.mean, normal.variance) if normal else f
-        values = some.scalars(some.draws)
+        values = some.scalars(some.draws, X[place])
         values[NOISE_STD.name] = values[NOISE_STD.name] * posterior.noise_scale**0.5
         given = likelihood.distribution(f[:, place], values)
         result[:, part] = (given.sample() if include_noise else given.mean).mT
@@ -89,7 +89,7 @@ def _root(covariance: Tensor) -> Tensor:
 
 def choose_draws(posterior: Posterior, count: int) -> Posterior:
     """Draws at random, with the collapsed weights of a MAP fit drawn too."""
-    device = posterior.centers.device
+    device = posterior.device
     picks = torch.randperm(max(count, posterior.n_draws), device=device)[:count] % posterior.n_draws
     draws = {
         name: value[picks] if posterior.n_draws > 1 else value.expand(count, *value.shape[1:])
@@ -113,6 +113,7 @@ class SampledFunction:
 
     posterior: Posterior
     draw: Posterior
+    origin: Tensor
     frequencies: Tensor
     phases: Tensor
     change: Tensor
@@ -129,8 +130,7 @@ class SampledFunction:
         if posterior.objective != "evidence":
             variance = variance + posterior.function_scale * self.draw.groups[0][0].residuals(X)[0]
         # Random waves stand for what lies beyond the basis, with the right variance at each point.
-        origin = self.draw.centers[0, 0]
-        waves = ((X - origin) @ self.frequencies + self.phases).cos().sum(-1) * math.sqrt(2 / _WAVES)
+        waves = ((X - self.origin) @ self.frequencies + self.phases).cos().sum(-1) * math.sqrt(2 / _WAVES)
         moved = (
             0
             if posterior.doubt is None
@@ -143,12 +143,17 @@ def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
     chosen, functions = choose_draws(posterior, count), []
     for k in range(count):
         draw = replace(chosen, draws={name: value[k : k + 1] for name, value in chosen.draws.items()})
-        scale = posterior.floor.lengthscale if posterior.floor else draw.sigma[0].mean(0).sqrt()
+        scale = (
+            posterior.floor.lengthscale
+            if posterior.floor
+            else draw.narrowest(lambda part: part.sigma[0].mean(0).sqrt())
+        )
+        origin = draw.narrowest(lambda part: part.centers[0, 0]).nan_to_num(posinf=0)
         frequencies = torch.randn(len(scale), _WAVES, dtype=scale.dtype, device=scale.device) / scale[:, None]
         phases = 2 * math.pi * torch.rand_like(frequencies[0])
         change = torch.randn_like(scale[:0] if posterior.doubt is None else posterior.doubt.tril[0])
         functions.append(
-            SampledFunction(posterior, draw, frequencies, phases, posterior.function_scale**0.5 * change)
+            SampledFunction(posterior, draw, origin, frequencies, phases, posterior.function_scale**0.5 * change)
         )
     return functions
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from .._core.isolation import seeded
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import WEIGHTS, by_output
-from .._rkhs.kernel import VARIANCE
 from .joint import choose_draws
 from .posterior import Posterior
 
@@ -39,14 +38,17 @@ def local_lengthscale(posterior: Posterior, X: Tensor, levels: tuple[float, ...]
 def local_lengthscale_draws(posterior: Posterior, X: Tensor) -> Tensor:
     """(draws, n, d). A MAP fit gives ``DRAWS`` draws of its weights."""
     groups = [(feature_map, by_output(draws[WEIGHTS.name])) for feature_map, draws in posterior.groups]
-    outputs, X = groups[0][1].shape[1], X.to(posterior.centers)
+    outputs, X = groups[0][1].shape[1], X.to(posterior.weights)
     if posterior.precision_tril is not None:
         with seeded(0):
             groups = [(groups[0][0], choose_draws(posterior, DRAWS).weights.reshape(1, -1, posterior.n_basis))]
 
     # Changes that the data could hardly show do not count, or a bump's far tail would set the scale there.
-    noise = posterior.draws.get(NOISE_STD.name, 0.1 * posterior.draws[VARIANCE.name].sqrt().clamp(max=1))
-    negligible, narrowest = (0.2 * noise.median()).square(), posterior.sigma.amin((0, 1)).sqrt()
+    noise = posterior.draws.get(NOISE_STD.name, 0.1 * posterior.prior_variance.sqrt().clamp(max=1))
+    negligible, narrowest = (
+        (0.2 * noise.median()).square(),
+        posterior.narrowest(lambda part: part.sigma.amin((0, 1)).sqrt()),
+    )
 
     found = []
     for feature_map, weights in groups:

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from .._core.dataset import Dataset, row_chunks
-from .._core.parameter import Parameter, Values
+from .._core.parameter import Parameter, Values, with_prefix, without_prefix
 from .._core.units import Units
+from .._families.sums import SumFamily
 from .._objectives.likelihoods import NOISE_STD, Gaussian, Likelihood
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.family import Family
-from .._rkhs.features import INTERCEPT, WEIGHTS, FeatureMap, by_output, solve_transposed
-from .._rkhs.kernel import LENGTHSCALE, VARIANCE
+from .._rkhs.features import INTERCEPT, WEIGHT_PARAMETERS, WEIGHTS, FeatureMap, by_output, solve_transposed
+from .._rkhs.kernel import LENGTHSCALE, kind_of
 from .._runtime.arviz_data import Axis
 from .._runtime.checks import Names
 from .basis_doubt import BasisDoubt
 from .floor import VarianceFloor
+from .noise import NOISE_PREFIX, log_noise_factor, noise_parameters
 
 N_BASIS, LOG_POSTERIOR = "n_basis", "log_posterior"
 """Among draws that differ in their number of basis functions. Those beyond it have no weight."""
@@ -67,10 +69,16 @@ class Posterior:
     """Added to the sharpened log odds: () or (k,)."""
     floor: VarianceFloor | None = None
     doubt: BasisDoubt | None = None
+    noise_family: Family | None = None
+    """Of the log deviation of noise that varies, whose draws are among the others."""
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        return self.family.parameters | {parameter.name: parameter for parameter in self.likelihood.parameters}
+        return (
+            self.family.parameters
+            | noise_parameters(self.noise_family)
+            | {parameter.name: parameter for parameter in self.likelihood.parameters}
+        )
 
     @property
     def centers(self) -> Tensor:
@@ -94,15 +102,76 @@ class Posterior:
 
     @property
     def n_draws(self) -> int:
-        return len(self.centers)
+        return len(self.weights)
 
     @property
     def n_basis(self) -> int:
-        return self.centers.shape[1]
+        return self.weights.shape[-1]
 
     @property
     def n_features(self) -> int:
-        return self.centers.shape[2]
+        return len(self.spread)
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights.device
+
+    @property
+    def prior_variance(self) -> Tensor:
+        """(draws,)"""
+        return self.family.kernel_at(self.draws).variance
+
+    @property
+    def noise_function(self) -> "Posterior | None":
+        own = without_prefix(self.draws, NOISE_PREFIX)
+        return self.noise_family and Posterior(self.noise_family, own, self.feature_names, self.spread)
+
+    def parts(self) -> list[tuple[str, list[int], "Posterior"]]:
+        """Itself; or of a sum, each part that has centers, with its prefix and the columns that it reads.
+
+        Where a basis function multiplies a series, its weight is the root of the sum of their squares.
+        """
+        family, found = self.family, []
+        if not isinstance(family, SumFamily):
+            return [("", list(range(self.n_features)), self)]
+        spans = family.spans(self.draws)
+        for name, places in family.places(self.draws).items():
+            for label in (label for label in places if label in family.located):
+                own, columns = family.own(label, self.draws), family.columns(label)
+                weights = self.weights[..., spans[name]].unflatten(-1, (own[CENTERS.name].shape[1], -1))
+                own |= {WEIGHTS.name: weights[..., 0] if weights.shape[-1] == 1 else weights.norm(dim=-1)}
+                own |= {INTERCEPT.name: self.intercept}
+                names = self.feature_names and tuple(self.feature_names[j] for j in columns)
+                found.append(
+                    (
+                        family.prefix(label),
+                        columns,
+                        Posterior(family.parts[label], own, names, self.spread[columns]),
+                    )
+                )
+        return found
+
+    def narrowest(self, measure: Callable[["Posterior"], Tensor]) -> Tensor:
+        """For each input, the least of a length that is measured on each of the ``parts``; inf if none reads it."""
+        least = torch.full_like(self.spread, math.inf)
+        for _, columns, part in self.parts():
+            least[columns] = least[columns].minimum(measure(part))
+        return least
+
+    def summands(self, X: Tensor) -> Values:
+        """The posterior mean of each, without the intercept."""
+        family = self.family
+        spans = (
+            family.spans(self.draws) if isinstance(family, SumFamily) else {kind_of(family.kernel): slice(None)}
+        )
+        sums = dict.fromkeys(spans, X.new_zeros(()))
+        for feature_map, draws in self.groups:
+            values, weights = feature_map.values(X), draws[WEIGHTS.name][:, None]
+            sums = {
+                name: sums[name] + (weights[..., span] @ values[:, span]).sum((0, 1))
+                for name, span in spans.items()
+            }
+        return {name: total / self.n_draws for name, total in sums.items()}
 
     @property
     def sharpness(self) -> float:
@@ -128,7 +197,7 @@ class Posterior:
     @property
     def used(self) -> Tensor:
         """(draws, m): which basis functions are more than padding."""
-        counts = self.draws.get(N_BASIS, torch.full_like(self.centers[:, 0, 0], self.n_basis))
+        counts = self.draws.get(N_BASIS, self.weights.new_full((self.n_draws,), self.n_basis))
         return torch.arange(self.n_basis, device=counts.device) < counts[:, None]
 
     def labelled(self) -> "Posterior":
@@ -159,22 +228,30 @@ class Posterior:
         draws = {name: value.to(device) for name, value in self.draws.items()}
         return replace(self, family=family, draws=draws, spread=self.spread.to(device))
 
-    def medians(self) -> dict[str, np.ndarray]:
-        """Of the parameters that are shown, in the ``labelled`` draws."""
+    def medians(self, hidden: bool = False) -> dict[str, np.ndarray]:
+        """Of the parameters that are shown, or of the ``hidden`` ones too, in the ``labelled`` draws."""
         draws = self.labelled().draws
-        shown = (name for name, parameter in self.parameters.items() if parameter.shown and name in draws)
+        shown = (
+            name for name, parameter in self.parameters.items() if (hidden or parameter.shown) and name in draws
+        )
         return {name: np.median(draws[name].cpu().numpy(), axis=0) for name in shown}
 
     def deviations(self) -> Values:
         """Of the centers and of σᵢ, where those have labels and anything is known of their spread."""
         if self.doubt is not None:
             return {name: self.function_scale**0.5 * value for name, value in self.doubt.deviations().items()}
-        return {p.name: self.draws[p.name].std(0) for p in (CENTERS, SIGMA) if self.labelled().n_draws > 1}
+        names = [prefix + p.name for prefix, _, _ in self.parts() for p in (CENTERS, SIGMA)]
+        return {name: self.draws[name].std(0) for name in names if self.labelled().n_draws > 1}
 
     def width_deviation(self) -> Tensor:
         """For each draw, the mean of (σᵢ − σ)² with the inputs standardized."""
-        own = self.draws[LENGTHSCALE.name][:, None].square()
-        return ((self.sigma - own) / self.spread.square()).square().mean((-2, -1))
+        squares = [
+            ((part.sigma - part.draws[LENGTHSCALE.name][:, None].square()) / part.spread.square())
+            .square()
+            .flatten(1)
+            for _, _, part in self.parts()
+        ]
+        return torch.cat(squares, 1).mean(1) if squares else self.weights.new_zeros(self.n_draws)
 
     def axes(self) -> dict[str, tuple[Axis, ...]]:
         """Each parameter's dimensions and their coordinates."""
@@ -183,13 +260,30 @@ class Posterior:
         known["basis"] = "basis", range(self.n_basis)
         if self.weights.ndim == 3:
             known["output"] = self.likelihood.output_dim, self.output_names or range(self.weights.shape[1])
-        return {
+        axes = {
             name: tuple(known[axis] for axis in p.axes if axis in known) for name, p in self.parameters.items()
         }
+        if isinstance(self.family, SumFamily):
+            # Each part has its own "basis", and the weights of all lie along another dimension.
+            axes = {
+                p.name: tuple(("weight", at) if dim == "basis" else (dim, at) for dim, at in axes[p.name])
+                for p in WEIGHT_PARAMETERS
+            }
+            for label, family in self.family.parts.items():
+                own, columns = self.family.own(label, self.draws), self.family.columns(label)
+                known["feature"], known["other_feature"] = (
+                    (dim, [features[j] for j in columns]) for dim in ("feature", "other_feature")
+                )
+                known["basis"] = "basis", range(own[CENTERS.name].shape[1])
+                shaping = (p for p in family.parameters.values() if p not in WEIGHT_PARAMETERS)
+                axes |= {
+                    self.family.prefix(label) + p.name: tuple(known[axis] for axis in p.axes) for p in shaping
+                }
+        return axes | (with_prefix(self.noise_function.axes(), NOISE_PREFIX) if self.noise_function else {})
 
     def in_chunks(self, function: Callable[[Tensor], Tensor], X: Tensor) -> Tensor:
         """``function`` of the rows, a few at a time, so that memory grows with neither rows nor draws."""
-        like, result = self.centers, None
+        like, result = self.weights, None
         for rows in self._chunks(len(X)):
             part = function(X[rows].to(like))
             result = part.new_empty(*part.shape[:-1], len(X)) if result is None else result
@@ -218,7 +312,7 @@ class Posterior:
 
     def moments_given(self, components: Iterable[Component]) -> Moments:
         """From the spread between the draws, and the mean variance within one."""
-        shift, sums = None, self.centers.new_zeros(())
+        shift, sums = None, self.weights.new_zeros(())
         for component in components:
             level, spread, noise = torch.broadcast_tensors(*self.likelihood.moments(*self.calibrated(component)))
             if self.likelihood.link == "own" and self.function_scale != 1:
@@ -243,7 +337,7 @@ class Posterior:
 
     def log_density(self, data: Dataset) -> Tensor:
         """log p(y | x) for each row."""
-        chunks = (data[part].to(self.centers.device) for part in self._chunks(len(data)))
+        chunks = (data[part].to(self.device) for part in self._chunks(len(data)))
         return torch.cat([self.log_density_given(chunk, self.components(chunk.X)) for chunk in chunks])
 
     def calibrated(self, component: Component) -> Component:
@@ -256,15 +350,18 @@ class Posterior:
         values = feature_map.evaluate_outputs(by_output(draws[WEIGHTS.name]), X)
         return values.view(*draws[INTERCEPT.name].shape, len(X)) + draws[INTERCEPT.name][..., None]
 
-    def scalars(self, draws: Values) -> Values:
-        """The draws' scalar sites as columns. A kernel machine has no noise."""
-        found = {NOISE_STD.name: torch.zeros_like(draws[VARIANCE.name])} | draws
-        return {key: value[:, None] for key, value in found.items() if value.ndim == 1}
+    def scalars(self, draws: Values, X: Tensor | None = None) -> Values:
+        """The draws' scalar sites as columns, and the noise at each row of ``X``. A kernel machine has none."""
+        found = {NOISE_STD.name: draws[WEIGHTS.name].new_zeros(len(draws[WEIGHTS.name]))} | draws
+        found = {key: value[:, None] for key, value in found.items() if value.ndim == 1}
+        if self.noise_family is not None and X is not None:
+            found[NOISE_STD.name] = found[NOISE_STD.name] * log_noise_factor(self.noise_family, draws, X).exp()
+        return found
 
-    def noise_variances(self) -> Tensor:
-        """Each draw's, for a likelihood whose noise does not depend on f."""
-        zeros = torch.zeros_like(self.draws[VARIANCE.name][:, None])
-        return self.likelihood.moments(zeros, zeros, self.scalars(self.draws))[2][:, 0]
+    def noise_variances(self, X: Tensor | None = None) -> Tensor:
+        """(draws, n), or (draws, 1) if it is constant or there are no rows. The noise must not depend on f."""
+        zeros = self.weights.new_zeros(self.n_draws, 1)
+        return self.likelihood.moments(zeros, zeros, self.scalars(self.draws, X))[2]
 
     def white_design(self, feature_map: FeatureMap, X: Tensor) -> Tensor:
         """B (k, p, n), such that the collapsed weights give function j the covariance BⱼᵀBⱼ."""
@@ -315,15 +412,15 @@ class Posterior:
                 variance = variance + self.white_design(feature_map, X).square().sum(1)
             if self.doubt is not None:
                 variance = variance + self.doubt.variance(X)
-            yield Component(mean, variance, self.scalars(draws))
+            yield Component(mean, variance, self.scalars(draws, X))
 
     def _chunks(self, n_rows: int) -> Iterator[slice]:
-        return row_chunks(n_rows, self.groups[0][1][WEIGHTS.name].numel(), self.centers.device)
+        return row_chunks(n_rows, self.groups[0][1][WEIGHTS.name].numel(), self.device)
 
 
 def in_users_units(posterior: Posterior, units: Units) -> Posterior:
     """A posterior that was found in standard ones."""
-    posterior = _moved(posterior, (units.x.users(posterior.centers) - units.x.origin) / units.x.unit)
+    posterior = _moved(posterior, units.rounded_positions(posterior.draws, posterior.parameters))
     tril, floor = posterior.precision_tril, posterior.floor
     return replace(
         posterior,
@@ -335,13 +432,17 @@ def in_users_units(posterior: Posterior, units: Units) -> Posterior:
     )
 
 
-def _moved(posterior: Posterior, centers: Tensor) -> Posterior:
+def _moved(posterior: Posterior, positions: Values) -> Posterior:
     """Onto centers that a large offset has rounded.
 
     Weights can be large and cancel, so keeping them would change the function. Keeping the whitened ones does not.
     """
-    draws = posterior.draws | {CENTERS.name: centers}
-    if ((centers - posterior.centers).abs() <= 1e-12 * posterior.sigma.sqrt()).all():
+    draws = posterior.draws | positions
+    changes = (
+        (draws[prefix + CENTERS.name] - part.centers).abs() / part.sigma.sqrt()
+        for prefix, _, part in posterior.parts()
+    )
+    if all((change <= 1e-12).all() for change in changes):
         return posterior
     moved, weights, tril = replace(posterior, draws=draws), [], posterior.precision_tril
     for (old, part), (new, _) in zip(posterior.groups, moved.groups, strict=True):
@@ -364,7 +465,9 @@ def updated(posterior: Posterior, data: Dataset) -> Posterior:
     information, pull = torch.diag(torch.ones_like(tril[0])), torch.zeros_like(tril[0])
     for chunk in data.chunks(len(tril), tril.device):
         white = posterior.white_design(feature_map, chunk.X)[0]
-        variance = draws[NOISE_STD.name].square() + (0 if chunk.known_std is None else chunk.known_std.square())
+        variance = posterior.noise_variances(chunk.X)[0] + (
+            0 if chunk.known_std is None else chunk.known_std.square()
+        )
         if posterior.objective == "fitc":
             variance = variance + feature_map.residuals(chunk.X)[0]
         information += (white / variance) @ white.mT

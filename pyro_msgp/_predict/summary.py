@@ -1,6 +1,5 @@
 """Draws as a few tables, for notebooks."""
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
@@ -24,7 +23,9 @@ def summary_html(title: str, diagnosis: Diagnosis, draws: Values, posteriors: Ma
         (name, _estimate(value)) for name, value in draws.items() if value.ndim == 1 and name != LOG_POSTERIOR
     ]
     parts.append(_table(["parameter", "value"], scalars[:_MAX_SCALARS]))
-    return f"<div>{''.join([*parts, *itertools.starmap(_function_tables, posteriors.items())])}</div>"
+    for name, posterior in posteriors.items():
+        parts += [_function_tables(f"{name}.{prefix}".strip("."), part) for prefix, _, part in posterior.parts()]
+    return f"<div>{''.join(parts)}</div>"
 
 
 def _function_tables(name: str, posterior: Posterior) -> str:

@@ -47,6 +47,18 @@ class Expansion(NamedTuple):
         return exponents.clamp_min_(LOG_FLOOR / math.log(2)).exp2_()
 
 
+class Layer(NamedTuple):
+    """One factor of each of m basis functions, in a form that the NumPy predictor knows; see its ``LAYERS``."""
+
+    kind: str
+    centers: Tensor
+    """(..., m, d)"""
+    slopes: Tensor
+    """(..., m, d). For "gaussian" and "rational", inverse widths, which may be (..., m, d, d)."""
+    shape: Tensor
+    """(..., m)"""
+
+
 class Basis(Parameterized):
     """m functions of one shape, each with its own center and widths.
 
@@ -131,6 +143,17 @@ class Basis(Parameterized):
     def _gaussian_precision(self) -> Tensor | None:
         """For Gaussians, which alone can be exported: their inverse widths, (..., m, d) or (..., m, d, d)."""
         return None
+
+    def _layers(self) -> list[Layer] | None:
+        """For export as a part of a sum."""
+        precision = self._gaussian_precision()
+        return (
+            None if precision is None else [Layer("gaussian", self.centers, precision, 0 * self.centers[..., 0])]
+        )
+
+    @property
+    def _n_features(self) -> int:
+        return self.centers.shape[-1]
 
 
 def as_centers(centers: ArrayLike) -> Tensor:

@@ -11,7 +11,11 @@ from .._core.isolation import seeded
 from .._core.parameter import Parameter, Scales, Values
 from .._core.sites import adopt
 from .basis import CENTERS, COVARIANCE, SIGMA
-from .features import COEFFICIENTS, COMMON_WEIGHTS, INTERCEPT, OUTPUT_SPREAD, WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from .features import (
+    WEIGHT_PARAMETERS,
+    WEIGHTS,
+    FeatureMap,
+)
 from .gram import LOG_WIDTH, SIGMA_RATIO, GramRule, find_rule, known_rules, registered_type
 from .kernel import Kernel
 
@@ -44,8 +48,10 @@ class Family:
     def parameters(self) -> dict[str, Parameter]:
         """All that a draw of a function may hold."""
         widths = LOG_WIDTH, SIGMA, SIGMA_RATIO, self.rule.widths_parameter
-        weights = WEIGHTS, WHITE_WEIGHTS, COMMON_WEIGHTS, OUTPUT_SPREAD, INTERCEPT, COEFFICIENTS
-        return {p.name: p for p in (*self.kernel_parameters, CENTERS, *widths, *self.further_parameters, *weights)}
+        return {
+            p.name: p
+            for p in (*self.kernel_parameters, CENTERS, *widths, *self.further_parameters, *WEIGHT_PARAMETERS)
+        }
 
     @property
     def prior_keys(self) -> list[str]:
@@ -92,7 +98,8 @@ class Family:
 
     def feature_maps(self, draws: Mapping[str, Tensor]) -> Iterator[tuple[FeatureMap, Values]]:
         """The draws in groups that are small enough to handle at once, each with its batch of feature maps."""
-        count, m, d = draws["centers"].shape
+        count, m = len(draws[WEIGHTS.name]), draws[WEIGHTS.name].shape[-1]
+        d = max(draws[name].shape[-1] for name in self.parameters if name.endswith(CENTERS.name))
         size = max(1, min(128, 2**12 // m, 2**22 // self.rule.gram_terms(m, d)))
         for first in range(0, count, size):
             part = {name: value[first : first + size] for name, value in draws.items()}
@@ -141,6 +148,10 @@ class Family:
 
     @classmethod
     def described(cls, description: Mapping[str, Any]) -> "Family":
+        if not description:
+            raise ValueError(
+                "ArviZ data cannot rebuild a sum of kernels. Pass the estimator or the result itself."
+            )
         kernel: Kernel = object.__new__(registered_type(description["kernel"]))
         Kernel.__init__(kernel, 1.0, **dict.fromkeys(description["parameters"], 1.0))
         vars(kernel).update(description["settings"])

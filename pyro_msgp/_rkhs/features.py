@@ -29,6 +29,8 @@ OUTPUT_SPREAD = Parameter(
 COEFFICIENTS = Parameter("coefficients", shown=False)
 """The weights and intercepts of several outputs, where they are drawn together."""
 
+WEIGHT_PARAMETERS = WEIGHTS, WHITE_WEIGHTS, COMMON_WEIGHTS, OUTPUT_SPREAD, INTERCEPT, COEFFICIENTS
+
 JITTER = 1e-8
 """Added to the unit diagonal of the Gram matrix, so that coinciding basis functions do no harm.
 

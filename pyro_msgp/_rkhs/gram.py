@@ -175,7 +175,7 @@ def registered_type(name: str) -> type:
 
 def inner_products(kernel: Kernel, basis: Basis, *, validate: bool) -> InnerProducts:
     rule = find_rule(type(kernel), type(basis))
-    kernel._check_features(basis.centers.shape[-1])
+    kernel._check_features(basis._n_features)
     if validate and not RECORDING.get():
         kernel._check_values()
         rule.check(kernel, basis)

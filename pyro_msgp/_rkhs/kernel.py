@@ -1,9 +1,15 @@
-"""What every kernel provides."""
+"""What every kernel provides, and how kernels combine."""
 
-from collections.abc import Callable, Mapping
+import copy
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from functools import reduce
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
@@ -11,7 +17,16 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._core.inputs import as_float
-from .._core.parameter import Parameter, Parameterized, one_by_one
+from .._core.parameter import (
+    Parameter,
+    Parameterized,
+    PartParameter,
+    Values,
+    one_by_one,
+    with_prefix,
+    without_prefix,
+)
+from .._runtime.checks import Names, find_column
 
 LENGTHSCALE = Parameter(
     "lengthscale",
@@ -27,6 +42,8 @@ VARIANCE = Parameter(
 
 class Kernel(Parameterized):
     """A stationary kernel. To add one, subclass it, write ``correlation``, and call ``register_pair``.
+
+    Kernels combine: ``k1 + k2``, ``k1 * k2``, ``2.0 * k`` and ``k.on(columns)``; see docs/sums.md.
 
     Values are not checked on construction, which happens at every step of a sampler, but where they are used.
 
@@ -52,6 +69,10 @@ class Kernel(Parameterized):
     priors: Mapping[str, Distribution] = {}
     _decays = True
     """Whether the kernel is enough like a Gaussian one to take its starting values from that."""
+    _is_series = False
+    """Whether, as a part of a sum, its basis is a fixed series with no centers."""
+    _harmonics = 0
+    """How many that series has, if it is periodic."""
     _refusal: str | None = None
     """Why the bases that it has no rule with are impossible, and not merely missing."""
 
@@ -72,9 +93,38 @@ class Kernel(Parameterized):
         values = {name: value.tolist() for name, value in self.get_params().items()} | self._settings()
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in values.items())})"
 
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return SumKernel([*self._terms(), *other._terms()]) if isinstance(other, Kernel) else NotImplemented
+
+    def __mul__(self, other: "Kernel | float") -> "Kernel":
+        if isinstance(other, Real):
+            return self._scaled(float(other))
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        return SumKernel([mine + theirs for mine in self._terms() for theirs in other._terms()])
+
+    __rmul__ = __mul__
+
+    def on(self, columns: Sequence[int | str] | int | str) -> "Kernel":
+        """The same kernel, as one that reads only these ``columns`` of X, given by number or by name."""
+        chosen = tuple(np.atleast_1d(np.array(columns, object)).tolist())
+        valid = all(isinstance(each, str | Integral) and not isinstance(each, bool) for each in chosen)
+        if not (valid and 0 < len(chosen) == len(set(chosen))):
+            raise ValueError(f"on takes the numbers or names of one or more different columns; got {columns!r}.")
+        if any(factor.columns for term in self._terms() for factor in term):
+            raise ValueError("This kernel already has its columns. Call on once for each part.")
+        return SumKernel([[factor._replace(columns=chosen) for factor in term] for term in self._terms()])
+
     def correlation(self, x: Tensor, other: Tensor) -> Tensor:
         """The kernel of unit variance, (n, n′), between ``x`` (n, d) and ``other`` (n′, d) in lengthscales."""
         raise NotImplementedError(f"{type(self).__name__} must define correlation(x, other).")
+
+    def _terms(self) -> "list[list[Factor]]":
+        """As a sum of products."""
+        return [[Factor(self)]]
+
+    def _scaled(self, factor: float) -> "Kernel":
+        return self._replace(variance=factor * self.variance)
 
     def _assign(self, values: Mapping[str, ArrayLike]) -> None:
         self._require_declared(values)
@@ -133,6 +183,122 @@ class Kernel(Parameterized):
                 raise ValueError(
                     f"The kernel's {parameter.name} must be positive and finite; got {value.tolist()}."
                 )
+
+
+class Factor(NamedTuple):
+    kernel: Kernel
+    columns: tuple[Any, ...] | None = None
+    label: str | None = None
+    """By default its kind, with a number if there are several."""
+
+
+class SumKernel(Kernel):
+    """A sum of products of kernels, each on its own columns. Parameters are named "<label>.<name>"."""
+
+    def __init__(self, terms: Sequence[Sequence[Factor]]) -> None:
+        factors = [factor for term in terms for factor in term]
+        kinds = [factor.label or kind_of(factor.kernel) for factor in factors]
+        labels = [kind + str(kinds[: k + 1].count(kind)) * (kinds.count(kind) > 1) for k, kind in enumerate(kinds)]
+        self._further, places = (), iter(labels)
+        self._factors = {label: copy.copy(factor.kernel) for label, factor in zip(labels, factors, strict=True)}
+        self._columns = {label: factor.columns for label, factor in zip(labels, factors, strict=True)}
+        self._products = [[next(places) for _ in term] for term in terms]
+        # One kernel keeps its plain names, also beside a trend.
+        plain = [label for label, factor in zip(labels, factors, strict=True) if not factor.label]
+        self._prefixes = {label: "" if [label] == plain else f"{label}." for label in labels}
+
+    def __repr__(self) -> str:
+        shown = {
+            label: repr(kernel) + (f".on({list(columns)})" if (columns := self._columns[label]) else "")
+            for label, kernel in self._factors.items()
+        }
+        return " + ".join(" * ".join(shown[label] for label in product) for product in self._products)
+
+    @property
+    def variance(self) -> Tensor:  # type: ignore[override]
+        return self._combined(lambda label, kernel: kernel.variance)
+
+    def get_params(self, deep: bool = True) -> Values:
+        parts = (
+            with_prefix(kernel.get_params(), self._prefixes[label]) for label, kernel in self._factors.items()
+        )
+        return reduce(operator.or_, parts)
+
+    def _terms(self) -> list[list[Factor]]:
+        return [
+            [Factor(self._factors[label], self._columns[label]) for label in product] for product in self._products
+        ]
+
+    def _scaled(self, factor: float) -> Kernel:
+        return SumKernel(
+            [[first._replace(kernel=first.kernel._scaled(factor)), *rest] for first, *rest in self._terms()]
+        )
+
+    def _assign(self, values: Mapping[str, ArrayLike]) -> None:
+        self._factors = {
+            label: copy.copy(kernel).set_params(**without_prefix(values, self._prefixes[label]))
+            for label, kernel in self._factors.items()
+        }
+
+    def _replace(self, **values: object) -> Self:
+        changed = copy.copy(self)
+        changed._factors = {
+            label: kernel._replace(**without_prefix(values, self._prefixes[label]))
+            for label, kernel in self._factors.items()
+        }
+        return changed
+
+    def _declared(self) -> tuple[Parameter, ...]:
+        return tuple(self._own(label, p) for label, kernel in self._factors.items() for p in kernel._declared())
+
+    def _own(self, label: str, parameter: Parameter, **changes: object) -> Parameter:
+        return PartParameter.of(parameter, self._prefixes[label], columns=self._columns[label], **changes)
+
+    def _batch_shape(self) -> torch.Size:
+        return torch.broadcast_shapes(*(kernel._batch_shape() for kernel in self._factors.values()))
+
+    def _read(self, label: str, x: Tensor) -> Tensor:
+        """The columns that one factor reads."""
+        columns = self._columns[label]
+        return x if columns is None else torch.stack([x[..., j] for j in columns], -1)
+
+    def _combined(self, function: Callable[[str, Kernel], Tensor]) -> Tensor:
+        products = ([function(label, self._factors[label]) for label in product] for product in self._products)
+        return reduce(operator.add, (reduce(operator.mul, product) for product in products))
+
+    def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
+        return self._combined(
+            lambda label, kernel: kernel._covariance(self._read(label, x), self._read(label, other))
+        )
+
+    def _diagonal(self, x: Tensor) -> Tensor:
+        return self._combined(lambda label, kernel: kernel._diagonal(self._read(label, x)))
+
+    @property
+    def _is_stationary(self) -> bool:
+        return all(kernel._is_stationary for kernel in self._factors.values())
+
+    def _numbered(self, names: Names, n_features: int) -> Self:
+        """With its columns as numbers from 0."""
+        changed = copy.copy(self)
+        changed._columns = {
+            label: columns and tuple(j for each in columns for j in find_column(each, names, n_features))
+            for label, columns in self._columns.items()
+        }
+        return changed
+
+    def _check_features(self, n_features: int) -> None:
+        for label, columns in self._numbered(None, n_features)._columns.items():
+            self._factors[label]._check_features(len(columns) if columns else n_features)
+
+    def _check_values(self) -> None:
+        for kernel in self._factors.values():
+            kernel._check_values()
+
+
+def kind_of(kernel: Kernel) -> str:
+    """ "rational_quadratic" for a ``RationalQuadraticKernel``."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(kernel).__name__.removesuffix("Kernel") or "kernel").lower()
 
 
 KernelLike = Kernel | Callable[[Tensor, Tensor], Tensor]

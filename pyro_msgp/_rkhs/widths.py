@@ -138,7 +138,7 @@ class Widths:
 
     def departure(self, values: Values) -> float:
         """The mean square of ``log_width``: how far a fit's widths are from the kernel's own."""
-        return float(values[LOG_WIDTH.name].square().mean())
+        return float(values[self.site.name].square().mean())
 
     def is_exchangeable(self) -> bool:
         if self.fixed is not None:

@@ -40,6 +40,22 @@ def column_names(table: object) -> Names:
     return tuple(columns) if columns and all(isinstance(name, str) for name in columns) else None
 
 
+def find_column(column: int | str, names: Names, n_features: int) -> list[int]:
+    """Its place. The name of a category gives those of all its levels, "<name>=<level>"."""
+    if not isinstance(column, str):
+        if not -n_features <= column < n_features:
+            raise ValueError(f"The kernel is on column {column} (counting from 0), but X has only {n_features}.")
+        return [int(column) % n_features]
+    if names and column in names:
+        return [names.index(column)]
+    wanted = column.strip().casefold()
+    found = [j for j, name in enumerate(names or ()) if f"{name.strip().casefold()}=".startswith(f"{wanted}=")]
+    if not found:
+        have = f"the columns are {list(names)}" if names else "these rows have no column names"
+        raise ValueError(f"The kernel is on the column {column!r}, but {have}.")
+    return found
+
+
 def read_numbers(table: ArrayLike, what: str, names: Names = None) -> np.ndarray:
     """``table`` as float64, with missing values as NaN, and its columns in the order of ``names``."""
     if hasattr(table, "toarray"):

@@ -6,13 +6,53 @@ differentiated. There are D draws, m basis functions, k functions and n rows.
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Array = Any
+
+
+class Kind(NamedTuple):
+    """A factor of basis functions, as a function of a number z and of a ``shape``."""
+
+    function: Callable[[Array, np.ndarray], Array]
+    neutral: float
+    """The shape that makes it 1 where z is 0."""
+    is_radial: bool = False
+    """Whether z is the exponent of a Gaussian, and not (x − center) · slopes."""
+
+
+def _matern(z: Array, nu: np.ndarray) -> Array:
+    # Unlike abs, a root can be differentiated by an imaginary step.
+    r = np.sqrt(z * z + 1e-40)
+    return (1 + r * (nu > 1) + r * r * (nu > 2) / 3) * np.exp(0 - r)
+
+
+LAYERS = {
+    "gaussian": Kind(lambda z, _: np.exp(z), 0, True),
+    "rational": Kind(lambda z, alpha: np.exp(-alpha * np.log(1 - z / alpha)), 1, True),
+    "matern": Kind(_matern, 0),
+    "wave": Kind(lambda z, phase: np.sin(z + phase), math.pi / 2),
+    "line": Kind(lambda z, level: z + level, 1),
+}
+
+
+def layer(kind: str, centers: np.ndarray, slopes: np.ndarray, shape: np.ndarray) -> Callable[[Array], Array]:
+    """Takes rows to (n, D·m). The arrays begin with (D, m)."""
+    (function, _, is_radial), (centers, slopes, shape) = (
+        LAYERS[kind],
+        map(np.concatenate, (centers, slopes, shape)),
+    )
+    if is_radial:
+        exponent = Gaussians(centers, slopes).exponent
+        return lambda x: function(exponent(x), shape)
+    origin = centers[np.abs(slopes).argmax(0), np.arange(centers.shape[1])]
+    constant = ((origin - centers) * slopes).sum(1)
+    return lambda x: function((x - origin) @ slopes.T + constant, shape)
 
 
 @dataclass(frozen=True)
@@ -25,13 +65,16 @@ class Gaussians:
     """(m, d) or (m, d, d)"""
 
     def __call__(self, x: Array) -> Array:
+        return np.exp(self.exponent(x))
+
+    def exponent(self, x: Array) -> Array:
         origin, pairs, quadratic, linear, constant = self._expansion
         z = x - origin
         products = z * z if pairs is None else z.take(pairs[0], 1) * z.take(pairs[1], 1)
         exponent = products @ quadratic
         exponent += z @ linear
         exponent += constant
-        return np.exp(exponent)
+        return exponent
 
     @cached_property
     def _expansion(self) -> tuple[Any, ...]:
@@ -63,6 +106,12 @@ class Formulas:
     prior_variance: np.ndarray | None = None
     floor: dict[str, np.ndarray] | None = None
     doubt: dict[str, np.ndarray] | None = None
+    layers: list[dict[str, Any]] | None = None
+    prior: dict[str, Any] | None = None
+    noise: dict[str, Any] | None = None
+
+    def tree(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def has_std(self) -> bool:
@@ -99,12 +148,18 @@ class Formulas:
             )
             within = within + _squares(white).reshape((1, -1, k))
         if self.residual_root is not None and self.prior_variance is not None:
-            within = within + np.maximum(
-                self.prior_variance[:, None, None] - _squares(by_draw @ self.residual_root), 0
-            )
+            prior = self.prior_variance[:, None, None]
+            if self.prior is not None:
+                lines = math.prod(each(x) for each in self._lines).reshape((-1, count, m)).transpose((1, 0, 2))
+                prior = prior + (lines * lines) @ self.prior["weights"][..., None]
+            within = within + np.maximum(prior - _squares(by_draw @ self.residual_root), 0)
         if self.doubt is not None:
             within = within + _doubt_variance(x, **self.doubt).reshape((1, -1, 1))
         noise = self.noise_variance.mean()
+        if self._noise is not None:
+            g = self._noise._basis(x).reshape((-1, *self._noise.weights.shape[:2])).transpose((1, 0, 2))
+            g = g @ self._noise.weights + self._noise.intercept[:, None]
+            noise = (self.noise_variance[:, None, None] * np.exp(2 * g)).sum(0) / count
         if self.link == "exp":
             level = np.exp(level + 0.5 * within)
             within, noise = level * level * (np.exp(within) - 1), level.sum(0) / count
@@ -120,8 +175,21 @@ class Formulas:
         return mean, ((level - mean) * (level - mean) + within).sum(0) / count, noise
 
     @cached_property
-    def _basis(self) -> Gaussians:
-        return Gaussians(np.concatenate(self.centers), np.concatenate(self.precision))
+    def _basis(self) -> Callable[[Array], Array]:
+        first = Gaussians(np.concatenate(self.centers), np.concatenate(self.precision))
+        others = [layer(**each) for each in self.layers or ()]
+        return (lambda x: math.prod((each(x) for each in others), start=first(x))) if others else first
+
+    @cached_property
+    def _lines(self) -> list[Callable[[Array], Array]]:
+        return [layer(**each) for each in (self.prior or {}).get("layers", ())]
+
+    @cached_property
+    def _noise(self) -> "Formulas | None":
+        return None if self.noise is None else Formulas(**self.noise)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.tree()
 
     @cached_property
     def _anchors(self) -> Gaussians:

@@ -22,6 +22,8 @@ _OPERATIONS = {
     np.matmul: "MatMul",
     np.maximum: "Max",
     np.exp: "Exp",
+    np.log: "Log",
+    np.sin: "Sin",
     np.sqrt: "Sqrt",
     np.greater_equal: "GreaterOrEqual",
 }

@@ -1,7 +1,6 @@
 """A fitted model for deployment, without torch."""
 
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -65,7 +64,8 @@ class Predictor:
         x, d = self._read(X), self._n_features
         function = self._mean_and_std(include_noise) if return_std else self._formulas.mean
         # An imaginary step has no cancellation, so a tiny one gives the derivative to rounding error.
-        steps = 1e-30 * np.abs(self._formulas.precision).reshape(-1, d).max(0) ** -0.5
+        sharpest = np.abs(self._formulas.precision).reshape(-1, d).max(0)
+        steps = 1e-30 * np.where(sharpest > 0, sharpest, 1) ** -0.5
 
         def slopes(rows: np.ndarray) -> np.ndarray:
             return np.stack([function(rows + 1j * step).imag for step in np.diag(steps)], -1) / steps
@@ -75,8 +75,11 @@ class Predictor:
 
     def save(self, path: FilePath) -> None:
         """Write one file at ``path``, which ``load_predictor`` reads."""
-        formulas = {field.name: getattr(self._formulas, field.name) for field in fields(Formulas)}
-        tree = {"formulas": formulas, "feature_names": self.feature_names, "classes": labels_to_tree(self.classes)}
+        tree = {
+            "formulas": self._formulas.tree(),
+            "feature_names": self.feature_names,
+            "classes": labels_to_tree(self.classes),
+        }
         write_tree(path, "predictor", tree)
 
     def to_onnx(self, path: FilePath) -> None:

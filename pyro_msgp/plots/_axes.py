@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._core.inputs import read_inputs
+from .._families.sums import SumFamily
 from .._predict.posterior import Posterior
 
 
@@ -23,9 +24,11 @@ def use_log_scale(ax: Axes) -> None:
 def rows_of(posterior: Posterior, X: ArrayLike | None) -> Tensor:
     """The rows of ``X`` or, without it, points that reach two standard deviations beyond each center."""
     posterior = posterior.labelled()
-    centers = posterior.centers.median(0).values
     if X is not None:
-        return read_inputs(X, posterior.n_features, posterior.feature_names).detach().to(centers)
+        return read_inputs(X, posterior.n_features, posterior.feature_names).detach().to(posterior.weights)
+    if isinstance(posterior.family, SumFamily):
+        raise ValueError("For a sum of kernels, pass X to set the range.")
+    centers = posterior.centers.median(0).values
     reach = 2 * posterior.sigma.median(0).values.sqrt()
     return torch.cat([centers - reach, centers + reach])
 

@@ -18,7 +18,7 @@ from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
 from .._rkhs.kernel import LENGTHSCALE
 from ._axes import as_array, column_of, feature_name, limits_of, new_axes, rows_of, use_log_scale
-from ._sources import posterior_of, prior_ratios
+from ._sources import basis_of, posterior_of, prior_ratios
 
 _INTERVAL = (0.05, 0.5, 0.95)
 
@@ -66,7 +66,8 @@ def plot_fit(
     ax.plot(as_array(grid[:, 0]), as_array(mean), color="C0", label="mean")
     ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
     ax.set_ylabel(name or "y", parse_math=False)
-    _draw_width_strip(ax, posterior)
+    if len(parts := posterior.parts()) == 1:
+        _draw_width_strip(ax, parts[0][2])
     ax.legend(loc="upper center", ncols=4, fontsize="small", frameon=False)
     return ax
 
@@ -115,7 +116,9 @@ def plot_surface(
     mean = mean.reshape(100, 100)
     ax = ax or new_axes()
     image = ax.pcolormesh(as_array(sides[0]), as_array(sides[1]), as_array(mean.T), **style)
-    draw_ellipses(ax, posterior.medians())
+    for _, columns, part in posterior.parts():
+        if columns == [0, 1]:
+            draw_ellipses(ax, part.medians())
     ax.set(xlim=limits[0], ylim=limits[1])
     ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
     ax.set_ylabel(feature_name(posterior, 1), parse_math=False)
@@ -142,7 +145,7 @@ def plot_widths(fit: object, *, feature: int | str = 0, name: str | None = None,
         >>> plots.plot_widths(run_map(MultiscaleModel(X, 1), X, y)).get_xlabel()
         'basis function'
     """
-    posterior = posterior_of(fit, name).labelled()
+    posterior = basis_of(fit, name).labelled()
     column = column_of(posterior, feature)
     ratios, prior = as_array(posterior.draws[SIGMA_RATIO.name])[..., column], prior_ratios(fit, name)
     ax = ax or new_axes()
@@ -182,7 +185,7 @@ def plot_basis(
         >>> len(plots.plot_basis(run_map(MultiscaleModel(X, 2), X, y), X).lines)
         2
     """
-    posterior = posterior_of(fit, name).labelled()
+    posterior = basis_of(fit, name).labelled()
     column = column_of(posterior, feature)
     rows = rows_of(posterior, X)
     grid = torch.linspace(*limits_of(rows)[column], 300, dtype=torch.float64, device=rows.device)

@@ -1,0 +1,87 @@
+"""What one fit is to build, once the settings have met the data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from .._core.dataset import Dataset
+from .._core.parameter import Values
+from .._core.units import Units
+from .._families.sums import SumFamily
+from .._infer.starts import fit_pilot
+from .._model.function_prior import Sizes
+from .._model.model import MultiscaleModel
+from .._predict.noise import NOISE_PREFIX
+from .._predict.posterior import Posterior
+from .config import ModelConfig
+from .summands import suits_summands, summand_basis, with_centers
+
+
+@dataclass(frozen=True)
+class Plan:
+    method: str
+    config: ModelConfig
+    """In the user's units."""
+    standard: ModelConfig
+    """The same in standard ones, as is all that follows."""
+    n_basis: Sizes
+    units: Units
+    sample: Dataset
+    """The rows that set the scaling and the default priors."""
+    grouped: bool
+    seed: int
+    pilot: Values | None = None
+    earlier: Values | None = None
+    """A fit to go on from."""
+
+    @cached_property
+    def model(self) -> MultiscaleModel:
+        return self.build(self.n_basis)
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether it is a sum that is more than a trend, or that stands for the exact GP."""
+        family = self.model.function.family
+        return isinstance(family, SumFamily) and (family.is_structured or self.config.basis == "kernel")
+
+    def build(self, n_basis: Sizes) -> MultiscaleModel:
+        return self.standard.build(self.sample, n_basis)
+
+    def settled(self, data: Dataset) -> "Plan":
+        """With whatever about the basis only a first, quick fit can tell."""
+        model, function = self.model, self.model.function
+        if function.needs_lengthscales:
+            # Among many inputs, basis functions rotate only in those that the pilot finds to matter.
+            pilot = data.agreed(fit_pilot(model, data, self.seed), function.device)
+            family, found = function.family, function.filled(pilot)
+            config = replace(self.config, kernel=family.kernel_at(self.units.users(found, family.parameters)))
+            standard = replace(self.standard, kernel=family.kernel_at(found))
+            return replace(self, config=config, standard=standard, n_basis=function.n_basis, pilot=pilot)
+        if self.n_basis is None and suits_summands(self.config, model, data, self.method):
+            constant = self.with_noise("constant")
+            centers, sizes, start = summand_basis(
+                constant.standard, constant.model, data, self.sample, self.method, self.seed
+            )
+            config = with_centers(self.config, self.units.users(centers, model.parameters))
+            return replace(
+                self, config=config, standard=with_centers(self.standard, centers), n_basis=sizes, earlier=start
+            )
+        return self
+
+    def with_noise(self, noise: str, n_basis: int | None = None) -> "Plan":
+
+        config, standard = (
+            replace(each, noise=noise, n_noise_basis=n_basis) for each in (self.config, self.standard)
+        )
+        if noise == "constant":
+            config, standard = (
+                replace(
+                    each,
+                    priors={key: value for key, value in each.priors.items() if not key.startswith(NOISE_PREFIX)},
+                )
+                for each in (config, standard)
+            )
+        return replace(self, config=config, standard=standard)
+
+    def going_on_from(self, fit: Posterior) -> "Plan":
+        sizes = fit.family.sizes(fit.draws) if isinstance(fit.family, SumFamily) else fit.n_basis
+        return replace(self, n_basis=sizes, earlier=fit.draw(0))

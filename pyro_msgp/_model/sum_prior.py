@@ -1,0 +1,196 @@
+"""The sites of a function whose kernel is a sum of products: a ``FunctionPrior`` for each factor."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .._core.cells import cell_centers, count_distinct, pivot_rows, some_rows
+from .._core.parameter import Priors, Values, with_prefix, without_prefix
+from .._families.catalog import as_sum, find_family
+from .._families.periodic import PeriodicKernel
+from .._families.series import MOST_HARMONICS, ORIGIN, count_harmonics
+from .._families.sums import SumBasis, SumFamily
+from .._rkhs.basis import CENTERS, Basis, BasisLike
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel, KernelLike
+from .._runtime.checks import Names, whole_number
+from .function_prior import DEFAULT_N_BASIS, MAX_BASIS, FunctionPrior, Sizes
+
+_HEADROOM, _LEFT = 0.7, 1e-4
+"""By default a basis carries all but this share of its kernel, at a lengthscale that is so much shorter."""
+
+
+def function_prior(
+    name: str, X: Tensor, names: Names, n_basis: Sizes, kernel: str | KernelLike, *others: Any, **options: Any
+) -> FunctionPrior:
+    """Of whichever kind the kernel and the ``trend`` call for."""
+    is_sum = as_sum(kernel, options.get("trend", "constant"), X, names) is not None
+    return (SumPrior if is_sum else FunctionPrior)(name, X, names, n_basis, kernel, *others, **options)
+
+
+class SumPrior(FunctionPrior):
+    family: SumFamily
+
+    @property
+    def needs_lengthscales(self) -> bool:
+        return False
+
+    @property
+    def may_place_centers(self) -> bool:
+        return False
+
+    @property
+    def placed(self) -> list[tuple[str, list[int], FunctionPrior]]:
+        family = self.family
+        return [(family.prefix(label), family.columns(label), self.parts[label]) for label in family.located]
+
+    def scale_to(self, size: Tensor) -> None:
+        for part in self.parts.values():
+            part.scale_to(size)
+        self._collect()
+
+    def with_width_prior(self, std: float) -> Self:
+        changed = copy.copy(self)
+        changed.parts = {label: part.with_width_prior(std) for label, part in self.parts.items()}
+        changed._collect()
+        return changed
+
+    def filled(self, values: Mapping[str, Tensor]) -> Values:
+        found = super().filled(values)
+        for label, part in self.parts.items():
+            found |= with_prefix(part.widths.held(), self.family.prefix(label))
+        return found
+
+    def is_exchangeable(self) -> bool:
+        return False
+
+    def _held(self) -> Values:
+        return {}
+
+    def _sample_values(self) -> Values:
+        found: Values = {}
+        for label, part in self.parts.items():
+            found |= with_prefix(part._sample_values(), self.family.prefix(label))
+        return found
+
+    def _build(
+        self,
+        X: Tensor,
+        n_basis: Sizes,
+        kernel: str | KernelLike,
+        basis: BasisLike,
+        centers: ArrayLike | None,
+        trend: str,
+    ) -> None:
+        whole = as_sum(kernel, trend, X, self.feature_names)
+        family = find_family(kernel, basis, X, self.spread, trend, self.feature_names)
+        assert whole is not None
+        assert isinstance(family, SumFamily)
+        self.family, self.parts, self.cell = family, {}, self.spread
+        exchangeable = isinstance(self.priors.get(CENTERS.name), str) and self.priors.pop(CENTERS.name)
+        self._check_keys()
+        sizes = dict(n_basis) if isinstance(n_basis, Mapping) else dict.fromkeys(family.located, n_basis)
+        if unknown := sizes.keys() - family.parts.keys():
+            raise ValueError(f"n_basis has {min(unknown)!r}, but the kernel's parts are {list(family.parts)}.")
+        if centers is not None and (family.is_structured or not family.located):
+            raise ValueError("centers cannot say which part they are for. Use priors={'<label>.centers': ...}.")
+
+        for product in family.kernel._products:
+            # The first factor that has centers has the product's variance and its size.
+            ordered = sorted(product, key=lambda label: label not in family.located)
+            given = centers if ordered[0] in family.located else None
+            anchors = self._anchors(X, [each for each in ordered if each in family.located], sizes, basis, given)
+            for label in ordered:
+                own, rows = whole._factors[label], X[:, family.columns(label)]
+                priors: dict[str, Any] = without_prefix(self.priors, family.prefix(label))
+                priors = {key: value for key, value in priors.items() if key in family.parts[label].prior_keys[1:]}
+                priors = ({VARIANCE.name: own.variance} if label != ordered[0] else {}) | priors
+                if label not in family.located:
+                    self.parts[label] = self._series(label, rows, own, sizes.get(label), priors)
+                    continue
+                priors = ({CENTERS.name: exchangeable} if exchangeable else {}) | priors
+                kind = basis.parts[label] if isinstance(basis, SumBasis) else basis
+                kind = (
+                    kind
+                    if isinstance(kind, Basis) or (kind == "tied" and family.rules[label].has_widths)
+                    else family.rules[label].basis_type
+                )
+                named = kernel if isinstance(kernel, str) else own
+                count = sizes.get(label) or sizes.get(ordered[0])
+                part = self.parts[label] = self._part(
+                    label, rows, count, named, kind, priors, anchors.get(label, given)
+                )
+                part.centers_given &= label not in anchors or len(anchors) > 1
+                if part.n_basis != self.parts[ordered[0]].n_basis:
+                    raise ValueError(f"The factors {ordered[0]!r} and {label!r} need the same number of centers.")
+
+        parts = {label: self.parts[label].family for label in family.parts}
+        self.family, self.centers_given = SumFamily.of(family.kernel, parts, self.n_features), False
+        self._collect()
+        self.n_basis = max(span.stop for span in self.family.spans(self.filled({})).values())
+        if self.n_basis > MAX_BASIS:
+            raise ValueError(
+                f"This kernel needs {self.n_basis:,} basis functions, and the limit is {MAX_BASIS:,}. Lower n_basis, "
+                "or put a periodic kernel on fewer columns: its terms multiply over them."
+            )
+
+    def _anchors(
+        self, X: Tensor, labels: list[str], sizes: Mapping[str, int | None], basis: BasisLike, centers: object
+    ) -> Values:
+        """Where a product's centers start, if nothing else says so. Its factors' are one set of points."""
+        family = self.family
+        keys = [family.prefix(label) + CENTERS.name for label in labels]
+        held = any(not isinstance(self.priors.get(key, ""), str | Distribution) for key in keys)
+        if not labels or held or isinstance(basis, Basis) or centers is not None or not self.kernel_given:
+            return {}
+        columns = sorted({j for label in labels for j in family.columns(label)})
+        count = next((sizes[label] for label in labels if sizes.get(label) is not None), None)
+        if count is None:
+            rows = X[some_rows(X, 1000)]
+            count = min(DEFAULT_N_BASIS, len(pivot_rows(self.correlations(labels, {}, rows, _HEADROOM), _LEFT)))
+        elif len(labels) == 1:
+            return {}
+        count = count_distinct(X[:, columns], whole_number("n_basis", count))
+        points = cell_centers(X[:, columns], count, self.spread[columns])
+        return {label: points[:, [columns.index(j) for j in family.columns(label)]] for label in labels}
+
+    def correlations(self, labels: list[str], values: Values, rows: Tensor, headroom: float) -> Tensor:
+        """Among the rows, under the product of these factors with their lengthscales times ``headroom``."""
+        total, kernel = rows.new_ones(()), self.family.with_kernel(values).kernel
+        for label in labels:
+            own = kernel._factors[label]
+            covariance = own._replace(lengthscale=headroom * own.lengthscale)(kernel._read(label, rows))
+            total = total * covariance / covariance.diagonal().mean()
+        return total
+
+    def _series(
+        self, label: str, X: Tensor, kernel: Kernel, harmonics: int | None, priors: Priors
+    ) -> FunctionPrior:
+        held: Values = {CENTERS.name: X.mean(0, keepdim=True)}
+        left_out = getattr(kernel, "_left_out", ())
+        if isinstance(kernel, PeriodicKernel):
+            shorter = kernel._replace(lengthscale=_HEADROOM * kernel.lengthscale.expand(X.shape[1]))
+            count = count_harmonics(shorter, _LEFT) if harmonics is None else whole_number("n_basis", harmonics)
+            if count > MOST_HARMONICS:
+                raise ValueError(f"A periodic kernel may have at most {MOST_HARMONICS} harmonics, not {count}.")
+            kernel = kernel._replace(_harmonics=count)
+        else:
+            found = {LENGTHSCALE.name: self.spread[self.family.columns(label)], ORIGIN.name: X.mean(0)}
+            held |= {key: value if key in left_out else getattr(kernel, key) for key, value in found.items()}
+            kernel = kernel._replace(**{key: held[key].to(X).expand(X.shape[1]) for key in found})
+        part = self._part(label, X, 1, kernel, self.family.rules[label].basis_type, {**held, **priors}, None)
+        part.kernel_given = VARIANCE.name not in left_out
+        return part
+
+    def _part(self, label: str, X: Tensor, *settings: Any) -> FunctionPrior:
+        names = self.feature_names and tuple(self.feature_names[j] for j in self.family.columns(label))
+        name = (self.prefix + self.family.prefix(label)).removesuffix(".")
+        return FunctionPrior(name, X, names, *settings, part_of=self)
+
+    def _collect(self) -> None:
+        for label, part in self.parts.items():
+            self.sites = self.sites | with_prefix(part.sites, self.family.prefix(label))
+        self.widths = self.parts[(self.family.located or list(self.parts))[0]].widths
