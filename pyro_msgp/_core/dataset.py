@@ -18,6 +18,7 @@ from torch import Tensor, distributed
 from torch.utils._pytree import tree_map_only
 
 from .._runtime.checks import Names
+from .._runtime.encoding import Encoding
 from .cells import cell_centers, count_distinct, some_rows
 from .inputs import check_finite, read_amounts, read_targets
 
@@ -50,6 +51,8 @@ class Dataset:
     """Whether the other processes of ``torch.distributed`` hold more rows."""
     groups: Tensor | None = None
     """A number for each row, shared by those that are not independent."""
+    encoding: Encoding | None = None
+    """Of the table that the rows came from."""
     scratch: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """What one evaluation on these rows leaves for the next: memory, or where an inner iteration ended."""
 
@@ -174,19 +177,25 @@ def read_dataset(
     groups: ArrayLike | None = None,
     *,
     skip_empty: bool = True,
+    encoding: Encoding | None = None,
 ) -> Dataset:
-    """Unchecked ``inputs`` with the rest of their rows. Rows that a spreadsheet left wholly empty are skipped."""
+    """Unchecked ``inputs`` with the rest of their rows. Rows that a spreadsheet left wholly empty are skipped.
+
+    With an ``encoding``, NaN stays in the inputs.
+    """
     amounts = {"known_std": known_std, "sample_weight": sample_weight}
     given = [
         None if each is None else read_amounts(each, inputs, what, check=False) for what, each in amounts.items()
     ]
-    data = Dataset(inputs, read_targets(y, inputs, check=False), given[0], given[1], names)._map(Tensor.detach)
+    data = Dataset(
+        inputs, read_targets(y, inputs, check=False), given[0], given[1], names, encoding=encoding
+    )._map(Tensor.detach)
     data = data if groups is None else replace(data, groups=_numbered(groups, inputs))
     empty = data.X.isnan().all(1) & data.y.isnan() if skip_empty and data.y.sum().isnan() else None
     if empty is not None:
         # They are filled for the checks below, so that an error gives the user's own row number.
         data = data._map(lambda values: values.masked_fill(empty.view(-1, *[1] * (values.ndim - 1)), 0))
-    check_finite(data.X, "X", names)
+    check_finite(data.X if encoding is None else data.X.masked_fill(data.X.isnan(), 0), "X", names)
     check_finite(data.y, "y")
     for what, values in zip(amounts, (data.known_std, data.weight), strict=True):
         if values is not None:

@@ -23,10 +23,12 @@ from .._rkhs.basis import Basis
 from .._rkhs.features import FeatureMap
 from .._rkhs.kernel import Kernel
 from .._runtime.checks import column_names
+from .._runtime.encoding import Combine, encoded_names, mean_of
 from .._runtime.files import FilePath
 from .._runtime.predictor import Predictor
 from .config import ModelConfig
 from .saving import ESTIMATORS, save
+from .tables import learn_encoding
 
 
 class Estimator(BaseEstimator):
@@ -58,7 +60,10 @@ class Estimator(BaseEstimator):
         """A ``Predictor``: a small object that predicts with NumPy alone, and has ``save`` and ``to_onnx``."""
         posterior = self._posterior()
         return Predictor(
-            formulas_of(posterior, self._link()), posterior.feature_names, getattr(self, "classes_", None)
+            formulas_of(posterior, self._link()),
+            posterior.feature_names,
+            getattr(self, "classes_", None),
+            posterior.encoding,
         )
 
     @property
@@ -116,7 +121,10 @@ class Estimator(BaseEstimator):
         state = _by_part({name: value if value.ndim else float(value) for name, value in medians.items()})
         state |= {**attributes, "n_basis_": posterior.labelled().n_basis, "n_features_in_": posterior.n_features}
         if posterior.feature_names:
-            state["feature_names_in_"] = np.array(posterior.feature_names, dtype=object)
+            state["feature_names_in_"] = state["encoded_names_"] = np.array(posterior.feature_names, dtype=object)
+        if encoding := posterior.encoding:
+            state["n_features_in_"] = len(encoding.columns)
+            state |= {"feature_names_in_": np.array(encoding.names, dtype=object)} if encoding.names else {}
         state |= {"_result": result.with_posterior(posterior), "_attributes": dict(attributes), "_dtype": dtype}
         state |= {"_config": config, "_data": data, "_rebuilt": None, "_quick": None}
         self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | state
@@ -133,31 +141,59 @@ class Estimator(BaseEstimator):
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
         names, device = column_names(X), find_device(self.device)
-        data = read_dataset(
-            read_inputs(X, None, names, estimator="", check=False), y, names, known_std, sample_weight, groups
-        )
+        # Processes would each find other levels.
+        encoding, X = (None if getattr(self, "distributed", False) else learn_encoding(X)) or (None, X)
+        names = names if encoding is None else encoded_names(encoding.columns, names)
+        inputs = read_inputs(X, None, names, estimator="", check=False)
+        data = read_dataset(inputs, y, names, known_std, sample_weight, groups, encoding=encoding)
         if not len(data):
             raise ValueError(
                 f"X has no rows: 0 sample(s) (shape={tuple(data.X.shape)}) while a minimum of 1 is required."
             )
         if data.weight is not None and not data.weight.any():
             raise ValueError("Sample weights must contain at least one non-zero number.")
+        data = self._completed(data, None)
         warn_of_sentinels(data.X if data.weight is None else data.X[data.weight > 0], "X", names)
         if data.is_small:
             return data[torch.arange(len(data), device=data.X.device)].to(device)
         return data if isinstance(X, np.memmap) or device.type == "cpu" else data.to(device)
 
-    def _read(self, X: ArrayLike, check: bool = True) -> Tensor:
-        posterior = self._posterior()
-        return read_inputs(
-            X, posterior.n_features, posterior.feature_names, estimator=type(self).__name__, check=check
-        )
+    def _completed(self, data: Dataset, fit: Posterior | None) -> Dataset:
+        """With the gaps in its inputs filled. ``fit`` is what is known so far of the function."""
+        if data.encoding is None:
+            return data
+        return replace(data, X=torch.from_numpy(data.encoding.filled(data.X.cpu().numpy())).to(data.X.device))
+
+    def _read_with_gaps(self, X: ArrayLike, check: bool = True) -> Tensor:
+        """Encoded rows. After a fit to a table, what is not known is NaN. A tensor is taken as encoded already."""
+        posterior, name = self._posterior(), type(self).__name__
+        if posterior.encoding is not None and not isinstance(X, Tensor):
+            X, check = posterior.encoding.read(X, name), False
+        return read_inputs(X, posterior.n_features, posterior.feature_names, estimator=name, check=check)
+
+    def _read(self, X: ArrayLike) -> Tensor:
+        rows, encoding = self._read_with_gaps(X), self._posterior().encoding
+        return torch.from_numpy(encoding.filled(rows.numpy())) if encoding and rows.isnan().any() else rows
+
+    def _compute(
+        self, function: Callable[[Tensor], Tensor], X: ArrayLike, combine: Combine = mean_of
+    ) -> np.ndarray:
+        """A function of the posterior's, with the rows along the last dimension."""
+        return self._compute_at(function, self._read_with_gaps(X), combine)
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _compute(self, function: Callable[[Tensor], Tensor], X: ArrayLike) -> np.ndarray:
-        """A function of the posterior's, with the rows along the last dimension."""
-        return self._array(self._result.posterior.in_chunks(function, self._read(X)))
+    def _compute_at(
+        self, function: Callable[[Tensor], Tensor], rows: Tensor, combine: Combine = mean_of
+    ) -> np.ndarray:
+        posterior = self._posterior()
+        if posterior.encoding is None or not rows.isnan().any():
+            return self._array(posterior.in_chunks(function, rows))
+
+        def by_row(x: np.ndarray) -> np.ndarray:
+            return posterior.in_chunks(function, torch.from_numpy(x)).movedim(-1, 0).cpu().numpy()
+
+        return np.moveaxis(posterior.encoding.apply(by_row, rows.numpy(), combine), 0, -1).astype(self._dtype)
 
     def _array(self, values: Tensor) -> np.ndarray:
         return values.detach().cpu().numpy().astype(self._dtype, copy=False)

@@ -54,7 +54,8 @@ from .base import Estimator
 from .config import ModelConfig, is_exact
 from .plan import Plan
 from .search import FEWEST_ROWS, SIZES, Candidate, Search
-from .sizing import Sizing
+from .sizing import EXACT_ROWS, Sizing
+from .tables import on_encoded_columns
 from .varying import VaryingNoise
 
 _OPTIONS = {
@@ -123,7 +124,7 @@ class BayesianEstimator(Estimator):
             return to_arviz(self.__msgp_result__(True))
         if X is None or y is None:
             raise ValueError("to_arviz needs both X and y, or neither.")
-        return to_arviz(self._with_model(self._read_rows(X, y, known_std)))
+        return to_arviz(self._with_model(self._completed(self._read_rows(X, y, known_std), self._posterior())))
 
     def diagnose(self) -> Diagnosis:
         """Whether the fit can be trusted, as a ``Diagnosis``; see ``pyro_msgp.diagnose``."""
@@ -155,6 +156,7 @@ class BayesianEstimator(Estimator):
             warnings.warn(_GROUPS_UNUSED, stacklevel=3)
         _warn_of_limits(model, result.posterior, standard, units)
         posterior = in_users_units(_with_floor(result.posterior, standard, sample, seed), units)
+        posterior = replace(posterior, encoding=data.encoding)
         result = replace(result.with_posterior(posterior), density=None, diagnosis=diagnosis, seed=later_seed)
         attributes |= reported | {"n_groups_": data.n_groups, "noise_": config.noise}
         # Neither a finished fit nor the draws so far may be lost to an interrupt.
@@ -186,15 +188,12 @@ class BayesianEstimator(Estimator):
         first = last = self._run(constant, data)
         negligible = {NOISE_STD.name: NOISE_FLOOR * plan.model.size}
 
+        # A size that the fit chose is chosen again, since it depends on the noise.
+        sizes_itself = plan.model.function.n_features <= MAX_INPUTS or len(data) <= EXACT_ROWS
+        afresh = self.n_basis is None and plan.earlier is None and sizes_itself
+
         def refit(rows: Dataset, before: Posterior) -> Posterior:
             nonlocal last
-            # A size that the fit chose is chosen again, once, since it depends on the noise.
-            afresh = (
-                last is first
-                and self.n_basis is None
-                and plan.model.function.n_features <= MAX_INPUTS
-                and plan.earlier is None
-            )
             again = constant if afresh else constant.going_on_from(before)
             last = self._run(
                 replace(again, standard=replace(again.standard, priors=again.standard.priors | negligible)), rows
@@ -250,6 +249,7 @@ class BayesianEstimator(Estimator):
         kernel, collapsed = self.kernel, None
         if not isinstance(kernel, str):
             kernel = copy.copy(as_kernel(kernel, data.few(SAMPLE, 0, find_device(self.device)).X))
+            kernel = on_encoded_columns(kernel, data.encoding) if data.encoding else kernel
         if method == "map":
             # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
             priors.setdefault(CENTERS.name, "exchangeable")
@@ -427,7 +427,12 @@ class BayesianEstimator(Estimator):
     ) -> Dataset:
         posterior = self._posterior()
         data = read_dataset(
-            self._read(X, check=False), self._encode(y), posterior.feature_names, known_std, skip_empty=skip_empty
+            self._read_with_gaps(X, check=False),
+            self._encode(y),
+            posterior.feature_names,
+            known_std,
+            skip_empty=skip_empty,
+            encoding=None if isinstance(X, Tensor) else posterior.encoding,
         )
         posterior.likelihood.check(data.y)
         posterior.likelihood.check_known_std(known_std)

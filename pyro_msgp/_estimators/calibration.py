@@ -14,10 +14,11 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-from .._core.dataset import Dataset
+from .._core.dataset import SAMPLE, Dataset
 from .._infer.bound import bind
 from .._infer.density import LogDensity
 from .._infer.linearization import Linearization
+from .._infer.scoring import Scoring
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
@@ -48,10 +49,15 @@ def count_parameters(model: MultiscaleModel) -> tuple[int, int]:
 
 def widened(model: MultiscaleModel, posterior: Posterior, data: Dataset, *, roughly: bool = False) -> Posterior:
     """A fit to ``data``, with the error bars that the model itself implies; or ``roughly``, by counting alone."""
+
+    def density() -> LogDensity:
+        return LogDensity.of(bind(model, (data,), {}), model.latent_only(posterior.draw(0)))
+
     linear = None
     if model.objective == "evidence" and model.likelihood.link == "identity" and not roughly:
-        draw = model.latent_only(posterior.draw(0))
-        linear = Linearization.of(model, data, LogDensity.of(bind(model, (data,), {}), draw))
+        linear = Linearization.of(model, data, density())
+    elif not (model.is_plain or roughly) and (scoring := Scoring.of(model, data.sample(SAMPLE, 0), density())):
+        return replace(posterior, doubt=scoring.doubt(scoring.linear.density.start))
     if linear is None:
         rows = min(data.n_groups, 10 * data.n_minority) if model.likelihood.has_classes else data.n_groups
         return calibrated(posterior, _factors_by_counting(model, rows), data)

@@ -52,7 +52,7 @@ class KernelMachine(Estimator):
             result = solver(function, max_iter, monitor, spawn_seeds(self.random_state, 1)[0])
         if not (result.converged or monitor.stopped):
             warn_not_converged(STOPPED_EARLY.format(max_iter))
-        posterior = in_users_units(result.posterior, units)
+        posterior = replace(in_users_units(result.posterior, units), encoding=data.encoding)
         attributes |= {"loss_curve_": result.losses, "n_iter_": len(result.losses)}
         attributes["objective_value_"] = objective_unit * math.exp(-result.log_objective)
         attributes["intercept_"] = posterior.intercept.reshape(-1).cpu().numpy().copy()

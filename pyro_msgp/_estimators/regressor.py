@@ -1,6 +1,8 @@
 """The scikit-learn regressor."""
 
 import math
+import warnings
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -10,7 +12,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from torch import Tensor
 
-from .._core.dataset import read_shard
+from .._core.dataset import Dataset, read_shard
 from .._core.inputs import Device
 from .._core.isolation import RandomState, seeded, spawn_seeds
 from .._core.parameter import Priors
@@ -19,11 +21,12 @@ from .._model.function_prior import Sizes
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
 from .._predict.export import mean_formulas
 from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_targets
-from .._predict.posterior import updated
+from .._predict.posterior import Posterior, updated
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import INTERCEPT
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import whole_number
+from .._runtime.encoding import mean_and_std_of
 from .._runtime.formulas import Formulas
 from .bayesian import BayesianEstimator
 
@@ -83,6 +86,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
             that were left out.
         log_objective_: For MAP: the objective on all rows, without the priors.
         loss_curve_: The loss at each iteration of MAP or SVI, up to a constant.
+        encoded_names_: For a table: the d columns that the other attributes speak of, with one for each level.
         n_groups_: The number of rows that were taken as independent.
         n_iter_: The iterations of MAP or SVI, or the draws of each chain.
         interrupted_fit_: After sampling was interrupted in a fitted estimator: another one, with the draws so far.
@@ -155,7 +159,8 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         posterior = self._posterior()
         if posterior.precision_tril is None or posterior.likelihood.name != "gaussian":
             raise ValueError("update needs a MAP fit with Gaussian noise, whose weights were integrated out.")
-        result = self._result.with_posterior(updated(posterior, self._read_rows(X, y, known_std)))
+        data = self._completed(self._read_rows(X, y, known_std), posterior)
+        result = self._result.with_posterior(updated(posterior, data))
         return self._publish(result, self._attributes, self._dtype, self._config)
 
     def predict(
@@ -172,25 +177,26 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         if return_std and return_cov:
             raise ValueError("Ask for return_std or return_cov, not both.")
         if return_std:
-            return tuple(self._compute(partial(posterior.mean_and_std, include_noise=include_noise), X))
-        mean = self._compute(posterior.mean, X)
+            function = partial(posterior.mean_and_std, include_noise=include_noise)
+            return tuple(self._compute(function, X, mean_and_std_of))
         if not return_cov:
-            return mean
+            return self._compute(posterior.mean, X)
         if posterior.likelihood.link != "identity":
             raise ValueError("return_cov needs Gaussian or Student-t noise. Use sample_y instead.")
-        rows = self._read(X).to(posterior.spread)
+        rows, shift, extra = self._filled_rows(X, include_noise)
         matrix = joint_covariance(posterior, rows)
-        matrix.diagonal().add_(include_noise * posterior.noise_scale * posterior.noise_variances(rows).mean(0))
-        return mean, self._array(matrix)
+        noise = include_noise * posterior.noise_scale * posterior.noise_variances(rows).mean(0)
+        matrix.diagonal().add_(noise + extra)
+        return self._array(posterior.in_chunks(posterior.mean, rows) + shift), self._array(matrix)
 
     def predict_components(self, X: ArrayLike) -> dict[str, np.ndarray]:
         """The posterior mean (n,) of "intercept" and of each summand of the kernel, at the rows ``X`` (n, d).
 
         They add up to ``predict(X)``; under a likelihood with a link, such as "poisson", to the function inside it.
         """
-        posterior, rows = self._posterior(), self._read(X)
+        posterior, rows = self._posterior(), self._read_with_gaps(X)
         names = list(posterior.summands(rows[:1].to(posterior.spread)))
-        parts = self._compute(lambda chunk: torch.stack(list(posterior.summands(chunk).values())), rows)
+        parts = self._compute_at(lambda chunk: torch.stack(list(posterior.summands(chunk).values())), rows)
         level = self._array(posterior.intercept.mean().repeat(len(rows)))
         return {INTERCEPT.name: level} | dict(zip(names, parts, strict=True))
 
@@ -198,13 +204,56 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         """The noise's standard deviation (n,) at the rows ``X`` (n, d)."""
         return self._compute(lambda rows: self._posterior().moments(rows).noise.sqrt(), X)
 
+    def _filled_rows(self, X: ArrayLike, include_noise: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """With how far each row's gaps move its mean from that of the filled row, and the variance that they add."""
+        posterior, given = self._posterior(), self._read_with_gaps(X)
+        if posterior.encoding is None or not given.isnan().any():
+            return given.to(posterior.spread), *posterior.spread.new_zeros(2, len(given))
+        rows = torch.from_numpy(posterior.encoding.filled(given.numpy()))
+        function = partial(posterior.mean_and_std, include_noise=include_noise)
+        whole, filled = (
+            posterior.spread.new_tensor(self._compute_at(function, each, mean_and_std_of))
+            for each in (given, rows)
+        )
+        return (
+            rows.to(posterior.spread),
+            whole[0] - filled[0],
+            (whole[1].square() - filled[1].square()).clamp(min=0),
+        )
+
+    def _completed(self, data: Dataset, fit: Posterior | None) -> Dataset:
+        """A filled row is off by what its gaps could change. As known noise, that cannot spoil the other rows' fit."""
+        filled, complete = super()._completed(data, fit), ~data.X.isnan().any(1) if data.encoding else None
+        if (
+            data.encoding is None
+            or complete is None
+            or complete.all()
+            or find_likelihood(self.likelihood).name != "gaussian"
+        ):
+            return filled
+        if fit is None:
+            rows = filled[complete] if complete.sum() >= len(data) / 3 else filled
+            first = MultiscaleRegressor(kernel=self.kernel, trend=self.trend, random_state=0, verbose=False)
+            with warnings.catch_warnings(action="ignore"):
+                fit = first._fit(
+                    replace(rows.few(5000, 0, torch.device("cpu")), groups=None), "gaussian", "constant"
+                )._posterior()
+        variance = torch.zeros_like(filled.X[:, 0]) if data.known_std is None else data.known_std.double().square()
+        for places, completions in data.encoding.completions(data.X.cpu().numpy()):
+            points = torch.cat([filled.X[places].cpu(), torch.from_numpy(completions).flatten(0, 1)])
+            means = fit.in_chunks(fit.latent, points).view(-1, len(places))
+            variance[places] += (means[1:] - means[0]).square().mean(0).to(variance)
+        return replace(filled, known_std=variance.sqrt())
+
     def _quick_mean(self, X: ArrayLike) -> np.ndarray | None:
         """For a few plain rows, torch's overhead would be nearly all the time."""
         known = getattr(self, "n_features_in_", None)
         if not (type(X) is np.ndarray and X.dtype.kind == "f" and X.shape[1:] == (known,) and len(X) <= _FEW_ROWS):
             return None
         if self._quick is None:
-            self._quick: Formulas | bool = mean_formulas(self._result.posterior) or False
+            posterior = self._result.posterior
+            is_plain = posterior.encoding is None or posterior.encoding.is_plain
+            self._quick: Formulas | bool = (is_plain and mean_formulas(posterior)) or False
         if not (isinstance(self._quick, Formulas) and math.isfinite(np.add.reduce(X, None, float))):
             return None
         return self._quick.latent(X)[:, 0].astype(self._dtype, copy=False)
@@ -231,8 +280,14 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         """log p(y | x) in the units of y, (n,), for ``X``, ``y`` and ``known_std`` as in ``fit``."""
         # Skipping an empty row would shift the answers.
         data = self._read_rows(X, y, known_std, skip_empty=False)
+        posterior = self._posterior()
         with torch.no_grad():
-            return self._array(self._posterior().log_density(data))
+            found = posterior.log_density(super()._completed(data, None))
+            for places, completions in data.encoding.completions(data.X.numpy()) if data.encoding else ():
+                rows = data[torch.from_numpy(np.tile(places, len(completions)))]
+                terms = posterior.log_density(replace(rows, X=torch.from_numpy(completions).flatten(0, 1)))
+                found[places] = terms.view(len(completions), -1).logsumexp(0) - math.log(len(completions))
+        return self._array(found)
 
     def sample_y(
         self, X: ArrayLike, n_samples: int = 1, random_state: RandomState = 0, *, include_noise: bool = True
@@ -242,11 +297,12 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         They are of new observations, or of their means with ``include_noise=False``.
         """
         posterior = self._posterior()
-        rows = self._read(X).to(posterior.spread)
+        rows, shift, extra = self._filled_rows(X, include_noise)
         with seeded(spawn_seeds(random_state, 1)[0]), torch.no_grad():
-            return self._array(
-                sample_targets(posterior, rows, whole_number("n_samples", n_samples), include_noise)
-            )
+            draws = sample_targets(posterior, rows, whole_number("n_samples", n_samples), include_noise)
+            if extra.any() and posterior.likelihood.link == "identity":
+                draws += shift[:, None] + extra.sqrt()[:, None] * torch.randn_like(draws)
+        return self._array(draws)
 
     def sample_functions(self, n_samples: int = 1, random_state: RandomState = 0) -> list[SampledFunction]:
         """A list of ``n_samples`` draws of intercept + f, seeded by ``random_state``.

@@ -120,7 +120,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
 
 
 def _in_present_format(content: dict[str, Any]) -> dict[str, Any]:
-    content["posterior"] = dict.fromkeys(["doubt", "noise_family"]) | content["posterior"]
+    content["posterior"] = dict.fromkeys(["doubt", "noise_family", "encoding"]) | content["posterior"]
     if "link" not in content:
         fit = content["fit"]
         fit["converged"] = None if fit["method"] == "nuts" else fit["diagnosis"].ok

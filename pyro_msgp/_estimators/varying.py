@@ -63,8 +63,10 @@ class VaryingNoise:
             known = std if data.known_std is None else std.hypot(data.known_std.double())
             posterior, before = refit(replace(data, known_std=known), posterior), after
         assert noise is not None
+        # The mean of exp(2g), over what is not known of g.
+        doubt = math.exp(2 * float(noise.in_chunks(lambda X: noise.components(X)[0].variance, rows.X).mean()))
         return replace(
-            posterior, draws=posterior.draws | self._draws(noise), noise_scale=1.0, noise_family=noise.family
+            posterior, draws=posterior.draws | self._draws(noise), noise_scale=doubt, noise_family=noise.family
         )
 
     def _fit_noise(self, rows: Dataset, earlier: Posterior | None) -> Posterior | None:

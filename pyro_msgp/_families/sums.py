@@ -111,7 +111,7 @@ class SumFamily(Family):
 
     def __getstate__(self) -> dict[str, object]:
         # Each part registers its rule when it is read.
-        return vars(self) | {"parts": self.parts}
+        return {name: value for name, value in vars(self).items() if name != "parameters"} | {"parts": self.parts}
 
     @cached_property
     def parts(self) -> dict[str, Family]:

@@ -17,6 +17,7 @@ from .density import BoundModel, LogDensity, Model, Optimizer
 from .findings import in_residuals
 from .gauss_newton import GaussNewton
 from .linearization import Linearization
+from .scoring import Scoring
 from .starts import fit_pilot, fresh_starts, needs_pilot, suits_second_order
 
 
@@ -96,6 +97,8 @@ class BoundMultiscale(BoundModel):
         return fresh_starts(self.model, self.data, pilot, seed)
 
     def second_order(self, density: LogDensity, always: bool) -> Optimizer | None:
+        if not (always or self.model.is_plain or self.model.objective == "evidence"):
+            return Scoring.of(self.model, self.data, density)
         wanted = always or suits_second_order(self.model, self.data)
         linear = Linearization.of(self.model, self.data, density) if wanted else None
         return None if linear is None else GaussNewton(linear)

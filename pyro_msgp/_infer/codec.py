@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from .._families.sums import SumFamily
 from .._objectives.likelihoods import find_likelihood
 from .._predict.basis_doubt import BasisDoubt
 from .._predict.floor import VarianceFloor
+from .._predict.kernel_doubt import KernelDoubt
 from .._predict.posterior import Posterior
 from .._rkhs.basis import Basis
 from .._rkhs.family import Family
 from .._rkhs.gram import find_rule, registered_type
 from .._rkhs.kernel import Kernel
 from .._runtime.diagnosis import Check, Diagnosis
+from .._runtime.encoding import Encoding
 from .._runtime.files import labels_from_tree, labels_to_tree
 
 RECORDS: dict[str, type] = {
@@ -28,6 +31,8 @@ RECORDS: dict[str, type] = {
     "Check": Check,
     "Diagnosis": Diagnosis,
     "BasisDoubt": BasisDoubt,
+    "KernelDoubt": KernelDoubt,
+    "Encoding": Encoding,
 }
 """Dataclasses by their names in a file. The names of their fields are part of the format too."""
 
@@ -91,6 +96,7 @@ POSTERIOR_FIELDS = {
         "offset",
         "doubt",
         "noise_family",
+        "encoding",
     )
 } | {"remoteness": "floor"}
 """The name in the file of each field of a ``Posterior``."""
@@ -102,9 +108,9 @@ def posterior_to_tree(posterior: Posterior) -> dict[str, Any]:
 
 
 def posterior_from_tree(tree: dict[str, Any]) -> Posterior:
-    fields = {name: tree[stored] for stored, name in POSTERIOR_FIELDS.items() if stored in tree}
+    own = {name: tree[stored] for stored, name in POSTERIOR_FIELDS.items() if stored in tree}
     return Posterior(
-        **fields, spread=tree["spread"], plates=tree["plates"], likelihood=find_likelihood(tree["likelihood"])
+        **own, spread=tree["spread"], plates=tree["plates"], likelihood=find_likelihood(tree["likelihood"])
     )
 
 
@@ -147,7 +153,7 @@ def _tagged(value: object) -> tuple[str, object]:
     if isinstance(value, type) and issubclass(value, Basis):
         return "class", value.__name__
     if record := next((key for key, kind in RECORDS.items() if type(value) is kind), None):
-        return "record", [record, encode(vars(value))]
+        return "record", [record, encode({each.name: getattr(value, each.name) for each in fields(value)})]  # type: ignore[arg-type]
     if isinstance(value, Distribution) and (arguments := _arguments(value)) is not None:
         return "distribution", [name, encode(arguments)]
     return "missing", value.description if isinstance(value, Missing) else getattr(value, "__name__", name)

@@ -199,7 +199,13 @@ def _with(optimizer: str | Optimizer, maximizer: Maximizer) -> Maximizer:
     return (
         maximizer
         if found is None
-        else replace(maximizer, optimizer=found, tol=5 * maximizer.tol, window=8, trial_length=10)
+        else replace(
+            maximizer,
+            optimizer=found,
+            tol=getattr(found, "reach", 5) * maximizer.tol,
+            window=getattr(found, "window", 8),
+            trial_length=10,
+        )
     )
 
 

@@ -42,6 +42,10 @@ class BasisDoubt:
     def slopes(self) -> Slopes:
         return Slopes(self.family.feature_map(self.nudged), self.n_own)
 
+    @property
+    def size(self) -> int:
+        return len(self.tril)
+
     def in_users_units(self, units: Units) -> "BasisDoubt":
         return replace(self, origin=units.x.origin, unit=units.x.unit, y_unit=units.y.unit)
 

@@ -13,9 +13,10 @@ from .._families.series import LinearKernel
 from .._families.sums import SumFamily
 from .._objectives.linearized import NUDGE
 from .._rkhs.basis import Layer
-from .._rkhs.features import by_output
+from .._rkhs.features import INTERCEPT, WEIGHTS, by_output
 from .._runtime.formulas import LAYERS, Formulas
 from .basis_doubt import BasisDoubt
+from .kernel_doubt import KernelDoubt
 from .posterior import Posterior
 
 
@@ -65,16 +66,24 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         arrays["prior_variance"], prior = _prior(posterior, scale)
     parts = vars(posterior.floor) if posterior.floor else {}
     floor = {name: _array(value) for name, value in parts.items() if value is not None} or None
-    parts = _doubt(posterior.doubt, scale) if posterior.doubt else {}
+    parts = _doubt(posterior.doubt, scale) if isinstance(posterior.doubt, BasisDoubt) else {}
     doubt = {name: _array(value) for name, value in parts.items()} or None
     varying = posterior.noise_function and formulas_of(posterior.noise_function, "identity")
-    others = {
+    others: dict[str, Any] = {
         "floor": floor,
         "doubt": doubt,
         "layers": _trees(basis[1:]),
         "prior": prior,
         "noise": varying and varying.tree(),
     }
+    if isinstance(posterior.doubt, KernelDoubt):
+        draws = posterior.doubt.draws
+        draws = draws | {
+            p.name: (scale / posterior.doubt.size) ** 0.5 * draws[p.name] for p in (WEIGHTS, INTERCEPT)
+        }
+        others["rivals"] = formulas_of(
+            Posterior(posterior.family, draws, None, posterior.spread), "identity"
+        ).tree()
     return Formulas(link, **others, **{name: _array(value) for name, value in arrays.items()})
 
 

@@ -10,7 +10,6 @@ from scipy.linalg import lapack
 from torch import Tensor
 
 from .._core.dataset import row_chunks
-from .._core.inputs import read_inputs
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .posterior import Moments, Posterior
@@ -120,7 +119,7 @@ class SampledFunction:
     """Of the basis, whitened."""
 
     def __call__(self, X: ArrayLike) -> Tensor | np.ndarray:
-        rows = read_inputs(X, self.posterior.n_features, self.posterior.feature_names)
+        rows = self.posterior.read(X)
         values = self.posterior.in_chunks(self._at, rows)
         return values.to(rows) if isinstance(X, Tensor) else values.cpu().numpy()
 
@@ -151,7 +150,7 @@ def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
         origin = draw.narrowest(lambda part: part.centers[0, 0]).nan_to_num(posinf=0)
         frequencies = torch.randn(len(scale), _WAVES, dtype=scale.dtype, device=scale.device) / scale[:, None]
         phases = 2 * math.pi * torch.rand_like(frequencies[0])
-        change = torch.randn_like(scale[:0] if posterior.doubt is None else posterior.doubt.tril[0])
+        change = torch.randn_like(scale.new_empty(posterior.doubt.size if posterior.doubt else 0))
         functions.append(
             SampledFunction(posterior, draw, origin, frequencies, phases, posterior.function_scale**0.5 * change)
         )

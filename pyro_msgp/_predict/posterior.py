@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._core.dataset import Dataset, row_chunks
+from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Values, with_prefix, without_prefix
 from .._core.units import Units
 from .._families.sums import SumFamily
@@ -20,9 +22,11 @@ from .._rkhs.family import Family
 from .._rkhs.features import INTERCEPT, WEIGHT_PARAMETERS, WEIGHTS, FeatureMap, by_output, solve_transposed
 from .._rkhs.kernel import LENGTHSCALE, kind_of
 from .._runtime.arviz_data import Axis
-from .._runtime.checks import Names
+from .._runtime.checks import Names, as_table
+from .._runtime.encoding import Encoding
 from .basis_doubt import BasisDoubt
 from .floor import VarianceFloor
+from .kernel_doubt import KernelDoubt
 from .noise import NOISE_PREFIX, log_noise_factor, noise_parameters
 
 N_BASIS, LOG_POSTERIOR = "n_basis", "log_posterior"
@@ -68,9 +72,11 @@ class Posterior:
     offset: Tensor | float = 0.0
     """Added to the sharpened log odds: () or (k,)."""
     floor: VarianceFloor | None = None
-    doubt: BasisDoubt | None = None
+    doubt: BasisDoubt | KernelDoubt | None = None
     noise_family: Family | None = None
     """Of the log deviation of noise that varies, whose draws are among the others."""
+    encoding: Encoding | None = None
+    """If it was fitted to a table. All else here is about the encoded columns."""
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -184,6 +190,16 @@ class Posterior:
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "groups"}
+
+    def read(self, X: ArrayLike) -> Tensor:
+        """Rows as a model takes them, or a table with its gaps filled. A tensor is taken as encoded already."""
+        if (
+            self.encoding is not None
+            and not isinstance(X, Tensor)
+            and not (self.encoding.is_plain and as_table(X) is None)
+        ):
+            X = self.encoding.filled(self.encoding.read(X, "The fit"))
+        return read_inputs(X, self.n_features, self.feature_names)
 
     def draw(self, index: int) -> Values:
         return {name: value[index] for name, value in self.draws.items()}

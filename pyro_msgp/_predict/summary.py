@@ -35,7 +35,7 @@ def _function_tables(name: str, posterior: Posterior) -> str:
     lengthscale = own[LENGTHSCALE.name].expand(-1, d)
     # The inputs along which the function changes fastest.
     features = sorted((lengthscale.median(0).values / posterior.spread).argsort()[:_MAX_FEATURES].tolist())
-    keys = [name for name, p in posterior.parameters.items() if p.shown and p.axes == CENTERS.axes]
+    keys = [name for name, p in posterior.family.parameters.items() if p.shown and p.axes == CENTERS.axes]
     header = ["basis", *["weight"] * one_output, *(f"{key}[{names[j]}]" for j in features for key in keys)]
     rows = [
         [

@@ -282,7 +282,7 @@ class SumKernel(Kernel):
         """With its columns as numbers from 0."""
         changed = copy.copy(self)
         changed._columns = {
-            label: columns and tuple(j for each in columns for j in find_column(each, names, n_features))
+            label: columns and tuple(find_column(each, names, n_features) for each in columns)
             for label, columns in self._columns.items()
         }
         return changed

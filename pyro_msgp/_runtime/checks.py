@@ -40,20 +40,16 @@ def column_names(table: object) -> Names:
     return tuple(columns) if columns and all(isinstance(name, str) for name in columns) else None
 
 
-def find_column(column: int | str, names: Names, n_features: int) -> list[int]:
-    """Its place. The name of a category gives those of all its levels, "<name>=<level>"."""
+def find_column(column: int | str, names: Names, n_features: int) -> int:
     if not isinstance(column, str):
         if not -n_features <= column < n_features:
             raise ValueError(f"The kernel is on column {column} (counting from 0), but X has only {n_features}.")
-        return [int(column) % n_features]
-    if names and column in names:
-        return [names.index(column)]
-    wanted = column.strip().casefold()
-    found = [j for j, name in enumerate(names or ()) if f"{name.strip().casefold()}=".startswith(f"{wanted}=")]
-    if not found:
-        have = f"the columns are {list(names)}" if names else "these rows have no column names"
-        raise ValueError(f"The kernel is on the column {column!r}, but {have}.")
-    return found
+        return int(column) % n_features
+    for spell in (str, lambda name: name.strip().casefold()):
+        if len(found := [j for j, name in enumerate(names or ()) if spell(name) == spell(column)]) == 1:
+            return found[0]
+    have = f"the columns are {list(names)}" if names else "these rows have no column names"
+    raise ValueError(f"The kernel is on the column {column!r}, but {have}.")
 
 
 def read_numbers(table: ArrayLike, what: str, names: Names = None) -> np.ndarray:
@@ -62,10 +58,10 @@ def read_numbers(table: ArrayLike, what: str, names: Names = None) -> np.ndarray
         raise TypeError(f"{what} is a sparse matrix; pass a dense one, {what}.toarray().")
     frame = as_table(table)
     if frame is None or len(frame.shape) == 1:
-        return _read_array(table, what) if frame is None else _read_series(frame, what)
+        return _read_array(table, what) if frame is None else read_column(frame, what)
     found, given = column_names(table), list(frame.iter_columns())
-    order = _align(found, names, what) if found and names else range(len(given))
-    columns = [_read_series(given[j], f"Column {given[j].name!r} of {what}") for j in order]
+    order = align(found, names, what) if found and names else range(len(given))
+    columns = [read_column(given[j], f"Column {given[j].name!r} of {what}") for j in order]
     return np.stack(columns, -1) if columns else np.empty(frame.shape)
 
 
@@ -91,7 +87,9 @@ def require_finite(values: np.ndarray, what: str, names: Names = None) -> None:
     if column:
         place += f", column {names[column[0]] if names else column[0]!r}"
     value = "NaN" if np.isnan(values[tuple(bad[0])]) else "inf"
-    others = f", and in {len(bad) - 1} more places" if len(bad) > 1 else ""
+    rows = [str(each) for each in np.unique(bad[:, 0])[:9]]
+    listed = f" (rows {', '.join(rows[:8])}{', ...' * (len(rows) > 8)})"
+    others = f", and in {len(bad) - 1} more places{listed}" if len(bad) > 1 else ""
     raise ValueError(f"{what} has {value} in {place} (counting from 0){others}. Drop or fill those rows.")
 
 
@@ -107,7 +105,7 @@ def _read_array(table: ArrayLike, what: str) -> np.ndarray:
         raise ValueError(_not_numeric(what, array.dtype)) from error
 
 
-def _read_series(series: Any, what: str) -> np.ndarray:
+def read_column(series: Any, what: str) -> np.ndarray:
     dtype = series.dtype
     if dtype.is_temporal() or dtype.is_nested() or type(dtype).__name__ in ("Categorical", "Enum"):
         raise ValueError(_not_numeric(what, dtype))
@@ -117,12 +115,12 @@ def _read_series(series: Any, what: str) -> np.ndarray:
 
 def _not_numeric(what: str, dtype: object) -> str:
     return (
-        f"{what} does not hold real numbers (its type is {dtype}). Encode text and categories, for instance "
-        "with pandas.get_dummies, and give dates as the time since a fixed day."
+        f"{what} does not hold real numbers (its type is {dtype}). An estimator takes text, categories and "
+        "dates in a DataFrame X. Elsewhere, encode them, for instance with pandas.get_dummies."
     )
 
 
-def _align(found: Sequence[str], wanted: Sequence[str], what: str) -> Sequence[int]:
+def align(found: Sequence[str], wanted: Sequence[str], what: str) -> Sequence[int]:
     """Positions in ``found`` of the ``wanted`` names. Letter case and padding count only if they must."""
     if tuple(found) == tuple(wanted):
         return range(len(found))

@@ -109,6 +109,7 @@ class Formulas:
     layers: list[dict[str, Any]] | None = None
     prior: dict[str, Any] | None = None
     noise: dict[str, Any] | None = None
+    rivals: dict[str, Any] | None = None
 
     def tree(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -156,10 +157,13 @@ class Formulas:
         if self.doubt is not None:
             within = within + _doubt_variance(x, **self.doubt).reshape((1, -1, 1))
         noise = self.noise_variance.mean()
-        if self._noise is not None:
-            g = self._noise._basis(x).reshape((-1, *self._noise.weights.shape[:2])).transpose((1, 0, 2))
-            g = g @ self._noise.weights + self._noise.intercept[:, None]
-            noise = (self.noise_variance[:, None, None] * np.exp(2 * g)).sum(0) / count
+        if "noise" in self._nested:
+            factors = np.exp(2 * self._nested["noise"]._each_draw(x))
+            noise = (self.noise_variance[:, None, None] * factors).sum(0) / count
+        if "rivals" in self._nested:
+            means = self._nested["rivals"]._each_draw(x)
+            changes = means - means.take(np.zeros(1, int), 0)
+            within = within + (changes * changes).sum(0, keepdims=True)
         if self.link == "exp":
             level = np.exp(level + 0.5 * within)
             within, noise = level * level * (np.exp(within) - 1), level.sum(0) / count
@@ -185,8 +189,13 @@ class Formulas:
         return [layer(**each) for each in (self.prior or {}).get("layers", ())]
 
     @cached_property
-    def _noise(self) -> "Formulas | None":
-        return None if self.noise is None else Formulas(**self.noise)
+    def _nested(self) -> dict[str, "Formulas"]:
+        return {name: Formulas(**tree) for name in ("noise", "rivals") if (tree := getattr(self, name))}
+
+    def _each_draw(self, x: Array) -> Array:
+        """(D, n, k)"""
+        values = self._basis(x).reshape((-1, *self.weights.shape[:2])).transpose((1, 0, 2))
+        return values @ self.weights + self.intercept[:, None]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.tree()

@@ -1,12 +1,15 @@
 """A fitted model for deployment, without torch."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .checks import Names, check_columns, read_numbers, require_finite
+from .encoding import Combine, Encoding, mean_and_std_of, mean_of
 from .files import FilePath, labels_from_tree, labels_to_tree, read_tree, write_atomically, write_tree
 from .formulas import Formulas
 
@@ -22,8 +25,15 @@ class Predictor:
         classes: A classifier's labels, or None.
     """
 
-    def __init__(self, formulas: Formulas, feature_names: Names, classes: np.ndarray | None) -> None:
-        self._formulas, self.feature_names, self.classes = formulas, feature_names, classes
+    def __init__(
+        self,
+        formulas: Formulas,
+        feature_names: Names,
+        classes: np.ndarray | None,
+        encoding: Encoding | None = None,
+    ) -> None:
+        self._formulas, self._names, self.classes, self._encoding = formulas, feature_names, classes, encoding
+        self.feature_names = feature_names if encoding is None else encoding.names and tuple(encoding.names)
         draws, m, self._n_features = formulas.centers.shape
         self._rows = max(16, _CHUNK // (draws * m))
 
@@ -38,7 +48,7 @@ class Predictor:
         """
         x = self._read(X)
         if return_std:
-            both = self._in_chunks(self._mean_and_std(include_noise), x)
+            both = self._in_chunks(self._mean_and_std(include_noise), x, mean_and_std_of)
             return both[:, 0], both[:, 1]
         mean = self._in_chunks(self._formulas.mean, x)
         return mean[:, 0] if self.classes is None else choose_labels(mean, self.classes)
@@ -77,30 +87,34 @@ class Predictor:
         """Write one file at ``path``, which ``load_predictor`` reads."""
         tree = {
             "formulas": self._formulas.tree(),
-            "feature_names": self.feature_names,
+            "feature_names": self._names,
             "classes": labels_to_tree(self.classes),
         }
-        write_tree(path, "predictor", tree)
+        write_tree(path, "predictor", tree | {"encoding": self._encoding and self._encoding.tree()})
 
     def to_onnx(self, path: FilePath) -> None:
         """Write an ONNX model at ``path``, with the float64 input "X". It needs the extra ``onnx``.
 
         Its outputs are "mean" and "std" (with noise), "probabilities", or "decision". The feature names and
-        the class labels are JSON in its metadata.
+        the class labels are JSON in its metadata. For a table, "X" has the encoded columns, and no gaps.
         """
         from .onnx_export import export
 
-        write_atomically(path, export(self._formulas, self.feature_names, self.classes))
+        write_atomically(path, export(self._formulas, self._names, self.classes))
 
     def _read(self, X: ArrayLike) -> np.ndarray:
         x = X if isinstance(X, np.ndarray) and X.dtype.kind == "f" and not hasattr(X, "mask") else None
+        if self._encoding and not (self._encoding.is_plain and x is not None and math.isfinite(x.sum())):
+            return self._encoding.read(X, "Predictor")
         x = read_numbers(X, "X", self.feature_names) if x is None else x
         check_columns(x.shape, self._n_features, "Predictor")
         if not abs(np.add.reduce(x, None, float)) < np.inf:
             require_finite(x, "X", self.feature_names)
         return x
 
-    def _in_chunks(self, function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
+    def _in_chunks(self, function: Combine, x: np.ndarray, combine: Combine = mean_of) -> np.ndarray:
+        if self._encoding and np.isnan(x).any():
+            return self._encoding.apply(partial(self._in_chunks, function), x, combine)
         if len(x) <= self._rows:
             return function(x)
         return np.concatenate([function(x[start : start + self._rows]) for start in range(0, len(x), self._rows)])
@@ -136,4 +150,7 @@ def load_predictor(path: FilePath) -> Predictor:
     """
     tree = read_tree(path, "predictor")
     names = tree["feature_names"]
-    return Predictor(Formulas(**tree["formulas"]), names and tuple(names), labels_from_tree(tree["classes"]))
+    encoding = Encoding(**tree["encoding"]) if tree.get("encoding") else None
+    return Predictor(
+        Formulas(**tree["formulas"]), names and tuple(names), labels_from_tree(tree["classes"]), encoding
+    )

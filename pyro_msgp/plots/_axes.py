@@ -8,7 +8,6 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._core.inputs import read_inputs
 from .._families.sums import SumFamily
 from .._predict.posterior import Posterior
 
@@ -25,7 +24,7 @@ def rows_of(posterior: Posterior, X: ArrayLike | None) -> Tensor:
     """The rows of ``X`` or, without it, points that reach two standard deviations beyond each center."""
     posterior = posterior.labelled()
     if X is not None:
-        return read_inputs(X, posterior.n_features, posterior.feature_names).detach().to(posterior.weights)
+        return posterior.read(X).detach().to(posterior.weights)
     if isinstance(posterior.family, SumFamily):
         raise ValueError("For a sum of kernels, pass X to set the range.")
     centers = posterior.centers.median(0).values
