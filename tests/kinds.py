@@ -18,6 +18,11 @@ _signal = np.sin(X[NAMES[0]].to_numpy() - 1e6) + 1e-3 * X[NAMES[1]].to_numpy()
 y = 50 + _signal + 0.2 * _rng.normal(size=45)
 TWO, THREE = _signal > 0, np.array(["low", "middle", "top"])[np.digitize(_signal, [-0.6, 0.6])]
 _SCALES = [1, 1e3]
+_SUM = (
+    ms.GaussianKernel(3.0).on(0) * ms.PeriodicKernel(1.0, period=6.0).on(0)
+    + ms.MaternKernel(2.0).on(0) * ms.GaussianKernel(2e3).on(1)
+    + ms.RationalQuadraticKernel(_SCALES, 0.1) * ms.LinearKernel().on(1)
+)
 
 _BAYESIAN = {
     "map": (ms.MultiscaleRegressor, y, {"objective": "evidence", "priors": {"variance": dist.Gamma(2.0, 1.0)}}),
@@ -42,6 +47,15 @@ _BAYESIAN = {
     "rational_quadratic": (ms.MultiscaleRegressor, y, {"kernel": "rational_quadratic", "basis": "kernel"}),
     "polynomial": (ms.MultiscaleRegressor, y, {"kernel": ms.PolynomialKernel([1e6, 1e3]), "basis": "polynomial"}),
     "own_kernel": (ms.MultiscaleRegressor, y, {"kernel": MaternBySpectrum(_SCALES, nu=1.5)}),
+    "sum": (ms.MultiscaleRegressor, y, {"kernel": _SUM}),
+    "sum_nuts": (ms.MultiscaleRegressor, y, {"kernel": _SUM, "inference": "nuts", "n_jobs": 1}),
+    "trend": (ms.MultiscaleRegressor, y, {"trend": "linear", "basis": "rotated", "objective": "evidence"}),
+    "varying": (
+        ms.MultiscaleRegressor,
+        _signal * (1 + _signal.clip(0) * _rng.normal(size=45)),
+        {"noise": "varying"},
+    ),
+    "varying_svi": (ms.MultiscaleRegressor, y, {"noise": "varying", "inference": "svi"}),
 }
 _MACHINES = {
     "svc": (ms.MultiscaleSVC, TWO, {}),

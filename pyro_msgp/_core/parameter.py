@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Self, TypeVar
 
 import pyro.distributions as dist
@@ -102,7 +102,7 @@ class PartParameter(Parameter):
 
     @classmethod
     def of(cls, parameter: Parameter, prefix: str, **changes: Any) -> Self:
-        return cls(**vars(parameter) | {"name": prefix + parameter.name} | changes)
+        return replace(cls(**vars(parameter)), name=prefix + parameter.name, **changes)
 
 
 def with_prefix(values: Mapping[str, T], prefix: str) -> dict[str, T]:

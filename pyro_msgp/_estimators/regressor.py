@@ -208,7 +208,8 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         """With how far each row's gaps move its mean from that of the filled row, and the variance that they add."""
         posterior, given = self._posterior(), self._read_with_gaps(X)
         if posterior.encoding is None or not given.isnan().any():
-            return given.to(posterior.spread), *posterior.spread.new_zeros(2, len(given))
+            nothing = posterior.spread.new_zeros(len(given))
+            return given.to(posterior.spread), nothing, nothing
         rows = torch.from_numpy(posterior.encoding.filled(given.numpy()))
         function = partial(posterior.mean_and_std, include_noise=include_noise)
         whole, filled = (

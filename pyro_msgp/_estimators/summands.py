@@ -75,7 +75,8 @@ def _basis_at(
     family = function.family.with_kernel(function.filled(values))
     noise = float(values.get(NOISE_STD.name, getattr(model.other_sites.get(NOISE_STD.name), "start", 0.3))) ** 2
     noise += 0 if rows.known_std is None else float(rows.known_std.square().median())
-    centers, harmonics, short = {}, {}, []
+    centers: Values = {}
+    harmonics, short = {}, []
     for product in family.kernel._products:
         kernels = {label: family.parts[label].kernel for label in product}
         ratio = noise / math.prod(float(kernel.variance) for kernel in kernels.values())

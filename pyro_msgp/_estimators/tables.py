@@ -27,6 +27,7 @@ from .._runtime.encoding import (
     numbers_of,
     table_columns,
     texts_of,
+    width_of,
 )
 
 MAX_LEVELS = 40
@@ -43,6 +44,15 @@ def learn_encoding(X: ArrayLike) -> tuple[Encoding, np.ndarray] | None:
     x = encode(given, columns, names)
     if not x.shape[1]:
         raise ValueError("X has no column that can be used: each is empty, or text that never repeats.")
+
+    for column, values in zip(
+        columns, np.split(x, np.cumsum([width_of(each) for each in columns[:-1]], dtype=int), 1), strict=True
+    ):
+        if (
+            column["kind"] == NUMBER
+            and len(counts := np.unique(values[np.isfinite(values)], return_counts=True)[1]) == 2
+        ):
+            column["shares"] = (counts / counts.sum()).tolist()
 
     # inf is refused later, with its row.
     sample = np.where(np.isfinite(x), x, np.nan)

@@ -104,8 +104,8 @@ class SeriesBasis(Basis):
             return torch.zeros_like(self.centers[..., 0, :])
         n = (torch.arange(2 * self.kernel._harmonics + 1, device=self.centers.device) + 1) // 2
         shares = log_shares(self.kernel, n.to(self.centers))
-        shares = shares.expand(*shares.shape[:-2], self._n_features, -1).unbind(-2)
-        return reduce(lambda total, each: (total[..., None] + each[..., None, :]).flatten(-2), shares)
+        by_input = shares.expand(*shares.shape[:-2], self._n_features, -1).unbind(-2)
+        return reduce(lambda total, each: (total[..., None] + each[..., None, :]).flatten(-2), by_input)
 
     def _places(self) -> Tensor:
         """(d, terms): along each input, 0 for the constant, then the sine and the cosine of each harmonic."""

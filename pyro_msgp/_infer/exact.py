@@ -53,10 +53,10 @@ class ExactGP:
         return y - y.mean(0)
 
     def refined(self, max_iter: int, monitor: Monitor) -> "ExactGP":
+        """At the mode that ``run_map`` would find, which has no Jacobian."""
         # Its few evaluations are mostly one large factorization, which compiling would not speed up.
-        found = Maximizer(self.density, max_iter, 0.03, monitor, patience=math.inf, window=5).run(
-            [self.density.start]
-        )
+        density = replace(self.density, jacobian=False)
+        found = Maximizer(density, max_iter, 0.03, monitor, patience=math.inf, window=5).run([density.start])
         return replace(
             self, values=self.density.values(found.point), losses=found.losses[1:], converged=found.converged
         )

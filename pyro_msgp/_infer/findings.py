@@ -43,8 +43,8 @@ def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
     posterior = replace(posterior.thinned(_DRAWS), doubt=None)
     mean, _, noise = posterior.in_chunks(lambda X: torch.stack(posterior.moments(X)), data.X)
     variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
-    unit = posterior.narrowest(lambda part: part.draws[LENGTHSCALE.name].median(0).values)
-    unit = torch.where(unit.isfinite(), unit, posterior.spread).cpu().numpy()
+    shortest = posterior.narrowest(lambda part: part.draws[LENGTHSCALE.name].median(0).values)
+    unit = torch.where(shortest.isfinite(), shortest, posterior.spread).cpu().numpy()
     remedies = (
         "Try a larger n_basis, a shorter lengthscale, or a kernel that suits it, such as a periodic one.",
         "Try noise='varying', a transform of y such as the logarithm, or known_std.",

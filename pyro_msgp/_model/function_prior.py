@@ -67,6 +67,9 @@ class FunctionPrior:
     that is ``part_of`` a sum has no weights of its own.
     """
 
+    dtype: torch.dtype
+    n_basis: int
+
     def __init__(
         self,
         name: str,

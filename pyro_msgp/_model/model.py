@@ -183,7 +183,7 @@ class MultiscaleModel:
 
     @property
     def noise_family(self) -> Family | None:
-        return self.noise_function and self.noise_function.family
+        return self.noise_function.family if self.noise_function else None
 
     @property
     def parameters(self) -> dict[str, Parameter]:

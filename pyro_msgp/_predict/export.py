@@ -1,7 +1,9 @@
 """A posterior as the arrays of the NumPy predictor."""
 
 import math
+import operator
 from dataclasses import replace
+from functools import reduce
 from typing import Any, cast
 
 import numpy as np
@@ -84,7 +86,7 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         others["rivals"] = formulas_of(
             Posterior(posterior.family, draws, None, posterior.spread), "identity"
         ).tree()
-    return Formulas(link, **others, **{name: _array(value) for name, value in arrays.items()})
+    return Formulas(link, **others | {name: _array(value) for name, value in arrays.items()})
 
 
 def _basis(posterior: Posterior) -> list[Layer] | None:
@@ -134,7 +136,7 @@ def _prior(posterior: Posterior, scale: float) -> tuple[Tensor, dict[str, Any] |
         torch.zeros_like(by_output(posterior.weights)[:, 0]),
     )
     for name, places in family.places(draws).items():
-        variance = scale * math.prod(kernels[label].variance for label in places)
+        variance = scale * reduce(operator.mul, (kernels[label].variance for label in places))
         lines = [
             int(place.max()) + 1 for label, place in places.items() if isinstance(kernels[label], LinearKernel)
         ]

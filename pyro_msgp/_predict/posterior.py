@@ -130,7 +130,7 @@ class Posterior:
     @property
     def noise_function(self) -> "Posterior | None":
         own = without_prefix(self.draws, NOISE_PREFIX)
-        return self.noise_family and Posterior(self.noise_family, own, self.feature_names, self.spread)
+        return Posterior(self.noise_family, own, self.feature_names, self.spread) if self.noise_family else None
 
     def parts(self) -> list[tuple[str, list[int], "Posterior"]]:
         """Itself; or of a sum, each part that has centers, with its prefix and the columns that it reads.

@@ -44,7 +44,8 @@ class Encoding:
     names: Names
     """Of the table's own columns."""
     columns: list[dict[str, Any]]
-    """Each has its "kind". A category has its "levels", their "shares", and whether rarer ones were "left_out"."""
+    """Each has its "kind". A category has its "levels", their "shares", and whether rarer ones were
+    "left_out". A number that takes only two values, such as a boolean, has their "shares"."""
     mean: np.ndarray
     """This and the rest describe the encoded columns."""
     std: np.ndarray
@@ -110,15 +111,16 @@ class Encoding:
             quantiles = (
                 np.arange(COMPLETIONS) * pow(_GENERATOR, k, COMPLETIONS) % COMPLETIONS + 0.5
             ) / COMPLETIONS
-            if column["kind"] == CATEGORY:
-                found[..., at] = codes_of(column)[np.searchsorted(np.cumsum(column["shares"]), quantiles)][:, None]
+            if "shares" in column:
+                codes = codes_of(column) if column["kind"] == CATEGORY else self.bounds[:, at]
+                found[..., at] = codes[np.searchsorted(np.cumsum(column["shares"]), quantiles)][:, None]
             else:
                 numbers += at
                 normals.append([NormalDist().inv_cdf(each) for each in quantiles])
         if numbers:
             known, within = np.flatnonzero(~unknown), self.correlation
-            slopes = np.linalg.solve(within[np.ix_(known, known)], within[np.ix_(known, numbers)])
-            left = within[np.ix_(numbers, numbers)] - within[np.ix_(numbers, known)] @ slopes
+            slopes = np.linalg.solve(within[known][:, known], within[known][:, numbers])
+            left = within[numbers][:, numbers] - within[numbers][:, known] @ slopes
             z = (x[:, known] - self.mean[known]) / self.std[known] @ slopes
             z = z + (np.linalg.cholesky(left) @ normals).T[:, None]
             found[..., numbers] = (self.mean[numbers] + self.std[numbers] * z).clip(*self.bounds[:, numbers])

@@ -6,9 +6,10 @@ differentiated. There are D draws, m basis functions, k functions and n rows.
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,7 +152,11 @@ class Formulas:
         if self.residual_root is not None and self.prior_variance is not None:
             prior = self.prior_variance[:, None, None]
             if self.prior is not None:
-                lines = math.prod(each(x) for each in self._lines).reshape((-1, count, m)).transpose((1, 0, 2))
+                lines = (
+                    reduce(operator.mul, (each(x) for each in self._lines))
+                    .reshape((-1, count, m))
+                    .transpose((1, 0, 2))
+                )
                 prior = prior + (lines * lines) @ self.prior["weights"][..., None]
             within = within + np.maximum(prior - _squares(by_draw @ self.residual_root), 0)
         if self.doubt is not None:

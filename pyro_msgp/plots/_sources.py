@@ -54,7 +54,8 @@ def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
 
 def basis_of(fit: InferenceData, name: str | None) -> Posterior:
     """One set of basis functions. In a sum, and beside varying noise, ``name`` may be a part's label."""
-    result, found = find_result(fit), {}
+    result = find_result(fit)
+    found: dict[str, Posterior] = {}
     for function, posterior in result.each_function().items() if result else ():
         if isinstance(posterior.family, SumFamily):
             found |= {

@@ -161,10 +161,8 @@ def test_bad_data_is_named_and_the_earlier_fit_kept(case):
         (X[:, 0], values, "Reshape your data"),
         (X[:0], values[:0], "no rows"),
         (1e200 * X, values, "Use other units"),
-        (pd.DataFrame({"a": [1.0, 2], "town": ["x", "y"]}), [1, 2], "'town'.*get_dummies"),
-        (pd.DataFrame({"kind": pd.Categorical([1, 2])}), [1, 2], "'kind'"),
-        (pd.DataFrame({"day": pd.date_range("2020", periods=2)}), [1, 2], "'day'.*dates"),
-        (pd.DataFrame({"a": [None, 1, 2], "b": [None, 1, None]}), [None, 1, 2], "NaN in row 2, column 'b'"),
+        (np.array([["x"], ["y"]]), [1, 2], "in a DataFrame"),
+        ([[np.nan, np.nan], [1, 1], [2, np.nan]], [None, 1, 2], "NaN in row 2, column 1"),
         ([[1.0], [2.0], [3.0]], [1, np.inf, 2], "y has inf in row 1"),
         ([[1.0], [2.0], [3.0]], [1, 2, np.nan], "y has NaN in row 2"),
     ]:

@@ -7,16 +7,36 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from kinds import KINDS, NAMES, NEW, X, fitted, outputs, targets
 from sklearn.base import clone
+from support import bumps
 
-from pyro_msgp import load, load_predictor
+from pyro_msgp import (
+    MultiscaleModel,
+    MultiscalePeaks,
+    MultiscaleRegressor,
+    load,
+    load_predictor,
+    run_svi,
+    to_arviz,
+)
 from pyro_msgp._runtime.files import FORMAT_VERSION
 
 FOLDER = Path(__file__).parents[1] / "released"
 RECORDS = sorted(FOLDER.glob("format_*/*.json"))
-PREDICTORS = ["map", "svi", "poisson", "two_classes", "three_classes", "svc", "svc_three_classes"]
+PREDICTORS = [
+    "map",
+    "svi",
+    "poisson",
+    "two_classes",
+    "three_classes",
+    "svc",
+    "svc_three_classes",
+    "sum",
+    "varying",
+]
 
 
 def describe(model):
@@ -60,9 +80,43 @@ def test_a_released_file_opens_whole(record, tmp_path):
         np.testing.assert_allclose(outputs(predictor, model), expected["model"]["outputs"], rtol=1e-6)
 
 
+TABLE = pd.DataFrame(
+    {"kind": list("abc") * 10, "day": pd.date_range("2020", periods=30), "x": np.arange(30.0) % 7}
+)
+OTHERS = {
+    "table": (
+        lambda: MultiscaleRegressor(random_state=0).fit(TABLE, np.sin(np.arange(30)) + np.arange(30) % 3),
+        lambda fit: fit.predict(TABLE[:4].mask(np.eye(4, 3, dtype=bool)), True),
+    ),
+    "peaks": (
+        lambda: MultiscalePeaks(num_chains=1, num_samples=20, num_warmup=40, random_state=0).fit(*bumps(100)),
+        lambda fit: [fit.peaks_.to_numpy(), fit.predict([0.0, 1.0])],
+    ),
+    "result": (
+        lambda: run_svi(MultiscaleModel(bumps(100)[0], 3), *bumps(100), num_samples=5, random_state=0),
+        lambda fit: [fit.samples["sigma"].numpy(), to_arviz(fit)["posterior"]["weights"].values],
+    ),
+}
+"""How to make each, and what to read from it."""
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_kinds_of_file_open(name):
+    paths = sorted(FOLDER.glob(f"format_*/others/{name}.json"))
+    assert paths[-1].parts[-3] == f"format_{FORMAT_VERSION}"
+    for path in paths:
+        found = [each.tolist() for each in OTHERS[name][1](load(path.with_suffix(".safetensors")))]
+        assert_matches(found, json.loads(path.read_text("utf-8")))
+
+
 if __name__ == "__main__":
     folder = FOLDER / f"format_{FORMAT_VERSION}"
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "others").mkdir(parents=True, exist_ok=True)
+    for name, (make, read) in OTHERS.items():
+        if not (path := folder / "others" / f"{name}.json").exists():
+            model = make()
+            path.write_text(json.dumps([each.tolist() for each in read(model)]) + "\n", "utf-8")
+            model.save(path.with_suffix(".safetensors"))
     for kind in KINDS:
         path = folder / f"{kind}.json"
         if not path.exists():
@@ -70,7 +124,9 @@ if __name__ == "__main__":
             record = {"model": describe(model), "settings": list(model.get_params())}
             if getattr(model, "inference", "map") != "map":
                 posterior = model.to_arviz()["posterior"]
-                record["draws"] = {name: posterior[name].values.tolist() for name in ("weights", "sigma")}
+                record["draws"] = {
+                    name: posterior[name].values.tolist() for name in ("weights", "sigma") if name in posterior
+                }
             path.write_text(json.dumps(record) + "\n", "utf-8")
             model.save(path.with_suffix(".safetensors"))
             if kind in PREDICTORS:

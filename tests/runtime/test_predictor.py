@@ -64,7 +64,7 @@ def test_many_rows_go_in_chunks():
         (lambda: fitted("spline").to_predictor(), "SplineBasis cannot be exported"),
         (lambda: fitted("map").to_predictor().predict([1.0, 2.0]), "Reshape your data"),
         (lambda: fitted("map").to_predictor().predict(np.ones((2, 3))), "3 features"),
-        (lambda: fitted("map").to_predictor().predict([[1.0, np.nan]]), "NaN in row 0, column '<b>"),
+        (lambda: fitted("map").to_predictor().predict([[1.0, np.inf]]), "inf in row 0, column '<b>"),
         (lambda: fitted("map").to_predictor().predict_proba(NEW), "no probabilities"),
         (lambda: fitted("kernel_ridge").to_predictor().predict(NEW, True), "no standard deviation"),
     ],

@@ -1,0 +1,192 @@
+"""Categories, dates and gaps."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from support import fit_briefly, short_run
+
+import pyro_msgp as ms
+
+EFFECTS = {"Europe": 1.0, "Japan": -1.0, "USA": 0.0}
+
+
+def table(n=150, seed=0):
+    rng = np.random.default_rng(seed)
+    days = rng.integers(0, 700, n)
+    X = pd.DataFrame(
+        {"size": rng.uniform(0, 3, n), "origin": rng.choice(list(EFFECTS), n), "new": rng.random(n) < 0.5}
+    )
+    X["sold"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D")
+    return X, np.sin(2 * X["size"]) + X["origin"].map(EFFECTS) + 0.5 * X["new"] + days / 500 + 0.1 * rng.normal(
+        size=n
+    )
+
+
+def with_gaps(X, seed=0):
+    return X.astype({"new": "boolean"}).mask(np.random.default_rng(seed).random(X.shape) < 0.08)
+
+
+def fitted(X, y, **options):
+    return ms.MultiscaleRegressor(random_state=0, verbose=False, **options).fit(X, y)
+
+
+@pytest.fixture(scope="module")
+def fit():
+    return fitted(*table())
+
+
+NEW, TRUTH = table(400, seed=1)
+GAPS = with_gaps(NEW)[lambda frame: frame.notna().any(axis=1)]
+
+
+def test_it_is_the_fit_to_columns_that_were_encoded_by_hand(fit):
+    def by_hand(X):
+        days = (X["sold"] - pd.Timestamp("1970-01-01")).dt.days
+        return np.c_[X["size"], pd.get_dummies(X["origin"]), X["new"], days].astype(float)
+
+    X, y = table()
+    np.testing.assert_allclose(fit.predict(NEW, True), fitted(by_hand(X), y).predict(by_hand(NEW), True))
+    assert fit.encoded_names_.tolist() == ["size", "origin=Europe", "origin=Japan", "origin=USA", "new", "sold"]
+    assert (fit.n_features_in_, fit.feature_names_in_.tolist()) == (4, list(X))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pl.from_pandas,
+        pa.Table.from_pandas,
+        lambda X: X.iloc[:, ::-1].rename(columns=str.upper),
+        lambda X: X.astype({"origin": pd.CategoricalDtype(["USA", "Mars", "Japan", "Europe"])}),
+        lambda X: X.assign(origin=(" " + X["origin"].str.lower()).fillna("")),
+        lambda X: X.assign(sold=X["sold"].dt.strftime("%Y-%m-%d"), size=X["size"].astype(object)),
+        lambda X: X.assign(sold=X["sold"].dt.date, new=X["new"].astype("string")),
+        lambda X: X.assign(sold=X["sold"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
+    ],
+)
+def test_the_same_table_in_another_form_gives_the_same(fit, change):
+    np.testing.assert_allclose(fit.predict(change(GAPS), True), fit.predict(GAPS, True))
+    other = fitted(change(table()[0]), table()[1])
+    np.testing.assert_allclose(other.predict(NEW, True), fit.predict(NEW, True), atol=0.01)
+
+
+def test_an_unseen_level_is_the_mixture_of_the_known_ones(fit):
+    rows, shares = NEW[:5], table()[0]["origin"].value_counts(normalize=True)
+    with pytest.warns(UserWarning, match="'origin' of X has \\['Mars'\\]"):
+        mean, std = fit.predict(rows.assign(origin="Mars"), return_std=True)
+    means, stds = np.stack([fit.predict(rows.assign(origin=each), True) for each in shares.index], 1)
+    np.testing.assert_allclose(mean, shares @ means, atol=0.05)
+    np.testing.assert_allclose(std**2, shares @ ((means - mean) ** 2 + stds**2), rtol=0.1)
+
+
+@pytest.mark.parametrize("column", list(NEW))
+def test_a_gap_gives_a_wider_band_that_covers(fit, column):
+    mean, std = fit.predict(NEW.assign(**{column: None}), return_std=True)
+    assert (std > fit.predict(NEW, return_std=True)[1]).all()
+    assert np.mean(abs(mean - TRUTH) < 1.96 * std) > 0.93
+    assert std.mean() < 1.3 * np.std(mean - TRUTH)
+
+
+def test_gaps_in_training_rows_do_not_pass_for_noise(fit):
+    X, y = table()
+    model = fitted(with_gaps(X), y)
+    assert model.noise_std_ == pytest.approx(0.1, rel=0.25)
+    assert np.std(model.predict(NEW) - TRUTH) < 1.25 * np.std(fit.predict(NEW) - TRUTH)
+
+
+def test_every_kind_of_prediction_has_the_gaps(fit):
+    rows = GAPS[:40]
+    mean, std = fit.predict(rows, return_std=True)
+    np.testing.assert_allclose(fit.predict(rows[7:8], True), [mean[7:8], std[7:8]])
+    np.testing.assert_allclose(fit.predict(rows, return_cov=True)[1].diagonal(), std**2)
+    np.testing.assert_allclose(fit.sample_y(rows, 3000).std(1), std, rtol=0.08)
+    np.testing.assert_allclose(sum(fit.predict_components(rows).values()), mean)
+    grid = np.linspace(-4, 6, 400)
+    density = np.exp(fit.log_predictive_density(NEW.iloc[[0] * 400].assign(origin=None), grid))
+    assert density.sum() * (grid[1] - grid[0]) == pytest.approx(1, abs=1e-3)
+
+
+def test_files_and_the_predictor_remember_the_encoding(fit, tmp_path):
+    fit.save(tmp_path / "model")
+    loaded = ms.load(tmp_path / "model")
+    loaded.to_predictor().save(tmp_path / "predictor")
+    for each in (loaded, ms.load_predictor(tmp_path / "predictor")):
+        np.testing.assert_allclose(each.predict(GAPS, True), fit.predict(GAPS, True), rtol=1e-6)
+        np.testing.assert_allclose(
+            each.predict([[1.0, "usa", True, "2020-05-01"]]),
+            fit.predict(NEW[:1].assign(size=1.0, origin="USA", new=True, sold=pd.Timestamp("2020-05-01"))),
+        )
+    assert loaded.to_arviz(*table())["posterior"]["feature"].values.tolist() == fit.encoded_names_.tolist()
+
+
+def test_a_kernel_speaks_of_the_tables_own_columns():
+    kernel = ms.GaussianKernel([1.0, 2.0]).on(["size", 1]) + ms.LinearKernel().on([2, "sold"])
+    model = fitted(*table(), kernel=kernel)
+    assert model.lengthscale_["gaussian"].shape == (4,)
+    assert np.std(model.predict(NEW) - TRUTH) < 0.13
+
+
+@pytest.mark.parametrize("inference", ["svi", "nuts"])
+def test_sampling_takes_a_table(inference):
+    X, y = table(60)
+    model = fit_briefly(ms.MultiscaleRegressor, with_gaps(X), y, 3, inference)
+    np.testing.assert_allclose(model.to_predictor().predict(GAPS, True), model.predict(GAPS, True), rtol=1e-6)
+
+
+def test_classifiers_take_a_table():
+    X, y = table(45)
+    X, new = with_gaps(X[["size", "origin", "new"]]), GAPS[["size", "origin", "new"]]
+    with short_run():
+        models = (
+            fit_briefly(ms.MultiscaleClassifier, X, y > 1, 3),
+            ms.MultiscaleSVC(3, max_iter=15, random_state=0).fit(X, y > 1),
+        )
+    for model in models:
+        assert model.score(new, TRUTH[new.index] > 1) > 0.65
+        np.testing.assert_array_equal(model.to_predictor().predict(new), model.predict(new))
+
+
+def test_columns_that_say_nothing_are_left_out_with_a_word(fit):
+    X, y = table()
+    with pytest.warns(UserWarning, match="is left out") as caught:
+        model = fitted(X.assign(name=[f"car {k}" for k in range(150)], blank=np.nan), y)
+    assert len(caught) == 2
+    np.testing.assert_allclose(model.predict(NEW.assign(name="other", blank=1.0)), fit.predict(NEW))
+
+
+def test_rare_levels_count_as_missing():
+    towns = ["big"] * 30 + ["small"] * 20 + [f"village {k}" for k in range(50)]
+    with pytest.warns(UserWarning, match="52 levels. The commonest 2"):
+        model = fitted(
+            pd.DataFrame({"town": towns, "x": np.linspace(0, 1, 100) * 37 % 1}),
+            np.random.default_rng(0).normal(size=100),
+        )
+    assert model.encoded_names_.tolist() == ["town=small", "x"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda X, y: (X, y.mask(y.index.isin([3, 8]))), r"y has NaN in row 3 .*rows 3, 8"),
+        (lambda X, y: (X.assign(size=X["size"].mask(X.index == 4, np.inf)), y), "inf in row 4, column 'size'"),
+        (lambda X, y: (X.assign(size=X["size"].astype(str).mask(X.index == 4, "?")), y), "'size'.*'\\?'"),
+        (
+            lambda X, y: (X.assign(size=X["size"].round(2).astype(str).str.replace(".", ",")), y),
+            "looks like numbers",
+        ),
+        (lambda X, y: (X.assign(sold=X["sold"].dt.strftime("%d/%m/%Y")), y), "'sold'.*to_datetime"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        fitted(*change(*table()))
+
+
+def test_a_column_that_has_changed_its_kind_is_refused(fit):
+    for changed, message in [
+        ({"size": "big"}, "'size' of X must hold numbers"),
+        ({"sold": 3.5}, "must hold dates"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fit.predict(NEW.assign(**changed))
