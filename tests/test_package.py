@@ -26,7 +26,7 @@ from pyro_msgp._jump.chains import Effort
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pyro_msgp"
-PAGES = ["models", "scales", "inference", "extending", "deployment", "classification"]
+PAGES = ["models", "scales", "sums", "tables", "inference", "extending", "deployment", "classification"]
 FOLDERS = [
     "_runtime",
     "_core",

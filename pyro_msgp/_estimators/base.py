@@ -165,7 +165,7 @@ class Estimator(BaseEstimator):
         return replace(data, X=torch.from_numpy(data.encoding.filled(data.X.cpu().numpy())).to(data.X.device))
 
     def _read_with_gaps(self, X: ArrayLike, check: bool = True) -> Tensor:
-        """Encoded rows. After a fit to a table, what is not known is NaN. A tensor is taken as encoded already."""
+        """Encoded rows. After a fit to a table, what is not known is NaN. A tensor is encoded already."""
         posterior, name = self._posterior(), type(self).__name__
         if posterior.encoding is not None and not isinstance(X, Tensor):
             X, check = posterior.encoding.read(X, name), False

@@ -12,14 +12,12 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._core.cells import count_distinct
-from .._core.dataset import SAMPLE, Dataset, T, read_dataset, with_repeats_grouped
+from .._core.dataset import Dataset, read_dataset, with_repeats_grouped
 from .._core.inputs import Device, find_device, find_dtype, warn_of_sentinels
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Priors, Values
 from .._core.sites import check_keys
 from .._core.units import Units
-from .._families.catalog import as_kernel
-from .._families.series import LinearKernel
 from .._families.sums import SumFamily
 from .._infer.arviz import to_arviz
 from .._infer.bound import bind
@@ -41,21 +39,21 @@ from .._model.model import MultiscaleModel
 from .._model.sum_prior import SumPrior
 from .._objectives.gaussian_noise import OBJECTIVES
 from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
-from .._predict.floor import measure_floor
-from .._predict.noise import NOISE_PREFIX
-from .._predict.posterior import N_BASIS, Posterior, in_users_units
-from .._rkhs.basis import CENTERS, Basis, BasisLike
+from .._predict.changing import in_users_units
+from .._predict.posterior import N_BASIS, Posterior
+from .._rkhs.basis import BasisLike
 from .._rkhs.features import WEIGHTS
-from .._rkhs.kernel import KernelLike, SumKernel
+from .._rkhs.kernel import KernelLike
 from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
 from .base import Estimator
 from .config import ModelConfig, is_exact
+from .finishing import warn_of_limits, with_floor
 from .plan import Plan
-from .search import FEWEST_ROWS, SIZES, Candidate, Search
+from .search import FEWEST_ROWS, Candidate, Search
+from .settings import configure
 from .sizing import EXACT_ROWS, Sizing
-from .tables import on_encoded_columns
 from .varying import VaryingNoise
 
 _OPTIONS = {
@@ -135,7 +133,7 @@ class BayesianEstimator(Estimator):
         method, dtype = one_of("inference", self.inference, ("map", *_OPTIONS)), find_dtype(self.dtype)
         seed, later_seed = data.agreed(spawn_seeds(self.random_state, 2), data.X.device)
         grouped, data = data.groups is not None, _rows_that_count(data, find_likelihood(likelihood))
-        config, n_basis = self._configure(method, data, likelihood, noise, seed)
+        config, n_basis = configure(self, method, data, likelihood, noise, seed)
 
         units = config.units_for(data)
         standard = units.standard_data(data)
@@ -154,8 +152,8 @@ class BayesianEstimator(Estimator):
 
         if grouped and not reported.get("candidates_"):
             warnings.warn(_GROUPS_UNUSED, stacklevel=3)
-        _warn_of_limits(model, result.posterior, standard, units)
-        posterior = in_users_units(_with_floor(result.posterior, standard, sample, seed), units)
+        warn_of_limits(model, result.posterior, standard, units)
+        posterior = in_users_units(with_floor(result.posterior, standard, sample, seed), units)
         posterior = replace(posterior, encoding=data.encoding)
         result = replace(result.with_posterior(posterior), density=None, diagnosis=diagnosis, seed=later_seed)
         attributes |= reported | {"n_groups_": data.n_groups, "noise_": config.noise}
@@ -195,103 +193,17 @@ class BayesianEstimator(Estimator):
         def refit(rows: Dataset, before: Posterior) -> Posterior:
             nonlocal last
             again = constant if afresh else constant.going_on_from(before)
-            last = self._run(
-                replace(again, standard=replace(again.standard, priors=again.standard.priors | negligible)), rows
-            )
+            last = self._run(again.holding(negligible), rows)
             return last[0].posterior
 
         priors = plan.standard.priors
-        found = VaryingNoise(data, plan.sample, priors, None, plan.seed).fit(first[0].posterior, refit)
+        found = VaryingNoise(data, plan.sample, priors, plan.seed).fit(first[0].posterior, refit)
         if found is None or found.noise_function is None:
             return constant, *first
         plan = plan.going_on_from(found).with_noise("varying", found.noise_function.n_basis)
         model = plan.model.variant(found.objective, cast(float, last[1]["width_prior_std_"] or 1.0))
         density = LogDensity.of(bind(model, (data,), {}), model.latent_only(found.draw(0)))
         return plan, replace(last[0].with_posterior(found), density=density), last[1]
-
-    def _configure(
-        self, method: str, data: Dataset, likelihood: LikelihoodLike, noise: str, seed: int
-    ) -> tuple[ModelConfig, Sizes]:
-        """Check which settings go together, and fill in the defaults that depend on others."""
-        exact, found = is_exact(self.basis), find_likelihood(likelihood)
-        trend, noise = (
-            one_of("trend", self.trend, ("constant", "linear")),
-            one_of("noise", noise, ("constant", "varying")),
-        )
-        is_sum = trend == "linear" or isinstance(self.kernel, SumKernel | LinearKernel)
-        grow = isinstance(self.n_basis, str) and bool(one_of("n_basis", self.n_basis, ["auto"])) and not is_sum
-        if method == "jump":
-            self._check_jump(found, is_sum or noise == "varying")
-            grow = False
-        if grow and (method != "map" or exact or self.centers is not None):
-            raise ValueError(
-                "n_basis='auto' needs inference='map', and centers that are left to the fit. To sample, pass that "
-                "fit's n_basis_, or compare sizes by LOO."
-            )
-        plain = (
-            method == "map" and found.name == "gaussian" and not (grow or exact or isinstance(self.centers, str))
-        )
-        if len(data) < data.count and not (plain and noise == "constant" and not is_sum):
-            raise ValueError(
-                "distributed=True needs MAP, constant Gaussian noise, a number for n_basis, one kernel and a sparse basis."
-            )
-        if exact and found.name != "gaussian":
-            raise ValueError("basis='exact' needs the Gaussian likelihood.")
-        found.check_known_std(data.known_std)
-        found.check(data.y)
-
-        # The fit keeps these, and must not change when the user's objects do.
-        priors = {
-            key: _detached(value)
-            for key, value in check_keys(self.priors).items()
-            if not (method == "jump" and key == N_BASIS)
-        }
-        kernel, collapsed = self.kernel, None
-        if not isinstance(kernel, str):
-            kernel = copy.copy(as_kernel(kernel, data.few(SAMPLE, 0, find_device(self.device)).X))
-            kernel = on_encoded_columns(kernel, data.encoding) if data.encoding else kernel
-        if method == "map":
-            # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
-            priors.setdefault(CENTERS.name, "exchangeable")
-            collapsed = WEIGHTS.name not in priors
-            if noise == "varying":
-                priors.setdefault(NOISE_PREFIX + CENTERS.name, "exchangeable")
-                if NOISE_STD.name in priors or not collapsed:
-                    raise ValueError(
-                        "A MAP fit of varying noise takes no prior for 'noise_std' or 'weights'. Use SVI or NUTS."
-                    )
-        elif method == "svi" and self.batch_size is not None:
-            collapsed = False
-        config = ModelConfig(
-            kernel,
-            copy.copy(self.basis),
-            likelihood,
-            priors,
-            _detached(self.centers),
-            collapsed,
-            data.names,
-            trend,
-            noise,
-        )
-        n_basis = None if isinstance(self.n_basis, str) else copy.copy(self.n_basis)
-        n_basis = 1 if method == "jump" else count_distinct(data.X, SIZES[0]) if grow else n_basis
-        free = (
-            isinstance(priors.get(CENTERS.name), str)
-            and self.centers is None
-            and not isinstance(self.basis, Basis)
-        )
-        if (
-            n_basis is None
-            and method == "map"
-            and free
-            and not is_sum
-            and found.name == "gaussian"
-            and len(data) == data.count
-        ):
-            # Such a fit may choose its own size, so few rows are no reason for a warning.
-            n_basis = count_distinct(data.X, DEFAULT_N_BASIS)
-        on_rows = config.with_centers_on_rows(data.X, n_basis, seed)
-        return on_rows, n_basis if on_rows is config else None
 
     def _objective(self) -> str:
         return one_of("objective", self.objective, ("auto", *OBJECTIVES))
@@ -366,22 +278,6 @@ class BayesianEstimator(Estimator):
     def _options(self, method: str) -> dict[str, Any]:
         return {name: value for name in _OPTIONS[method] if (value := getattr(self, name)) is not None}
 
-    def _check_jump(self, likelihood: Likelihood, has_parts: bool) -> None:
-        priors = check_keys(self.priors)
-        needs = {
-            "Gaussian noise": likelihood.name == "gaussian",
-            "one plain kernel, no trend and constant noise": not has_parts,
-            "the objective 'evidence'": self._objective() in ("auto", "evidence"),
-            "a sparse basis, given by its name or class": not (
-                is_exact(self.basis) or isinstance(self.basis, Basis)
-            ),
-            "centers that are left to it": self.centers is None
-            and isinstance(priors.get(CENTERS.name), Distribution | None),
-            "the GP's own prior on the weights": WEIGHTS.name not in priors,
-        }
-        if unmet := [need for need, met in needs.items() if not met]:
-            raise ValueError(f"inference='jump' needs {unmet[0]}. Use inference='nuts' or 'map'.")
-
     def _jump_model(self, config: ModelConfig, data: Dataset) -> JumpModel:
         """Here ``n_basis`` is a limit."""
         given = (
@@ -449,45 +345,5 @@ def _rows_that_count(data: Dataset, likelihood: Likelihood) -> Dataset:
     return with_repeats_grouped(data, likelihood.link == "identity", FEWEST_ROWS)
 
 
-def _detached(value: T) -> T:
-    return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)  # type: ignore[return-value]
-
-
 def _size_of(draw: Values) -> int | None:
     return draw[WEIGHTS.name].shape[-1] if WEIGHTS.name in draw else None
-
-
-def _with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) -> Posterior:
-    family = posterior.family
-    # Under a bound a sum has the GP's own variance, and a floor would drown the parts that can be forecast.
-    is_whole = isinstance(family, SumFamily) and posterior.objective != "evidence"
-    if family.extrapolates or is_whole or posterior.likelihood.has_classes:
-        return posterior
-
-    def reach(part: Posterior) -> Tensor:
-        widths = part.sigma.median(0).values
-        if N_BASIS in part.draws:
-            widths = part.sigma[part.used] if part.used.any() else part.spread.square()[None]
-        return widths.quantile(0.25, 0).sqrt()
-
-    X = data.few(SAMPLE // 5, seed, sample.X.device).X
-    return replace(posterior, floor=measure_floor(X, posterior.narrowest(reach), posterior.spread, sample.y, data))
-
-
-def _warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:
-    family = posterior.family
-    if family.rule.is_numerical:
-        # Inner products by quadrature were checked at the start, but the basis has moved since.
-        fitted = family.feature_map(posterior.draw(-1))
-        try:
-            family.rule.check(fitted.kernel, fitted.basis)
-        except ValueError as error:
-            warnings.warn(f"The fitted basis has an inexact prior. {error}", stacklevel=4)
-    if data.known_std is None and NOISE_STD.name in model.other_sites.keys() - model.function.priors.keys():
-        noise = float(posterior.draws[NOISE_STD.name].median())
-        if noise < 2 * NOISE_FLOOR * float(model.size):
-            warnings.warn(
-                f"The data look free of noise: noise_std = {float(units.y.unit) * noise:.3g} is at its floor, "
-                f"{NOISE_FLOOR:g} of the spread of y.",
-                stacklevel=4,
-            )

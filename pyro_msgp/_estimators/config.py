@@ -61,8 +61,8 @@ class ModelConfig:
             return self
         if as_sum(self.kernel, self.trend, X[:100].double(), self.feature_names) is not None:
             raise ValueError(
-                "basis='exact' and centers='subset' take one plain kernel. For a sum, the default basis stands for "
-                "the exact GP."
+                "basis='exact' and centers='subset' take one plain kernel. For a sum, the default basis stands "
+                "for the exact GP."
             )
         if exact and len(X) > MAX_BASIS:
             raise ValueError(

@@ -23,7 +23,7 @@ from .._infer.map import MAX_ITER, STOPPED_EARLY
 from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converged
 from .._infer.result import Result
 from .._model.function_prior import FunctionPrior
-from .._predict.posterior import in_users_units
+from .._predict.changing import in_users_units
 from .._rkhs.basis import CENTERS
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis

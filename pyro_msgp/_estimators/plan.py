@@ -82,6 +82,10 @@ class Plan:
             )
         return replace(self, config=config, standard=standard)
 
+    def holding(self, values: Values) -> "Plan":
+        """For one stage of the fit. The values are in standard units."""
+        return replace(self, standard=replace(self.standard, priors=self.standard.priors | values))
+
     def going_on_from(self, fit: Posterior) -> "Plan":
         sizes = fit.family.sizes(fit.draws) if isinstance(fit.family, SumFamily) else fit.n_basis
         return replace(self, n_basis=sizes, earlier=fit.draw(0))

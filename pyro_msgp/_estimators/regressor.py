@@ -19,9 +19,10 @@ from .._core.parameter import Priors
 from .._infer.progress import Callback
 from .._model.function_prior import Sizes
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
+from .._predict.changing import updated
 from .._predict.export import mean_formulas
 from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_targets
-from .._predict.posterior import Posterior, updated
+from .._predict.posterior import Posterior
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import INTERCEPT
 from .._rkhs.kernel import KernelLike
@@ -29,6 +30,7 @@ from .._runtime.checks import whole_number
 from .._runtime.encoding import mean_and_std_of
 from .._runtime.formulas import Formulas
 from .bayesian import BayesianEstimator
+from .tables import with_gaps_as_noise
 
 _FEW_ROWS = 16
 
@@ -44,7 +46,8 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
             For a sum of kernels it is that of each part, or a dict by their labels.
         basis: "axis" for a width in every dimension; "rotated" for full covariances; "tied" for
             σᵢ = lengthscale², the usual sparse GP; "exact" for the exact GP; or see ``MultiscaleFunction``.
-        kernel: "gaussian", "matern12", "matern32", "matern52", a sum or product of kernels, or see ``MultiscaleFunction``.
+        kernel: "gaussian", "matern12", "matern32", "matern52", or see ``MultiscaleFunction``. Kernels can be
+            added and multiplied; see docs/sums.md.
         objective: "evidence", "fitc", "vfe", "tight" or "auto". For MAP, "auto" takes "evidence" where the rows
             are plentiful or held-out ones show it to be better, and else "tight". Otherwise it is "evidence".
             For a sum of kernels it is "tight".
@@ -192,7 +195,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
     def predict_components(self, X: ArrayLike) -> dict[str, np.ndarray]:
         """The posterior mean (n,) of "intercept" and of each summand of the kernel, at the rows ``X`` (n, d).
 
-        They add up to ``predict(X)``; under a likelihood with a link, such as "poisson", to the function inside it.
+        They add up to ``predict(X)``; under a likelihood with a link, such as "poisson", to the link's input.
         """
         posterior, rows = self._posterior(), self._read_with_gaps(X)
         names = list(posterior.summands(rows[:1].to(posterior.spread)))
@@ -205,7 +208,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         return self._compute(lambda rows: self._posterior().moments(rows).noise.sqrt(), X)
 
     def _filled_rows(self, X: ArrayLike, include_noise: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """With how far each row's gaps move its mean from that of the filled row, and the variance that they add."""
+        """With how far each row's gaps move its mean, and the variance that they add."""
         posterior, given = self._posterior(), self._read_with_gaps(X)
         if posterior.encoding is None or not given.isnan().any():
             nothing = posterior.spread.new_zeros(len(given))
@@ -223,7 +226,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         )
 
     def _completed(self, data: Dataset, fit: Posterior | None) -> Dataset:
-        """A filled row is off by what its gaps could change. As known noise, that cannot spoil the other rows' fit."""
+        """A filled row is off by what its gaps could change. As known noise, that spoils no other row's fit."""
         filled, complete = super()._completed(data, fit), ~data.X.isnan().any(1) if data.encoding else None
         if (
             data.encoding is None
@@ -239,12 +242,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
                 fit = first._fit(
                     replace(rows.few(5000, 0, torch.device("cpu")), groups=None), "gaussian", "constant"
                 )._posterior()
-        variance = torch.zeros_like(filled.X[:, 0]) if data.known_std is None else data.known_std.double().square()
-        for places, completions in data.encoding.completions(data.X.cpu().numpy()):
-            points = torch.cat([filled.X[places].cpu(), torch.from_numpy(completions).flatten(0, 1)])
-            means = fit.in_chunks(fit.latent, points).view(-1, len(places))
-            variance[places] += (means[1:] - means[0]).square().mean(0).to(variance)
-        return replace(filled, known_std=variance.sqrt())
+        return with_gaps_as_noise(data, filled, fit)
 
     def _quick_mean(self, X: ArrayLike) -> np.ndarray | None:
         """For a few plain rows, torch's overhead would be nearly all the time."""

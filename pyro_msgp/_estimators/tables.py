@@ -1,9 +1,10 @@
-"""Learning a table's ``Encoding``, with scikit-learn's transformers."""
+"""Fitting to a table: learning its ``Encoding`` with scikit-learn's transformers, and allowing for its gaps."""
 
 import contextlib
 import re
 import warnings
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from sklearn.covariance import ledoit_wolf
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from .._core.dataset import SAMPLE
+from .._core.dataset import SAMPLE, Dataset
+from .._predict.posterior import Posterior
 from .._rkhs.kernel import Kernel, SumKernel
 from .._runtime.checks import as_table, column_names
 from .._runtime.encoding import (
@@ -92,6 +94,17 @@ def on_encoded_columns(kernel: Kernel, encoding: Encoding) -> Kernel:
     return kernel
 
 
+def with_gaps_as_noise(data: Dataset, filled: Dataset, fit: Posterior) -> Dataset:
+    """The ``filled`` rows, whose known noise has how far the ``fit`` moves as their gaps are completed."""
+    assert data.encoding is not None
+    variance = torch.zeros_like(filled.X[:, 0]) if data.known_std is None else data.known_std.double().square()
+    for places, completions in data.encoding.completions(data.X.cpu().numpy()):
+        points = torch.cat([filled.X[places].cpu(), torch.from_numpy(completions).flatten(0, 1)])
+        means = fit.in_chunks(fit.latent, points).view(-1, len(places))
+        variance[places] += (means[1:] - means[0]).square().mean(0).to(variance)
+    return replace(filled, known_std=variance.sqrt())
+
+
 def _describe(values: Any, what: str) -> dict[str, Any]:
     kind = type(values.dtype).__name__
     if values.dtype.is_nested() or kind in ("Time", "Binary"):
@@ -135,7 +148,7 @@ def _category(texts: np.ndarray, what: str) -> dict[str, Any]:
         )
     elif many:
         warnings.warn(
-            f"{what} has {len(counts)} levels. The commonest {len(kept)} are used, and the others count as missing.",
+            f"{what} has {len(counts)} levels. The commonest {len(kept)} are used; the rest count as missing.",
             stacklevel=7,
         )
     # Each level is shown in its commonest spelling.

@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from .._core.cells import count_distinct
 from .._core.dataset import SAMPLE, Dataset
+from .._core.inputs import as_float
 from .._core.parameter import Priors, Values, with_prefix, without_prefix
 from .._core.units import spread
 from .._infer.map import run_quietly
@@ -44,8 +46,13 @@ class VaryingNoise:
     sample: Dataset
     """The rows over which the log deviation has mean zero."""
     priors: Priors
-    n_basis: int | None
     seed: int
+
+    @property
+    def n_basis(self) -> int | None:
+        """If the user has held the centers."""
+        held = self.priors.get(NOISE_PREFIX + CENTERS.name)
+        return None if isinstance(held, str | Distribution | None) else len(as_float(held, CENTERS.name))
 
     def fit(self, constant: Posterior, refit: Refit) -> Posterior | None:
         """None if the rows do not show that the noise varies."""

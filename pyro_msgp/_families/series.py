@@ -24,7 +24,8 @@ MOST_HARMONICS = 100
 class LinearKernel(Kernel):
     """k(x, x′) = variance · Σ (x − origin)(x′ − origin) / lengthscale²: a line, or a plane.
 
-    In a model only the variance is fitted. What is left out is then taken from the data, and is otherwise 1, 1 and 0.
+    In a model only the variance is fitted. What is left out is then taken from the data. Outside a model, those
+    values are 1, 1 and 0.
 
     Args:
         lengthscale: (..., d), or one number. By default each column's standard deviation.

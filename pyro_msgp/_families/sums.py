@@ -168,7 +168,7 @@ class SumFamily(Family):
         return harmonics | {label: self.own(label, values)[CENTERS.name].shape[-2] for label in self.located}
 
     def places(self, values: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-        """For each summand and each of its factors: which of the factor's functions is in each of the summand's."""
+        """By summand and by factor: which of the factor's functions is in each of the summand's."""
         counts = {
             label: count_terms(kernel, len(self.columns(label))) for label, kernel in self.kernel._factors.items()
         } | {label: size for label, size in self.sizes(values).items() if label in self.located}
@@ -208,7 +208,7 @@ class SumFamily(Family):
         return reduce(operator.or_, parts)
 
     def layers(self, draws: Values) -> Iterator[tuple[slice, Layer] | None]:
-        """Each factor of each summand, over all the inputs, with the functions that it is in; None if it has none."""
+        """Each factor over all the inputs, with the functions that it is in; None if it cannot be exported."""
         spans, count = self.spans(draws), len(draws[WEIGHTS.name])
         for name, places in self.places(draws).items():
             for label, place in places.items():

@@ -27,7 +27,7 @@ from .progress import Monitor
 
 @dataclass(frozen=True)
 class ExactGP:
-    """Its kernel is a sum, or else Gaussian: other kernels' scales are close to that one's, which is the quickest."""
+    """Its kernel is a sum, or else Gaussian: that is the quickest, and has about the scales of any other."""
 
     model: MultiscaleModel
     data: Dataset
@@ -72,7 +72,7 @@ class ExactGP:
         return errors.log_prob(variance * (inverse @ self.targets)), float((1 - own / variance).sum())
 
     def pivots(self, share: float, most: int) -> list[int]:
-        """Rows whose copies of the kernel explain the prior at all rows, but for this share of the noise variance."""
+        """Rows whose copies of the kernel explain the prior at all rows, but for this share of the noise."""
         kernel, noise = self._fitted()
         # Less than the Gram matrix's jitter cannot be reached.
         left = max(share * float(noise.min()), 10 * JITTER * float(kernel.variance))

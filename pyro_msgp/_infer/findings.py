@@ -111,8 +111,9 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
         bound, narrowest = part.family.rule.min_ratio, part.draws[SIGMA_RATIO.name].median(0).values.amin(-1)
         if narrowest.min() < 1.01 * bound:
             found.append(
-                f"Basis function {prefix}{int(narrowest.argmin())}{whose} is stuck at the lower bound of the widths. "
-                "Try a prior that allows a shorter lengthscale, or a Matérn kernel, which has no such bound."
+                f"Basis function {prefix}{int(narrowest.argmin())}{whose} is stuck at the lower bound of the "
+                "widths. Try a prior that allows a shorter lengthscale, or a Matérn kernel, which has no such "
+                "bound."
             )
     return found
 

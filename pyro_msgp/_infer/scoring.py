@@ -64,7 +64,7 @@ class Scoring:
 
     @property
     def reach(self) -> float:
-        """The usual tolerance is multiplied by this. A basis adds many parameters, which say little of the kernel."""
+        """A factor on the usual tolerance, which a basis's many parameters would make too loose."""
         return 0.2 if self.linear.model.function.n_basis_parameters else 5
 
     def root(self, z: Tensor) -> Tensor:

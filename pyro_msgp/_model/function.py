@@ -49,10 +49,11 @@ class MultiscaleFunction:
         name: The prefix of the site names. Two functions in one model need two names.
         X: Rows (n, d) that set the scaling and the default priors. Sites and values take its device, and are
             float32 if it is a float32 tensor. The algebra is always float64.
-        n_basis: m. By default the number of ``centers`` given, or 50. For a sum of kernels it is that of each part,
-            or a dict by their labels.
+        n_basis: m. By default the number of ``centers`` given, or 50. For a sum of kernels it is that of each
+            part, or a dict by their labels.
         kernel: "gaussian", "matern12", "matern32", "matern52" or "rational_quadratic"; a kernel, whose values
             become the medians of the default priors; or a ``pyro.contrib.gp`` kernel or covariance function.
+            Kernels can be added and multiplied; see docs/sums.md.
             One lengthscale is shared among the dimensions. With a name, f is expected to be of order 1.
         basis: "axis" for Gaussians with a width in every dimension; "rotated" for full covariances; "tied" for
             σᵢ = lengthscale²; "kernel" for copies of the kernel; "spline", "wrapped" or "polynomial"; a class of

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from pyro import poutine
 from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Normal
+from torch.distributions import Distribution, Normal
 
 from .._core.cells import count_distinct
 from .._core.dataset import Dataset
@@ -38,7 +38,7 @@ from .._objectives.laplace import Laplace, laplace
 from .._objectives.likelihoods import NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
 from .._predict.noise import NOISE, NOISE_PREFIX, log_noise_factor, noise_parameters
 from .._predict.posterior import Posterior
-from .._rkhs.basis import BasisLike
+from .._rkhs.basis import CENTERS, BasisLike
 from .._rkhs.family import Family
 from .._rkhs.features import COEFFICIENTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap, solve_transposed
 from .._rkhs.kernel import KernelLike
@@ -58,8 +58,8 @@ class MultiscaleModel:
     Args:
         X, n_basis, kernel, basis, centers, feature_names, whiten: As for ``MultiscaleFunction``.
         trend: "constant", or "linear" to add a ``LinearKernel`` whose label is "trend".
-        noise: "constant"; or "varying", for Gaussian noise whose deviation is noise_std · exp(g(x)). The function g
-            has mean zero over ``X``, and its sites and ``priors`` begin with "noise.".
+        noise: "constant"; or "varying", for Gaussian noise whose deviation is noise_std · exp(g(x)). The function
+            g has mean zero over ``X``, and its sites and ``priors`` begin with "noise.".
         n_noise_basis: The number of basis functions of g. By default 4, or 2 for each input if that is more.
         y: The training targets (n,), which scale the default priors. If they are left out, the model takes the
             ones that it is called with, and until then expects targets of order 1.
@@ -331,8 +331,9 @@ class MultiscaleModel:
             return None
         if not self.is_gaussian:
             raise ValueError("noise='varying' needs the Gaussian likelihood.")
-        n_basis = count_distinct(self._X, max(4, 2 * self._X.shape[1])) if n_basis is None else n_basis
         own = without_prefix(priors, NOISE_PREFIX)
+        if n_basis is None and isinstance(own.get(CENTERS.name), str | Distribution | None):
+            n_basis = count_distinct(self._X, max(4, 2 * self._X.shape[1]))
         return FunctionPrior(NOISE, self._X, names, n_basis, "gaussian", "axis", own, None, zero_mean=True)
 
     def _noise_factor(self, values: Values, X: Tensor) -> Tensor | None:

@@ -133,8 +133,8 @@ class SumPrior(FunctionPrior):
         self.n_basis = max(span.stop for span in self.family.spans(self.filled({})).values())
         if self.n_basis > MAX_BASIS:
             raise ValueError(
-                f"This kernel needs {self.n_basis:,} basis functions, and the limit is {MAX_BASIS:,}. Lower n_basis, "
-                "or put a periodic kernel on fewer columns: its terms multiply over them."
+                f"This kernel needs {self.n_basis:,} basis functions, and the limit is {MAX_BASIS:,}. Lower "
+                "n_basis, or put a periodic kernel on fewer columns: its terms multiply over them."
             )
 
     def _anchors(

@@ -86,7 +86,8 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         others["rivals"] = formulas_of(
             Posterior(posterior.family, draws, None, posterior.spread), "identity"
         ).tree()
-    return Formulas(link, **others | {name: _array(value) for name, value in arrays.items()})
+    every: dict[str, Any] = others | {name: _array(value) for name, value in arrays.items()}
+    return Formulas(link, **every)
 
 
 def _basis(posterior: Posterior) -> list[Layer] | None:

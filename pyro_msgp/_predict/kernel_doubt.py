@@ -1,4 +1,4 @@
-"""What a MAP fit of a sum does not know of its kernel. Among the data that matters little, but a forecast turns on it."""
+"""What a MAP fit of a sum does not know of its kernel. A forecast can turn on that."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -23,7 +23,7 @@ from .checks import Names, align, as_table, check_columns, column_names, read_co
 NUMBER, DATE, CATEGORY = "number", "date", "category"
 COMPLETIONS = 31
 _GENERATOR = 12
-"""Of a lattice, so that every unknown entry takes each of its quantiles once, whatever NumPy's random streams do."""
+"""Of a lattice, so that every unknown entry takes each of its quantiles once, with no random numbers."""
 _DAY = 86_400e6
 
 Combine = Callable[[np.ndarray], np.ndarray]
@@ -34,7 +34,7 @@ def mean_of(values: np.ndarray) -> np.ndarray:
 
 
 def mean_and_std_of(values: np.ndarray) -> np.ndarray:
-    """From those of each completion, (completions, n, 2). Not knowing must never narrow the band, hence the max."""
+    """From those of each completion, (completions, n, 2). With the max, a gap cannot narrow the band."""
     mean, std = values[..., 0], values[..., 1]
     return np.stack([mean.mean(0), np.sqrt(mean.var(0) + std.max(0) ** 2)], -1)
 

@@ -1,0 +1,50 @@
+"""What every fit gets at its end: a floor under its variance, and a word on the limits that it has met."""
+
+import warnings
+from dataclasses import replace
+
+from torch import Tensor
+
+from .._core.dataset import SAMPLE, Dataset
+from .._core.units import Units
+from .._families.sums import SumFamily
+from .._model.model import MultiscaleModel
+from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD
+from .._predict.floor import measure_floor
+from .._predict.posterior import N_BASIS, Posterior
+
+
+def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) -> Posterior:
+    family = posterior.family
+    # Under a bound a sum has the GP's own variance, and a floor would drown the parts that can be forecast.
+    is_whole = isinstance(family, SumFamily) and posterior.objective != "evidence"
+    if family.extrapolates or is_whole or posterior.likelihood.has_classes:
+        return posterior
+
+    def reach(part: Posterior) -> Tensor:
+        widths = part.sigma.median(0).values
+        if N_BASIS in part.draws:
+            widths = part.sigma[part.used] if part.used.any() else part.spread.square()[None]
+        return widths.quantile(0.25, 0).sqrt()
+
+    X = data.few(SAMPLE // 5, seed, sample.X.device).X
+    return replace(posterior, floor=measure_floor(X, posterior.narrowest(reach), posterior.spread, sample.y, data))
+
+
+def warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:
+    family = posterior.family
+    if family.rule.is_numerical:
+        # Inner products by quadrature were checked at the start, but the basis has moved since.
+        fitted = family.feature_map(posterior.draw(-1))
+        try:
+            family.rule.check(fitted.kernel, fitted.basis)
+        except ValueError as error:
+            warnings.warn(f"The fitted basis has an inexact prior. {error}", stacklevel=4)
+    if data.known_std is None and NOISE_STD.name in model.other_sites.keys() - model.function.priors.keys():
+        noise = float(posterior.draws[NOISE_STD.name].median())
+        if noise < 2 * NOISE_FLOOR * float(model.size):
+            warnings.warn(
+                f"The data look free of noise: noise_std = {float(units.y.unit) * noise:.3g} is at its floor, "
+                f"{NOISE_FLOOR:g} of the spread of y.",
+                stacklevel=4,
+            )

@@ -1,0 +1,134 @@
+"""Which of an estimator's settings go together, and the defaults that depend on others."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+from .._core.cells import count_distinct
+from .._core.dataset import SAMPLE, Dataset, T
+from .._core.inputs import find_device
+from .._core.sites import check_keys
+from .._families.catalog import as_kernel
+from .._families.series import LinearKernel
+from .._model.function_prior import DEFAULT_N_BASIS, Sizes
+from .._objectives.gaussian_noise import OBJECTIVES
+from .._objectives.likelihoods import NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
+from .._predict.noise import NOISE_PREFIX
+from .._predict.posterior import N_BASIS
+from .._rkhs.basis import CENTERS, Basis
+from .._rkhs.features import WEIGHTS
+from .._rkhs.kernel import SumKernel
+from .._runtime.checks import one_of
+from .config import ModelConfig, is_exact
+from .search import SIZES
+from .tables import on_encoded_columns
+
+
+def configure(
+    settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike, noise: str, seed: int
+) -> tuple[ModelConfig, Sizes]:
+    """The model, and its size if that is known. ``settings`` is the estimator."""
+    exact, found = is_exact(settings.basis), find_likelihood(likelihood)
+    trend, noise = (
+        one_of("trend", settings.trend, ("constant", "linear")),
+        one_of("noise", noise, ("constant", "varying")),
+    )
+    is_sum = trend == "linear" or isinstance(settings.kernel, SumKernel | LinearKernel)
+    grow = isinstance(settings.n_basis, str) and bool(one_of("n_basis", settings.n_basis, ["auto"])) and not is_sum
+    if method == "jump":
+        _check_jump(settings, found, is_sum or noise == "varying")
+        grow = False
+    if grow and (method != "map" or exact or settings.centers is not None):
+        raise ValueError(
+            "n_basis='auto' needs inference='map', and centers that are left to the fit. To sample, pass that "
+            "fit's n_basis_, or compare sizes by LOO."
+        )
+    plain = (
+        method == "map" and found.name == "gaussian" and not (grow or exact or isinstance(settings.centers, str))
+    )
+    if len(data) < data.count and not (plain and noise == "constant" and not is_sum):
+        raise ValueError(
+            "distributed=True needs MAP, Gaussian noise that is constant, a number for n_basis, one plain "
+            "kernel and a sparse basis."
+        )
+    if exact and found.name != "gaussian":
+        raise ValueError("basis='exact' needs the Gaussian likelihood.")
+    found.check_known_std(data.known_std)
+    found.check(data.y)
+
+    # The fit keeps these, and must not change when the user's objects do.
+    priors = {
+        key: _detached(value)
+        for key, value in check_keys(settings.priors).items()
+        if not (method == "jump" and key == N_BASIS)
+    }
+    kernel, collapsed = settings.kernel, None
+    if not isinstance(kernel, str):
+        kernel = copy.copy(as_kernel(kernel, data.few(SAMPLE, 0, find_device(settings.device)).X))
+        kernel = on_encoded_columns(kernel, data.encoding) if data.encoding else kernel
+    if method == "map":
+        # One point has no labels to keep apart, and centers that are free to go anywhere fit better.
+        priors.setdefault(CENTERS.name, "exchangeable")
+        collapsed = WEIGHTS.name not in priors
+        if noise == "varying":
+            priors.setdefault(NOISE_PREFIX + CENTERS.name, "exchangeable")
+            if NOISE_STD.name in priors or not collapsed:
+                raise ValueError(
+                    "A MAP fit of varying noise takes no prior for 'noise_std' or 'weights'. Use SVI or NUTS."
+                )
+    elif method == "svi" and settings.batch_size is not None:
+        collapsed = False
+    config = ModelConfig(
+        kernel,
+        copy.copy(settings.basis),
+        likelihood,
+        priors,
+        _detached(settings.centers),
+        collapsed,
+        data.names,
+        trend,
+        noise,
+    )
+    n_basis = None if isinstance(settings.n_basis, str) else copy.copy(settings.n_basis)
+    n_basis = 1 if method == "jump" else count_distinct(data.X, SIZES[0]) if grow else n_basis
+    free = (
+        isinstance(priors.get(CENTERS.name), str)
+        and settings.centers is None
+        and not isinstance(settings.basis, Basis)
+    )
+    if (
+        n_basis is None
+        and method == "map"
+        and free
+        and not is_sum
+        and found.name == "gaussian"
+        and len(data) == data.count
+    ):
+        # Such a fit may choose its own size, so few rows are no reason for a warning.
+        n_basis = count_distinct(data.X, DEFAULT_N_BASIS)
+    on_rows = config.with_centers_on_rows(data.X, n_basis, seed)
+    return on_rows, n_basis if on_rows is config else None
+
+
+def _check_jump(settings: Any, likelihood: Likelihood, has_parts: bool) -> None:
+    priors = check_keys(settings.priors)
+    needs = {
+        "Gaussian noise": likelihood.name == "gaussian",
+        "one plain kernel, no trend and constant noise": not has_parts,
+        "the objective 'evidence'": one_of("objective", settings.objective, ("auto", *OBJECTIVES))
+        in ("auto", "evidence"),
+        "a sparse basis, given by its name or class": not (
+            is_exact(settings.basis) or isinstance(settings.basis, Basis)
+        ),
+        "centers that are left to it": settings.centers is None
+        and isinstance(priors.get(CENTERS.name), Distribution | None),
+        "the GP's own prior on the weights": WEIGHTS.name not in priors,
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise ValueError(f"inference='jump' needs {unmet[0]}. Use inference='nuts' or 'map'.")
+
+
+def _detached(value: T) -> T:
+    return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)  # type: ignore[return-value]

@@ -1,0 +1,72 @@
+"""A posterior in other units, or after more rows."""
+
+from dataclasses import replace
+
+import torch
+
+from .._core.dataset import Dataset
+from .._core.parameter import Values
+from .._core.units import Units
+from .._rkhs.basis import CENTERS
+from .._rkhs.features import INTERCEPT, WEIGHTS, by_output, solve_transposed
+from .posterior import Posterior
+
+
+def in_users_units(posterior: Posterior, units: Units) -> Posterior:
+    """A posterior that was found in standard ones."""
+    posterior = _moved(posterior, units.rounded_positions(posterior.draws, posterior.parameters))
+    tril, floor = posterior.precision_tril, posterior.floor
+    return replace(
+        posterior,
+        draws=units.users(posterior.draws, posterior.parameters),
+        spread=units.x.unit * posterior.spread,
+        precision_tril=None if tril is None else tril / units.y.unit,
+        floor=floor and floor.in_users_units(units),
+        doubt=posterior.doubt and posterior.doubt.in_users_units(units),
+    )
+
+
+def _moved(posterior: Posterior, positions: Values) -> Posterior:
+    """Onto centers that a large offset has rounded.
+
+    Weights can be large and cancel, so keeping them would change the function. Keeping the whitened ones does not.
+    """
+    draws = posterior.draws | positions
+    changes = (
+        (draws[prefix + CENTERS.name] - part.centers).abs() / part.sigma.sqrt()
+        for prefix, _, part in posterior.parts()
+    )
+    if all((change <= 1e-12).all() for change in changes):
+        return posterior
+    moved, weights, tril = replace(posterior, draws=draws), [], posterior.precision_tril
+    for (old, part), (new, _) in zip(posterior.groups, moved.groups, strict=True):
+        weights.append(new.unwhiten(by_output(part[WEIGHTS.name]) @ old.precision_tril))
+    if tril is not None:
+        blocks = tril.unflatten(0, (weights[0].shape[1], -1)).clone()
+        m = weights[0].shape[2]
+        blocks[:, :m] = new.precision_tril @ old.whiten(blocks[:, :m])
+        tril = blocks.flatten(0, 1)
+    return replace(
+        moved, draws=draws | {WEIGHTS.name: torch.cat(weights).view_as(posterior.weights)}, precision_tril=tril
+    )
+
+
+@torch.no_grad()
+def updated(posterior: Posterior, data: Dataset) -> Posterior:
+    """With more rows in the weights. The earlier posterior is their prior; whitening by it keeps every digit."""
+    ((feature_map, draws),), tril = posterior.groups, posterior.precision_tril
+    assert tril is not None
+    information, pull = torch.diag(torch.ones_like(tril[0])), torch.zeros_like(tril[0])
+    for chunk in data.chunks(len(tril), tril.device):
+        white = posterior.white_design(feature_map, chunk.X)[0]
+        variance = posterior.noise_variances(chunk.X)[0] + (
+            0 if chunk.known_std is None else chunk.known_std.square()
+        )
+        if posterior.objective == "fitc":
+            variance = variance + feature_map.residuals(chunk.X)[0]
+        information += (white / variance) @ white.mT
+        pull += (white / variance) @ (chunk.y - posterior.latent(chunk.X))
+    factor = torch.linalg.cholesky(information)
+    step, m = solve_transposed(tril, torch.cholesky_solve(pull[:, None], factor)[:, 0]), posterior.n_basis
+    moved = {WEIGHTS.name: posterior.weights + step[:m], INTERCEPT.name: posterior.intercept + step[m:].sum()}
+    return replace(posterior, draws=draws | moved, precision_tril=tril @ factor)
