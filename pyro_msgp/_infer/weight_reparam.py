@@ -37,16 +37,15 @@ class WeightReparam:
     coupled: Tensor
     """Positions of the model's other latent numbers, such as an intercept, which b follows linearly."""
     coupling: Tensor
+    own_rows: Tensor | None = None
+    """(k, few). Where each output has its own rows, as subjects do: those, padded with some that say nothing."""
     is_common: bool = False
     """Whether it is for the common weights of pooled outputs, whose own are then integrated out."""
 
     def __call__(self, z: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
         """The whitened weights for ε = ``free``, and the log Jacobian."""
         features = self.function.design(self.function.current_features(), self.rows)
-        information, pull = (
-            row_products(features * self.precision.sqrt()[..., None, :]),
-            self.shift_at(z) @ features.mT,
-        )
+        information, pull = self._sums(features, self.shift_at(z))
         identity = torch.diag(z.new_ones(len(features)))
         if self.function.is_pooled:
             drawn = self.function.current_pooling()
@@ -64,6 +63,17 @@ class WeightReparam:
         factor = torch.linalg.cholesky(information + identity)
         half = torch.linalg.solve_triangular(factor, pull[..., None], upper=False)[..., 0]
         return solve_transposed(factor, half + free).to(free), -factor.diagonal(dim1=-2, dim2=-1).log().sum()
+
+    def _sums(self, features: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+        """Ψ diag(h) Ψᵀ and Ψb."""
+        if self.own_rows is None:
+            return row_products(features * self.precision.sqrt()[..., None, :]), shift @ features.mT
+        features, outputs = (
+            features[:, self.own_rows].transpose(0, 1),
+            torch.arange(len(shift), device=shift.device)[:, None],
+        )
+        precision, shift = self.precision[outputs, self.own_rows], shift[outputs, self.own_rows]
+        return row_products(features * precision.sqrt()[:, None]), (features * shift[:, None]).sum(-1)
 
     def shift_at(self, z: Tensor) -> Tensor:
         return self.shift + self.coupling @ z[self.coupled]
@@ -140,6 +150,8 @@ def _fit(density: LogDensity, z: Tensor, function: FunctionPrior, white: Tensor)
     axes[range(len(coupled)), coupled] = _STEP
     coupling = torch.stack([slope, *(change(z + axis, 0.0, _STEP) for axis in axes)], -1)[..., 1:]
     positions = torch.tensor(coupled, dtype=torch.long, device=z.device)
-    return WeightReparam(
-        function, rows, precision, slope + precision * f - coupling @ z[positions], positions, coupling
-    )
+    shift, own_rows = slope + precision * f - coupling @ z[positions], None
+    matters = (precision != 0) | (shift != 0)
+    if function.n_outputs and 0 < 2 * (most := int(matters.sum(1).max())) <= len(rows):
+        own_rows = matters.to(shift).topk(most).indices
+    return WeightReparam(function, rows, precision, shift, positions, coupling, own_rows)
