@@ -190,18 +190,26 @@ class BayesianEstimator(Estimator):
         sizes_itself = plan.model.function.n_features <= MAX_INPUTS or len(data) <= EXACT_ROWS
         afresh = self.n_basis is None and plan.earlier is None and sizes_itself
 
+        def width_std() -> float:
+            return cast(float, last[1]["width_prior_std_"] or 1.0)
+
         def refit(rows: Dataset, before: Posterior) -> Posterior:
             nonlocal last
-            again = constant if afresh else constant.going_on_from(before)
-            last = self._run(again.holding(negligible), rows)
-            return last[0].posterior
+            if afresh:
+                last = self._run(constant.holding(negligible), rows)
+                return last[0].posterior
+            again = constant.going_on_from(before).holding(negligible)
+            search = Search(again.build, rows, before.objective, self._max_iter(), plan.seed)
+            result = search.go_on(again.model.variant(before.objective, width_std()), before.draw(0))
+            last = replace(result, losses=last[0].losses, converged=last[0].converged), last[1]
+            return result.posterior
 
         priors = plan.standard.priors
         found = VaryingNoise(data, plan.sample, priors, plan.seed).fit(first[0].posterior, refit)
         if found is None or found.noise_function is None:
             return constant, *first
         plan = plan.going_on_from(found).with_noise("varying", found.noise_function.n_basis)
-        model = plan.model.variant(found.objective, cast(float, last[1]["width_prior_std_"] or 1.0))
+        model = plan.model.variant(found.objective, width_std())
         density = LogDensity.of(bind(model, (data,), {}), model.latent_only(found.draw(0)))
         return plan, replace(last[0].with_posterior(found), density=density), last[1]
 

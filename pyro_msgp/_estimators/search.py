@@ -45,6 +45,7 @@ _MANY = 2000
 _AMPLE = 100
 """With this many rows for each parameter, more can lower the error by half a percent at most."""
 _FOLDS = 5
+_BRIEF = 20
 _MOST_HELD_OUT = 1000
 _FEWEST_MINORITY = 5
 """With fewer held-out rows outside the commonest class, a fit wins by denying that there are others."""
@@ -138,6 +139,10 @@ class Search:
         )
         result = self._no_worse(model, result, continued)
         return candidate, self.widened(model, result)
+
+    def go_on(self, model: MultiscaleModel, earlier: Values) -> Result:
+        """Briefly, after the rows' noise has changed. A long run would overfit those that now seem exact."""
+        return self.widened(model, self.on_all_rows(model, self.data, [earlier], min(self.max_iter, _BRIEF)))
 
     def widened(self, model: MultiscaleModel, result: Result) -> Result:
         return result.with_posterior(widened(model, result.posterior, self.data))

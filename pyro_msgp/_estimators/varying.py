@@ -129,10 +129,14 @@ class VaryingNoise:
 @torch.no_grad()
 def _residuals(posterior: Posterior, rows: Dataset, noise_std: Tensor) -> Dataset:
     """Scaled and weighted so that their likelihood has the slope of that of each row given all the others."""
-    own = replace(posterior, objective="evidence", function_scale=posterior.function_scale / posterior.noise_scale)
+    own = replace(posterior, objective="evidence", function_scale=1.0)
     mean, variance = own.in_chunks(lambda X: torch.stack(own.moments(X)[:2]), rows.X)
     total, counts = noise_std.square() + (0 if rows.known_std is None else rows.known_std.square()), rows.weight
     counts = torch.ones_like(total) if counts is None else counts
-    free, share = (1 - counts * variance / total).clamp(min=0.1), noise_std.square() / total
+    leverage = counts * variance / total
+    if posterior.doubt is None:
+        # The basis's share is then known only through the factors on the error bars.
+        leverage *= max(1, min(posterior.function_scale / posterior.noise_scale, 0.5 / float(leverage.mean())))
+    free, share = (1 - leverage).clamp(min=0.1), noise_std.square() / total
     sizes = ((rows.y - mean).abs() * (share / free).sqrt()).clamp(min=NOISE_FLOOR * float(spread(rows.y)))
     return replace(rows, y=sizes, known_std=None, weight=counts * free * share, groups=None)
