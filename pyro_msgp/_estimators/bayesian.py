@@ -143,7 +143,8 @@ class BayesianEstimator(Estimator):
         with isolated(seed):
             plan = Plan(method, config, config.in_units(units, data), n_basis, units, sample, grouped, seed)
             plan = plan.settled(standard)
-            plan = replace(plan, earlier=self._earlier(plan.model, units) or plan.earlier)
+            if earlier := self._earlier(plan.model, units):
+                plan = replace(plan, earlier=earlier)
             if method == "map" and config.noise == "varying":
                 plan, result, reported = self._with_varying_noise(plan, standard)
             else:
@@ -187,8 +188,13 @@ class BayesianEstimator(Estimator):
         negligible = {NOISE_STD.name: NOISE_FLOOR * plan.model.size}
 
         # A size that the fit chose is chosen again, since it depends on the noise.
-        sizes_itself = plan.model.function.n_features <= MAX_INPUTS or len(data) <= EXACT_ROWS
-        afresh = self.n_basis is None and plan.earlier is None and sizes_itself
+        few_inputs = plan.model.function.n_features <= MAX_INPUTS
+        chosen = (
+            few_inputs
+            if isinstance(self.n_basis, str)
+            else self.n_basis is None and (few_inputs or len(data) <= EXACT_ROWS)
+        )
+        afresh = chosen and plan.earlier is None
 
         def width_std() -> float:
             return cast(float, last[1]["width_prior_std_"] or 1.0)

@@ -20,7 +20,7 @@ from .._predict.posterior import N_BASIS
 from .._rkhs.basis import CENTERS, Basis
 from .._rkhs.features import WEIGHTS
 from .._rkhs.kernel import SumKernel
-from .._runtime.checks import one_of
+from .._runtime.checks import as_table, one_of
 from .config import ModelConfig, is_exact
 from .search import SIZES
 from .tables import on_encoded_columns
@@ -80,12 +80,15 @@ def configure(
                 )
     elif method == "svi" and settings.batch_size is not None:
         collapsed = False
+    centers = _detached(settings.centers)
+    if data.encoding and not data.encoding.is_plain and as_table(centers) is not None:
+        centers = data.encoding.filled(data.encoding.read(centers, "centers"))
     config = ModelConfig(
         kernel,
         copy.copy(settings.basis),
         likelihood,
         priors,
-        _detached(settings.centers),
+        centers,
         collapsed,
         data.names,
         trend,

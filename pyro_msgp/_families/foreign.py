@@ -11,7 +11,7 @@ from torch import Tensor
 from .._core.parameter import one_by_one
 from .._rkhs.basis import Basis
 from .._rkhs.gram import add_rule
-from .._rkhs.kernel import Kernel
+from .._rkhs.kernel import Kernel, SumKernel
 from .gaussian import GaussianKernel
 from .grid import GridRule, RationalQuadraticKernel
 from .matern import MaternKernel
@@ -95,8 +95,15 @@ def plain_function(
     return kernel
 
 
+def has_function(kernel: Kernel) -> bool:
+    return any(isinstance(factor.kernel, FunctionKernel) for term in kernel._terms() for factor in term)
+
+
 def with_function(kernel: Kernel, function: Callable[[Tensor, Tensor], Tensor]) -> Kernel:
     """A loaded kernel, with the function that its file could not hold."""
+    if isinstance(kernel, SumKernel):
+        kernel = copy.copy(kernel)
+        kernel._factors = {label: with_function(each, function) for label, each in kernel._factors.items()}
     if not isinstance(kernel, FunctionKernel):
         return kernel
     return kernel._replace(function=plain_function(function, kernel.lengthscale.device))

@@ -71,6 +71,14 @@ class ExactGP:
         errors = dist.Normal(0 * own, (variance - own + noise).sqrt(), validate_args=False)
         return errors.log_prob(variance * (inverse @ self.targets)), float((1 - own / variance).sum())
 
+    @cached_property
+    def residuals(self) -> Tensor:
+        """Of the targets from the posterior mean, over the noise's deviation."""
+        kernel, noise = self._fitted()
+        own = noise / (1 if self.data.weight is None else self.data.weight)
+        tril = torch.linalg.cholesky(kernel(self.data.X) + torch.diag(own))
+        return own.sqrt() * torch.cholesky_solve(self.targets[:, None], tril)[:, 0]
+
     def pivots(self, share: float, most: int) -> list[int]:
         """Rows whose copies of the kernel explain the prior at all rows, but for this share of the noise."""
         kernel, noise = self._fitted()

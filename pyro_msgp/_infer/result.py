@@ -18,7 +18,7 @@ from .. import __version__
 from .._core.isolation import isolated, stored_params
 from .._core.parameter import Values
 from .._core.sites import LABEL
-from .._families.foreign import FunctionKernel
+from .._families.foreign import has_function
 from .._model.function_prior import FunctionPrior, site_prefix
 from .._predict.noise import NOISE
 from .._predict.posterior import Posterior
@@ -93,7 +93,7 @@ class Result:
         if lost := [
             name
             for name, tree in posteriors.items()
-            if tree["likelihood"] == "own" or isinstance(tree["family"].kernel, FunctionKernel)
+            if tree["likelihood"] == "own" or has_function(tree["family"].kernel)
         ]:
             warnings.warn(
                 f"The function {lost[0]!r} uses code of your own, which a file does not hold. Its draws are "

@@ -64,7 +64,7 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     few = few if few.weight is None else few[few.weight > 0]
     exact = ExactGP(model, few)
     try:
-        density, y = exact.density, exact.targets
+        density = exact.density
     except torch.linalg.LinAlgError:
         return {}
     maximizer = Maximizer(
@@ -73,13 +73,46 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     if not density.blocks or not maximizer.is_possible(density.start):
         return {}
     found = maximizer.run([density.start])
-    values = function.filled(density.values(found.point))
-    if LENGTHSCALE.name in density.blocks and values[VARIANCE.name] < 0.15 * y.var(correction=0):
-        # From a long lengthscale, fine detail passes for noise. Try again from a short one.
-        short = density.start.clone()
-        short[density.blocks[LENGTHSCALE.name].part] -= 3
-        found = min(found, maximizer.trial([short]), key=lambda descent: descent.losses[-1])
+    for rivals in (_rescaled, _shortened, _sharpened, _sharpened):
+        if starts := rivals(replace(exact, values=density.values(found.point))):
+            found = min(
+                found, maximizer.trial([density.pack(each) for each in starts]), key=lambda each: each.losses[-1]
+            )
     return density.values(found.point)
+
+
+def _rescaled(exact: ExactGP) -> list[Values]:
+    """Under a kernel whose variance is far below that of y, everything passes for noise. Try one that is not."""
+    function, first = exact.model.function, exact.density.values(exact.density.start)
+    ratio = exact.targets.var(correction=0) / function.family.kernel.variance
+    scaled = {name: ratio * value for name, value in first.items() if name.rpartition(".")[2] == VARIANCE.name}
+    return [first | scaled] if function.kernel_given and scaled and ratio > 30 else []
+
+
+def _shortened(exact: ExactGP) -> list[Values]:
+    """So does fine detail from a long lengthscale. If little else is explained, try a short one."""
+    first = exact.density.values(exact.density.start)
+    if LENGTHSCALE.name not in first or exact.model.function.filled(exact.values)[
+        VARIANCE.name
+    ] >= 0.15 * exact.targets.var(correction=0):
+        return []
+    short = exact.density.start.clone()
+    short[exact.density.blocks[LENGTHSCALE.name].part] -= 3
+    return [exact.density.values(short)]
+
+
+def _sharpened(exact: ExactGP) -> list[Values]:
+    """If neighbors along some input have like residuals, try short lengthscales along that one."""
+    lengthscale, X = exact.values.get(LENGTHSCALE.name), exact.data.X
+    if lengthscale is None or len(lengthscale) != X.shape[1] or len(X) < 30 or exact.targets.ndim > 1:
+        return []
+    ordered = exact.residuals[X.argsort(dim=0, stable=True)]
+    correlation, column = ((ordered[1:] * ordered[:-1]).mean(0) / exact.residuals.square().mean()).max(0)
+    if not correlation > 3.5 / math.sqrt(len(X)):
+        return []
+    site, short = exact.model.function.sites[LENGTHSCALE.name], exact.model.function.spread[column]
+    options = (lengthscale.index_put((column,), share * short) for share in (0.2, 0.05))
+    return [exact.values | {LENGTHSCALE.name: each} for each in options if site.accepts(each)]
 
 
 def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values | None, seed: int) -> list[Values]:

@@ -15,6 +15,7 @@ from .._families.periodic import PeriodicKernel
 from .._families.series import MOST_HARMONICS, ORIGIN, count_harmonics
 from .._families.sums import SumBasis, SumFamily
 from .._rkhs.basis import CENTERS, Basis, BasisLike
+from .._rkhs.features import WEIGHTS
 from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel, KernelLike
 from .._runtime.checks import Names, whole_number
 from .function_prior import DEFAULT_N_BASIS, MAX_BASIS, FunctionPrior, Sizes
@@ -99,33 +100,26 @@ class SumPrior(FunctionPrior):
             raise ValueError("centers cannot say which part they are for. Use priors={'<label>.centers': ...}.")
 
         for product in family.kernel._products:
-            # The first factor that has centers has the product's variance and its size.
-            ordered = sorted(product, key=lambda label: label not in family.located)
-            given = centers if ordered[0] in family.located else None
-            anchors = self._anchors(X, [each for each in ordered if each in family.located], sizes, basis, given)
-            for label in ordered:
+            located = [label for label in product if label in family.located]
+            anchors = self._anchors(X, located, sizes, basis, centers)
+            for label in product:
                 own, rows = whole._factors[label], X[:, family.columns(label)]
-                priors: dict[str, Any] = without_prefix(self.priors, family.prefix(label))
-                priors = {key: value for key, value in priors.items() if key in family.parts[label].prior_keys[1:]}
-                priors = ({VARIANCE.name: own.variance} if label != ordered[0] else {}) | priors
-                if label not in family.located:
+                keys = set(family.parts[label].prior_keys) - {WEIGHTS.name}
+                priors = {k: v for k, v in without_prefix(self.priors, family.prefix(label)).items() if k in keys}
+                if label != (located or product)[0]:
+                    # One variance is enough for a product.
+                    priors.setdefault(VARIANCE.name, own.variance)
+                if label not in located:
                     self.parts[label] = self._series(label, rows, own, sizes.get(label), priors)
                     continue
                 priors = ({CENTERS.name: exchangeable} if exchangeable else {}) | priors
-                kind = basis.parts[label] if isinstance(basis, SumBasis) else basis
-                kind = (
-                    kind
-                    if isinstance(kind, Basis) or (kind == "tied" and family.rules[label].has_widths)
-                    else family.rules[label].basis_type
-                )
-                named = kernel if isinstance(kernel, str) else own
-                count = sizes.get(label) or sizes.get(ordered[0])
-                part = self.parts[label] = self._part(
-                    label, rows, count, named, kind, priors, anchors.get(label, given)
-                )
+                named, kind = kernel if isinstance(kernel, str) else own, self._basis_of(label, basis)
+                part = self._part(label, rows, sizes.get(label), named, kind, priors, anchors.get(label, centers))
+                # Factors that moved their centers each on its own would no longer meet.
                 part.centers_given &= label not in anchors or len(anchors) > 1
-                if part.n_basis != self.parts[ordered[0]].n_basis:
-                    raise ValueError(f"The factors {ordered[0]!r} and {label!r} need the same number of centers.")
+                self.parts[label] = part
+            if len({self.parts[label].n_basis for label in located}) > 1:
+                raise ValueError(f"The factors {located} need the same number of centers.")
 
         parts = {label: self.parts[label].family for label in family.parts}
         self.family, self.centers_given = SumFamily.of(family.kernel, parts, self.n_features), False
@@ -137,6 +131,11 @@ class SumPrior(FunctionPrior):
                 "n_basis, or put a periodic kernel on fewer columns: its terms multiply over them."
             )
 
+    def _basis_of(self, label: str, basis: BasisLike) -> BasisLike:
+        given, rule = basis.parts[label] if isinstance(basis, SumBasis) else basis, self.family.rules[label]
+        is_tied = isinstance(given, str) and given.lower() == "tied" and rule.has_widths
+        return given if is_tied or isinstance(given, Basis) else rule.basis_type
+
     def _anchors(
         self, X: Tensor, labels: list[str], sizes: Mapping[str, int | None], basis: BasisLike, centers: object
     ) -> Values:
@@ -144,11 +143,13 @@ class SumPrior(FunctionPrior):
         family = self.family
         keys = [family.prefix(label) + CENTERS.name for label in labels]
         held = any(not isinstance(self.priors.get(key, ""), str | Distribution) for key in keys)
-        if not labels or held or isinstance(basis, Basis) or centers is not None or not self.kernel_given:
+        if not labels or held or isinstance(basis, Basis) or centers is not None:
             return {}
         columns = sorted({j for label in labels for j in family.columns(label)})
         count = next((sizes[label] for label in labels if sizes.get(label) is not None), None)
-        if count is None:
+        if count is None and not self.kernel_given:
+            count = DEFAULT_N_BASIS
+        elif count is None:
             rows = X[some_rows(X, 1000)]
             count = min(DEFAULT_N_BASIS, len(pivot_rows(self.correlations(labels, {}, rows, _HEADROOM), _LEFT)))
         elif len(labels) == 1:

@@ -190,3 +190,15 @@ def test_a_column_that_has_changed_its_kind_is_refused(fit):
     ]:
         with pytest.raises(ValueError, match=message):
             fit.predict(NEW.assign(**changed))
+
+
+def test_fine_detail_beside_a_category_is_not_taken_for_noise():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.uniform(0, 6, 150), "kind": rng.choice(list("abc"), 150)})
+    y = np.sin(2 * np.pi * X["x"]) + 0.3 * X["x"] + (X["kind"] == "a") + 0.1 * rng.normal(size=150)
+    assert fitted(X, y).noise_std_ == pytest.approx(0.1, rel=0.25)
+
+
+def test_centers_may_be_rows_of_the_table():
+    X, y = table(40)
+    assert fit_briefly(ms.MultiscaleRegressor, X, y, None, centers=X[:3]).centers_.shape == (3, 6)

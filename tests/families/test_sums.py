@@ -150,6 +150,21 @@ class TestFit:
         assert list(one.predict_components([[1.0]])) == ["intercept", "gaussian", "trend"]
         assert one.sigma_.shape == (one.n_basis_ - 1, 1)
 
+    def test_variances_far_below_that_of_y_are_left_behind(self, fit):
+        X, y = series()
+        assert clone(fit).fit(X, 1e4 * y).noise_std_ == pytest.approx(1e3, rel=0.25)
+
+    def test_a_function_beside_a_trend_is_passed_to_load_again(self, tmp_path):
+        def kernel(x, other):
+            return torch.exp(-((x - other.T) ** 2) / 0.2)
+
+        X, y = series(40)
+        model = ms.MultiscaleRegressor(kernel=kernel, trend="linear", random_state=0).fit(X, y)
+        model.save(tmp_path / "model")
+        np.testing.assert_allclose(
+            ms.load(tmp_path / "model", kernel=kernel).predict(X, True), model.predict(X, True)
+        )
+
     def test_time_stamps_keep_their_digits(self, fit):
         X, y = series()
         shifted = clone(fit).fit(X + 1e9, y)
