@@ -68,19 +68,12 @@ class Plan:
         return self
 
     def with_noise(self, noise: str, n_basis: int | None = None) -> "Plan":
+        def changed(config: ModelConfig) -> ModelConfig:
+            unused = [key for key in config.priors if noise == "constant" and key.startswith(NOISE_PREFIX)]
+            priors = {key: value for key, value in config.priors.items() if key not in unused}
+            return replace(config, noise=noise, n_noise_basis=n_basis, priors=priors)
 
-        config, standard = (
-            replace(each, noise=noise, n_noise_basis=n_basis) for each in (self.config, self.standard)
-        )
-        if noise == "constant":
-            config, standard = (
-                replace(
-                    each,
-                    priors={key: value for key, value in each.priors.items() if not key.startswith(NOISE_PREFIX)},
-                )
-                for each in (config, standard)
-            )
-        return replace(self, config=config, standard=standard)
+        return replace(self, config=changed(self.config), standard=changed(self.standard))
 
     def holding(self, values: Values) -> "Plan":
         """For one stage of the fit. The values are in standard units."""

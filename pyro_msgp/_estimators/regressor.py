@@ -33,6 +33,8 @@ from .bayesian import BayesianEstimator
 from .tables import with_gaps_as_noise
 
 _FEW_ROWS = 16
+_FIRST_ROWS = 5000
+"""Of the fit that tells how much a table's gaps matter."""
 
 
 class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
@@ -227,21 +229,17 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
 
     def _completed(self, data: Dataset, fit: Posterior | None) -> Dataset:
         """A filled row is off by what its gaps could change. As known noise, that spoils no other row's fit."""
-        filled, complete = super()._completed(data, fit), ~data.X.isnan().any(1) if data.encoding else None
-        if (
-            data.encoding is None
-            or complete is None
-            or complete.all()
-            or find_likelihood(self.likelihood).name != "gaussian"
-        ):
+        filled = super()._completed(data, fit)
+        if data.encoding is None or find_likelihood(self.likelihood).name != "gaussian":
+            return filled
+        if (complete := ~data.X.isnan().any(1)).all():
             return filled
         if fit is None:
             rows = filled[complete] if complete.sum() >= len(data) / 3 else filled
+            rows = replace(rows.few(_FIRST_ROWS, 0, torch.device("cpu")), groups=None)
             first = MultiscaleRegressor(kernel=self.kernel, trend=self.trend, random_state=0, verbose=False)
             with warnings.catch_warnings(action="ignore"):
-                fit = first._fit(
-                    replace(rows.few(5000, 0, torch.device("cpu")), groups=None), "gaussian", "constant"
-                )._posterior()
+                fit = first._fit(rows, "gaussian", "constant")._posterior()
         return with_gaps_as_noise(data, filled, fit)
 
     def _quick_mean(self, X: ArrayLike) -> np.ndarray | None:

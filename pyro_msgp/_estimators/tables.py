@@ -57,7 +57,7 @@ def learn_encoding(X: ArrayLike) -> tuple[Encoding, np.ndarray] | None:
             column["shares"] = (counts / counts.sum()).tolist()
 
     # inf is refused later, with its row.
-    sample = np.where(np.isfinite(x), x, np.nan)
+    sample = np.where(np.isfinite(x), x, np.nan)[~np.isnan(x).all(1)]
     bounds = np.nan_to_num(np.stack([np.fmin.reduce(sample), np.fmax.reduce(sample)]))
     sample = sample[:: 1 + len(sample) // SAMPLE].repeat(1 + (len(sample) == 1), 0)
     sample = np.where(np.isnan(sample).all(0), bounds.mean(0), sample)

@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -14,6 +15,7 @@ import pyro_msgp as ms
 
 X, y = wave(40, d=2)
 KERNELS = [ms.GaussianKernel(1.0), ms.MaternKernel(1.0), Cauchy(1.0)]
+SUM = ms.GaussianKernel(2.0).on(0) * ms.PeriodicKernel(1.0, period=3.0).on(1) + ms.MaternKernel(1.0)
 
 
 @pytest.fixture(params=["stand-in", "cuda"][: 1 + torch.cuda.is_available()])
@@ -37,6 +39,7 @@ def test_the_stand_in_refuses_to_mix():
         *({"kernel": kernel} for kernel in KERNELS),
         {"kernel": ms.PeriodicKernel(1.0, period=5.0), "basis": "wrapped"},
         {"basis": "rotated", "objective": "tight"},
+        {"kernel": SUM, "trend": "linear", "objective": "tight", "noise": "varying"},
         {"priors": {"lengthscale": dist.Gamma(2.0, 2.0), "sigma": dist.LogNormal(0.0, 1.0), "variance": 1.0}},
         *({"likelihood": name} for name in ("student_t", "poisson", "bernoulli")),
     ],
@@ -93,6 +96,21 @@ def test_a_fit_that_finds_its_size(options, device):
     model = fit_briefly(ms.MultiscaleRegressor, rows, targets, None, device=device, **options)
     assert model._result.posterior.weights.device.type == torch.device(device).type
     assert np.isfinite([*model.predict(rows[:2], True), model.local_lengthscale(rows[:2])[:, 0]]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"kernel": SUM, "trend": "linear"}, {"noise": "varying", "n_basis": 4}])
+def test_sums_varying_noise_and_gaps(options, device):
+    table = pd.DataFrame(X.numpy()).mask(np.eye(40, 2, dtype=bool))
+    targets = (X[:, 0] + 0.05 * y * (3 * X[:, 1]).exp()).numpy()
+    cpu, other = (
+        ms.MultiscaleRegressor(device=place, max_iter=3, random_state=0, **options).fit(table, targets)
+        for place in ("cpu", device)
+    )
+    assert other.noise_ == options.get("noise", "constant")
+    for each in (other, other.to_predictor()):
+        np.testing.assert_allclose(each.predict(table, True), cpu.predict(table, True), rtol=0.05, atol=0.05)
+    assert np.isfinite([other.sample_y(table)[:, 0], other.log_predictive_density(table, targets)]).all()
 
 
 def test_gauss_newton(device):

@@ -199,6 +199,14 @@ def test_fine_detail_beside_a_category_is_not_taken_for_noise():
     assert fitted(X, y).noise_std_ == pytest.approx(0.1, rel=0.25)
 
 
+def test_empty_rows_change_nothing(fit):
+    X, y = table()
+    rows = [*range(70), -1, *range(70, 150), -2]
+    np.testing.assert_allclose(
+        fitted(X.reindex(rows), y.reindex(rows)).predict(GAPS, True), fit.predict(GAPS, True)
+    )
+
+
 def test_centers_may_be_rows_of_the_table():
     X, y = table(40)
     assert fit_briefly(ms.MultiscaleRegressor, X, y, None, centers=X[:3]).centers_.shape == (3, 6)
