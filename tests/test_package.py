@@ -118,6 +118,8 @@ def test_a_public_name_documents_its_arguments_and_its_example_runs(thing, monke
     assert run > failed == 0
 
 
+# It imports BoTorch, whose dependencies use parts of torch that it has deprecated.
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`:DeprecationWarning")
 def test_the_reference_is_up_to_date_and_names_each_methods_arguments():
     script = runpy.run_path(ROOT / "docs" / "reference.py")
     assert (ROOT / "docs" / "reference.md").read_text("utf-8") == script["page"]()

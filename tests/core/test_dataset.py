@@ -14,8 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyro_msgp import GaussianBasis, GaussianKernel, MultiscaleRegressor
 from pyro_msgp._core import dataset
-from pyro_msgp._estimators import bayesian, search
-from pyro_msgp._infer import gauss_newton, linearization
 from pyro_msgp._objectives import fast_path as moments
 from pyro_msgp._objectives import gaussian_noise as objectives
 from pyro_msgp._rkhs.features import FeatureMap
@@ -38,8 +36,9 @@ def test_a_mapped_file_is_read_in_pieces(objective, tmp_path, monkeypatch):
     mapped = [np.load(tmp_path / name, mmap_mode="r") for name in ("X.npy", "y.npy")]
     # The limits are shrunk, so that these rows are many.
     monkeypatch.setattr(dataset, "row_chunks", lambda n, *_: (slice(k, k + 20_000) for k in range(0, n, 20_000)))
-    for module in (search, dataset, bayesian, linearization, gauss_newton):
-        monkeypatch.setattr(module, "SAMPLE", 100)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("pyro_msgp.") and "SAMPLE" in vars(module):
+            monkeypatch.setattr(module, "SAMPLE", 100)
     monkeypatch.setattr(dataset, "COPIED_VALUES", 0)
     monkeypatch.setattr(moments, "KEPT_VALUES", 0)
     with LargestNewTensor() as largest:
