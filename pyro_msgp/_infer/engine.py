@@ -22,6 +22,8 @@ PATIENCE = 30
 """Compiling costs about as much as this many evaluations in torch."""
 _MODEST = 2**22
 """If an evaluation computes more numbers, an optimizer gains too little."""
+_MAX_ROUNDING = 0.05
+"""A larger difference from the model, in nats, is never put down to rounding."""
 
 
 def is_small(density: LogDensity) -> bool:
@@ -62,14 +64,18 @@ class Compiled:
             if math.isnan(expected) and (math.isnan(value) or rounding > 1e-10):
                 continue
             allowed = 1e-3 + rounding * (abs(expected) + self.density.n_rows)
-            if (
-                not abs(value - expected) <= allowed
-                or (gradient - slope).norm() > 0.05 * slope.norm() + 1e3 * allowed
-            ):
+            gap = abs(value - expected)
+            same_value = gap <= allowed or gap <= min(4 * self._rounding_at(z), _MAX_ROUNDING)
+            if not same_value or (gradient - slope).norm() > 0.05 * slope.norm() + 1e3 * allowed:
                 raise NotCompilable(
                     f"at another point it gave {expected:.8g} and its recording {value:.8g}, or another gradient. "
                     "It may use random numbers or state outside torch"
                 )
+
+    def _rounding_at(self, z: Tensor) -> float:
+        """How far the value moves with the last digits of z, as it does under an ill-conditioned matrix."""
+        values = [self(z * (1 + step * 1e-14))[0] for step in range(-4, 5)]
+        return max(values) - min(values)
 
 
 class Adaptive:

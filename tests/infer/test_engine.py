@@ -1,5 +1,6 @@
 """Native code is the model's own density, or the user is told why there is none."""
 
+import contextlib
 import itertools
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from support import assert_moments, randn, short_run, tensor, wave
 from pyro_msgp import MaternKernel, MultiscaleFunction, MultiscaleModel, log_density, run_map, run_nuts, run_svi
 from pyro_msgp._infer.engine import Compiled
 from pyro_msgp._native import jit
+from pyro_msgp._native.tape import NotCompilable
 from pyro_msgp._runtime.arviz_data import import_arviz
 from pyro_msgp._runtime.chains import r_hat_and_ess
 
@@ -77,6 +79,17 @@ def test_a_recording_that_is_wrong_only_in_the_tails_is_found_after_the_run():
 
     with pytest.raises(ValueError, match="at another point"):
         run_nuts(with_factor(Wall.apply), engine="native", random_state=0)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "error", "passes"), [(0.003, 0.005, True), (0.0, 0.005, False), (1.0, 0.1, False)]
+)
+def test_a_recording_may_differ_by_the_models_own_rounding(rounding, error, passes):
+    density = log_density(with_factor(lambda z: rounding * torch.sin(1e15 * z.detach()).sum()))
+    program = Compiled.of(density, density.start).program
+    shifted = Compiled(density, lambda z: (program(z)[0] + error, program(z)[1]))
+    with contextlib.nullcontext() if passes else pytest.raises(NotCompilable, match="at another point"):
+        shifted.check([density.start + 0.3])
 
 
 def own_model():
