@@ -1,16 +1,27 @@
-"""Sums of kernels, noise that varies, and a table with a category."""
+"""Sums of kernels, noise that varies, groups, and a table with a category."""
 
 import warnings
 
 import joblib
 import numpy as np
 import pandas as pd
+import pyro
+import pyro.distributions as dist
+import torch
 from common import customary_split, fit_and_predict, header, measures, options, row, table, timed
+from pyro.infer import Predictive
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, RationalQuadratic, WhiteKernel
 from sklearn.model_selection import KFold
 
-from pyro_msgp import GaussianKernel, PeriodicKernel, RationalQuadraticKernel
+from pyro_msgp import (
+    GaussianKernel,
+    MultiscaleFunction,
+    PeriodicKernel,
+    RationalQuadraticKernel,
+    diagnose,
+    run_nuts,
+)
 
 
 def co2(chosen):
@@ -105,6 +116,49 @@ def kin40k(chosen):
             row(f"{m} rotated", each, *shown(*measures(mean, std, y_test, y)), f"{seconds:.0f}")
 
 
+def on_one_basis(X, who, y, X_new, who_new, k, pooled):
+    """The predictions of k curves on two basis functions, and the largest R-hat."""
+    f = MultiscaleFunction("f", X, 2, n_outputs=k, pooled=pooled)
+
+    def model(X, who, y=None):
+        std = pyro.sample("noise", dist.LogNormal(-1.0, 1.0))
+        mean = f(X)[..., torch.arange(len(X)), who % k]
+        with pyro.plate("data", len(X)):
+            pyro.sample("obs", dist.Normal(mean, std), obs=y)
+
+    result = run_nuts(model, X, who, y, n_jobs=1, random_state=0)
+    found = diagnose(result)
+    mean = Predictive(model, result.samples, parallel=True)(X_new, who_new)["obs"].mean(0)
+    return mean, max(each.r_hat for each in (found.predictions, found.widths, found.other))
+
+
+def subjects(seed):
+    """The RMSE against the true curves and the R-hat of each way to fit them."""
+    rng = np.random.default_rng(seed)
+    heights = rng.normal([1.5, -1], 0.25, (14, 2))
+
+    def points(n):
+        x, who = rng.uniform(-3, 3, (14 * n, 1)), np.arange(14).repeat(n)
+        f = (np.exp(-((x - [-1, 1.2]) ** 2) / [1.0, 0.4]) * heights[who]).sum(1)
+        return map(torch.from_numpy, (x, who, f))
+
+    (X, who, f), (X_new, who_new, f_new) = points(20), points(100)
+    y = f + torch.from_numpy(rng.normal(0, 0.3, len(f)))
+    fits = [on_one_basis(X, who, y, X_new, who_new, *each) for each in [(14, True), (14, False), (1, False)]]
+    apart = [fit_and_predict(X[who == i], y[who == i], X_new[who_new == i], n_jobs=1)[0] for i in range(14)]
+    fits.append((torch.from_numpy(np.concatenate(apart)), np.nan))
+    return [(float((mean - f_new).square().mean().sqrt()), r_hat) for mean, r_hat in fits]
+
+
+def groups(chosen):
+    errors, r_hats = np.array(joblib.Parallel(-1)(map(joblib.delayed(subjects), range(10)))).T
+    header("14 subjects", "RMSE", "seeds on which pooling is better", "largest R-hat")
+    names = ["pooled", "independent weights", "one common curve", "a default regressor for each"]
+    for name, error, r_hat in zip(names, errors, r_hats.max(1), strict=True):
+        wins = "" if name == "pooled" else (errors[0] < error).sum()
+        row(name, f"{error.mean():.3f}", wins, "" if np.isnan(r_hat) else f"{r_hat:.2f}")
+
+
 def tables(chosen):
     X, y = table(chosen.data, "autompg")
     origin = np.array(["USA", "Europe", "Japan"])[np.unique(X[:, 6], return_inverse=True)[1]]
@@ -121,7 +175,7 @@ def tables(chosen):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = {"co2": co2, "noise": noise, "kin40k": kin40k, "tables": tables}
+    parts = {"co2": co2, "noise": noise, "kin40k": kin40k, "groups": groups, "tables": tables}
     chosen = options(__doc__, list(parts))
     for part in chosen.only:
         parts[part](chosen)

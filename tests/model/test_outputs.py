@@ -56,21 +56,25 @@ def test_the_posterior_of_several_outputs_is_the_dense_one(pooled):
     assert ms.to_arviz(result)["posterior"]["f.weights"].dims[2:] == ("output", "basis")
 
 
+def held_out_error(seed, k, pooled):
+    (X, who, y), (X_new, who_new, y_new) = subjects(14, 20, seed), subjects(14, 100, seed + 1)
+    model = model_of(ms.MultiscaleFunction("f", X, 2, n_outputs=k, pooled=pooled))
+    with short_run():
+        result = ms.run_nuts(model, X, who % k, y, random_state=0)
+    found = ms.diagnose(result)
+    assert k == 1 or max(each.r_hat for each in (found.predictions, found.widths, found.other)) <= 1.05
+    mean = Predictive(model, result.samples, parallel=True)(X_new, who_new % k)["obs"].mean(0)
+    return float((mean - y_new).square().mean())
+
+
 @pytest.mark.slow
 def test_fourteen_subjects_converge_and_gain_by_pooling():
-    (X, who, y), (X_new, who_new, y_new), errors = subjects(14, 20), subjects(14, 100, seed=1), []
-    for k, pooled in [(14, True), (14, False), (1, False)]:
-        model = model_of(ms.MultiscaleFunction("f", X, 2, n_outputs=k, pooled=pooled))
-        with short_run():
-            result = ms.run_nuts(model, X, who % k, y, random_state=0)
-        diagnosis = ms.diagnose(result)
-        assert (
-            k == 1
-            or max(each.r_hat for each in (diagnosis.predictions, diagnosis.widths, diagnosis.other)) <= 1.05
-        )
-        mean = Predictive(model, result.samples, parallel=True)(X_new, who_new % k)["obs"].mean(0)
-        errors.append(float((mean - y_new).square().mean()))
-    assert errors[0] < min(errors[1:])
+    """The gain over independent weights is small enough for one data set to hide it."""
+    pooled, independent, common = (
+        np.mean([held_out_error(seed, *setting) for seed in range(0, 10, 2)])
+        for setting in [(14, True), (14, False), (1, False)]
+    )
+    assert pooled < min(independent, common)
 
 
 @pytest.mark.parametrize("run", [ms.run_map, slow(ms.run_svi)])
