@@ -4,7 +4,7 @@ DATA ?= data
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow test-notebooks test-arviz1 notebooks reference lint benchmarks
+.PHONY: demo test test-medium test-slow test-notebooks test-arviz1 notebooks reference lint benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/python -m pyro_msgp
@@ -12,6 +12,9 @@ demo: $(VENV)/installed
 # Two workers with a thread each: the tests' models are too small to use more.
 test: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-medium: $(VENV)/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "medium and not slow" -n 2 --dist worksteal
 
 test-slow: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow -n 2 --dist worksteal

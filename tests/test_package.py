@@ -139,6 +139,7 @@ def test_the_docs_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
+@pytest.mark.medium
 def test_the_demo(tmp_path, capsys):
     main(["--quick", "--out", str(tmp_path)])
     printed = capsys.readouterr().out
@@ -153,6 +154,7 @@ def test_the_demo(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+@pytest.mark.medium
 def test_the_examples_run(page, monkeypatch, tmp_path):
     """A page's Python blocks run in order, with the samplers cut short."""
     full, short = pyro_msgp.run_nuts, {"num_chains": 1, "num_warmup": 10, "num_samples": 10, "max_tree_depth": 3}

@@ -29,6 +29,7 @@ def test_a_rare_class_keeps_its_share(seed, n_basis):
     assert chance.mean() == pytest.approx(y[:400].mean(), rel=0.25)
 
 
+@pytest.mark.medium
 def test_counts_that_are_all_zero_in_a_region():
     rng = np.random.default_rng(1)
     X = rng.uniform(0, 6, (150, 1))
@@ -49,6 +50,7 @@ def test_many_columns():
 
 
 @pytest.mark.parametrize("seed", [0, slow(1)])
+@pytest.mark.medium
 def test_the_band_holds_past_the_end_of_the_data(seed):
     rng = np.random.default_rng(seed)
     X, beyond = rng.uniform(-3, 3, (100, 1)), np.r_[-5:-3:25j, 3:5:25j][:, None]
@@ -56,6 +58,7 @@ def test_the_band_holds_past_the_end_of_the_data(seed):
     assert coverage(model, beyond, np.sin(3 * beyond[:, 0])) > 0.85
 
 
+@pytest.mark.medium
 def test_groups_are_held_out_whole():
     rng = np.random.default_rng(0)
     groups = np.arange(300).repeat(6)

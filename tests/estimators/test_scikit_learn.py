@@ -27,6 +27,7 @@ EXPECTED_FAILURES = {
     "kind", [MultiscaleRegressor, slow(MultiscaleClassifier), slow(MultiscaleSVC), slow(MultiscaleKernelRidge)]
 )
 @pytest.mark.parametrize("size", [{"n_basis": 6, "max_iter": 12}, slow({})], ids=["small", "full"])
+@pytest.mark.medium
 def test_check_estimator(kind, size):
     """With the default objective, basis and inference; in the slow tests, with the default sizes too."""
     with warnings.catch_warnings(action="ignore"):

@@ -52,6 +52,7 @@ def test_a_registered_pair_has_the_density_that_it_should():
 
 
 @pytest.mark.parametrize("inference", ["map", slow("svi"), slow("nuts")])
+@pytest.mark.medium
 def test_a_registered_pair_under_every_method(inference):
     options = {"num_chains": 2, "n_jobs": 2} if inference == "nuts" else {}
     regressor = fit_briefly(MultiscaleRegressor, X, y, 3, inference, kernel=stretched_kernel(), **options)

@@ -33,6 +33,7 @@ def test_its_closed_form_is_the_grid_limit(lengthscale):
         slow(ms.run_nuts, {"num_chains": 1, "num_warmup": 40, "num_samples": 40, "max_tree_depth": 4}),
     ],
 )
+@pytest.mark.medium
 def test_each_driver_finds_the_frequency(run, options):
     with short_run():
         data = ms.to_arviz(run(ms.MultiscaleModel(X, 1, basis=GaborBasis), X, y, random_state=0, **options))

@@ -40,6 +40,7 @@ def ranks(seed, collapsed):
 
 
 @pytest.mark.parametrize("count", [20, slow(200)])
+@pytest.mark.medium
 def test_ranks_are_uniform(count):
     # Half of the data sets go to each way of treating the weights.
     found = np.array([ranks(seed, seed % 2 == 0) for seed in range(count)])

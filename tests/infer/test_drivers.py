@@ -75,6 +75,7 @@ class TestClosedFormWeights:
         )
 
     @pytest.mark.parametrize("batch_size", [None, slow(20)])
+    @pytest.mark.medium
     def test_svi(self, batch_size):
         result = run_svi(
             self.model(), X, y, guide="full_rank", batch_size=batch_size, num_samples=2000, random_state=0
@@ -156,6 +157,7 @@ class TestAnyModel:
         assert stats.kstest(draws[::3], stats.gamma(19, scale=1 / 5).cdf).pvalue > 1e-3
 
     @pytest.mark.parametrize("guide", ["mean_field", slow("low_rank"), slow(AutoNormal), slow("own")])
+    @pytest.mark.medium
     def test_svi(self, guide):
         def own(counts):
             shape = pyro.param("shape", tensor([10.0, 10.0]), dist.constraints.positive)

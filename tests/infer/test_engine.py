@@ -194,6 +194,7 @@ def test_eight_schools():
     assert [draws["mu"].std(), draws["tau"].std(), first.std()] == pytest.approx([3.31, 3.20, 5.62], abs=0.25)
 
 
+@pytest.mark.medium
 def test_map_and_svi_compile_when_it_repays():
     model = MultiscaleModel(X, 3)
     fast = run_map(model, X, y, random_state=0, tol=1e-7)

@@ -72,6 +72,7 @@ def test_both_reach_the_same_mode():
         ms.run_map(ms.MultiscaleModel(X, 3, collapsed=False), X, y, optimizer="gauss_newton")
 
 
+@pytest.mark.medium
 def test_the_error_bars_of_a_map_fit_are_those_of_nuts():
     (X, y), new = bumps(), np.linspace(-4, 4, 40)[:, None]
     X, new = 1e3 * X + 5e4, 1e3 * new + 5e4

@@ -71,6 +71,7 @@ def test_without_the_likelihood_it_returns_the_prior(d, basis):
 
 
 @pytest.mark.parametrize("known", [None, slow(np.linspace(0.05, 0.4, 12))], ids=["plain", "known_std"])
+@pytest.mark.medium
 def test_the_number_of_basis_functions_is_that_of_numerical_integration(known):
     rng, evidences = np.random.default_rng(0), []
     for m in range(4):
@@ -104,6 +105,7 @@ def test_so_is_the_number_of_positive_peaks():
 
 
 @pytest.mark.parametrize("count", [20, slow(500)])
+@pytest.mark.medium
 def test_simulation_based_calibration(count):
     rng, ranks, new = np.random.default_rng(0), [], tensor([[0.3]])
     model = JumpModel(MultiscaleModel(X, 1, y=Y, priors=PRIORS), 30, dist.Poisson(2.0))

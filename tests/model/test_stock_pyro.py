@@ -61,6 +61,7 @@ def test_autoguides_and_predictive(kind, guide_type):
 
 
 @pytest.mark.parametrize("kind", [slow(kind) if kind in ("own", "explicit") else kind for kind in MODELS])
+@pytest.mark.medium
 def test_nuts_and_predictive(kind):
     model = MODELS[kind](RAW)
     mcmc = MCMC(NUTS(model, max_tree_depth=4), num_samples=20, warmup_steps=60, disable_progbar=True)
