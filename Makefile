@@ -4,7 +4,7 @@ DATA ?= data
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-medium test-slow test-notebooks test-arviz1 notebooks reference lint benchmarks
+.PHONY: demo test test-medium test-slow test-notebooks test-arviz1 test-newest test-oldest notebooks reference lint benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/python -m pyro_msgp
@@ -29,6 +29,16 @@ test-arviz1:
 	$(PYTHON_312) -m venv $(VENV)-arviz1
 	$(VENV)-arviz1/bin/python -m pip install --quiet "arviz[matplotlib,h5netcdf]>=1,<2" pytest
 	$(VENV)-arviz1/bin/python -m pytest --noconftest tests/runtime/test_converter.py
+
+# The wheel, outside the checkout and without constraints.txt, at each end of the declared ranges. Each downloads
+# several GB, so CI runs neither.
+test-newest: $(VENV)/installed
+	$(INSTALL) uv
+	UV=$(abspath $(BIN))/uv .ci/from-wheel highest $(PYTHON_312)
+
+test-oldest: $(VENV)/installed
+	$(INSTALL) uv
+	UV=$(abspath $(BIN))/uv .ci/from-wheel lowest-direct $(PYTHON)
 
 # Runs the notebooks in full, and stores their output.
 notebooks: $(VENV)/installed-dev

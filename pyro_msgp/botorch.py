@@ -1,14 +1,18 @@
 """A surrogate for Bayesian optimization with BoTorch. It needs the extra ``botorch``."""
 
 import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._estimators.regressor import MultiscaleRegressor
+from ._estimators.saving import load
 from ._estimators.sizing import FEWEST_SIZED
 from ._predict.joint import batched_covariance
+from ._predict.posterior import Posterior as Fit
 
 try:
     from botorch.acquisition.objective import PosteriorTransform
@@ -28,11 +32,13 @@ class MultiscaleSurrogate(Model):
 
     Args:
         train_X, train_Y: Rows (n, d), and outcomes (n, 1).
-        train_Yvar: Each outcome's known noise variance, (n, 1). It adds to the fitted noise.
+        train_Yvar: Each outcome's known noise variance, (n, 1). It adds to the fitted noise. As in BoTorch's
+            own models, ``observation_noise=True`` gives a new observation the mean of these.
         options: Settings of ``MultiscaleRegressor``. Without any for the basis, under 20 rows get the exact GP.
 
     Attributes:
-        regressor: The fitted ``MultiscaleRegressor``.
+        regressor: The fitted ``MultiscaleRegressor``. ``state_dict`` holds it, and ``load_state_dict`` replaces
+            it.
 
     Example:
         >>> from pyro_msgp.botorch import MultiscaleSurrogate
@@ -55,9 +61,25 @@ class MultiscaleSurrogate(Model):
             # Here that is the usual case.
             warnings.filterwarnings("ignore", "The data look free of noise")
             self.regressor = regressor.fit(train_X, train_Y, None if train_Yvar is None else train_Yvar.sqrt())
-        self._fit = self.regressor.__msgp_result__(False).posterior
         if self._fit.likelihood.link != "identity":
             raise ValueError("A surrogate needs Gaussian or Student-t noise.")
+        known = train_X.new_zeros(1) if train_Yvar is None else train_Yvar.detach()
+        self.register_buffer("known_variance", known.double().mean())
+
+    @property
+    def _fit(self) -> Fit:
+        return self.regressor.__msgp_result__(False).posterior
+
+    def get_extra_state(self) -> Tensor:
+        # The fit goes into ``state_dict`` as the bytes of its file, since its shapes differ from fit to fit.
+        with TemporaryDirectory() as folder:
+            self.regressor.save(path := Path(folder, "fit"))
+            return torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        with TemporaryDirectory() as folder:
+            (path := Path(folder, "fit")).write_bytes(state.cpu().numpy().tobytes())
+            self.regressor = load(path, self._fit.device)
 
     @property
     def num_outputs(self) -> int:
@@ -86,7 +108,7 @@ class MultiscaleSurrogate(Model):
         added = (
             observation_noise[..., 0].to(noise)
             if isinstance(observation_noise, Tensor)
-            else observation_noise * noise
+            else observation_noise * (noise + self.known_variance.to(noise))
         )
         mean, covariance = mean.view(X.shape[:-1]), covariance.view(*X.shape[:-1], -1)
         # Repeated points, and rounding at the data, would leave it singular.

@@ -22,7 +22,6 @@ from support import short_run
 import pyro_msgp
 from pyro_msgp import plots
 from pyro_msgp.__main__ import main
-from pyro_msgp._jump.chains import Effort
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "pyro_msgp"
@@ -37,7 +36,6 @@ FOLDERS = [
     "_predict",
     "_model",
     "_infer",
-    "_jump",
     "_estimators",
     "plots",
 ]
@@ -160,8 +158,6 @@ def test_the_examples_run(page, monkeypatch, tmp_path):
     full, short = pyro_msgp.run_nuts, {"num_chains": 1, "num_warmup": 10, "num_samples": 10, "max_tree_depth": 3}
     for module in ("pyro_msgp._infer", "pyro_msgp._estimators.bayesian"):
         monkeypatch.setattr(f"{module}.run_nuts", lambda *args, **options: full(*args, **options | short))
-    for module in ("bayesian", "peaks"):
-        monkeypatch.setattr(f"pyro_msgp._estimators.{module}.Effort", lambda *_, **__: Effort(1, 40, 20))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)

@@ -1,4 +1,4 @@
-"""Spreading basis functions over the inputs."""
+"""Rows that stand for the others: random ones, medians, pivots and cluster means."""
 
 import numpy as np
 import torch
@@ -12,6 +12,11 @@ def some_rows(X: Tensor, count: int, seed: int = 0) -> Tensor:
     """The indices of ``count`` random rows, or of all rows if there are no more."""
     chosen = np.random.default_rng(seed).choice(len(X), min(count, len(X)), replace=False)
     return torch.from_numpy(np.sort(chosen)).to(X.device)
+
+
+def median(values: Tensor) -> Tensor:
+    """The lower median along the first dimension. On a GPU, deterministic algorithms rule out torch's own."""
+    return values.sort(0).values[(len(values) - 1) // 2]
 
 
 def count_distinct(X: Tensor, limit: int) -> int:

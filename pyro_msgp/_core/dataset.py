@@ -53,6 +53,8 @@ class Dataset:
     """A number for each row, shared by those that are not independent."""
     encoding: Encoding | None = None
     """Of the table that the rows came from."""
+    exposure: Tensor | None = None
+    """What multiplies each row's rate, for counts."""
     scratch: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """What one evaluation on these rows leaves for the next: memory, or where an inner iteration ended."""
 
@@ -89,7 +91,11 @@ class Dataset:
 
     def as_arguments(self) -> tuple[Tensor | None, ...]:
         """Of a ``MultiscaleModel``."""
-        return (self.X, self.y, self.known_std) + (() if self.weight is None else (self.weight,))
+        return self.X, self.y, self.known_std, self.weight, self.exposure
+
+    @property
+    def log_exposure(self) -> Tensor | float:
+        return 0.0 if self.exposure is None else self.exposure.log()
 
     def chunk_length(self, width: int, device: torch.device) -> int:
         return min(len(self), next(iter(row_chunks(len(self), width, device))).stop)
@@ -164,7 +170,7 @@ class Dataset:
         return _gather(local) if self.is_shard else [local]
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Dataset":
-        columns = {name: getattr(self, name) for name in ("X", "y", "known_std", "weight", "groups")}
+        columns = {name: getattr(self, name) for name in ("X", "y", "known_std", "weight", "groups", "exposure")}
         return replace(self, **{name: function(values) for name, values in columns.items() if values is not None})  # type: ignore[arg-type]
 
 
@@ -176,6 +182,7 @@ def read_dataset(
     sample_weight: ArrayLike | None = None,
     groups: ArrayLike | None = None,
     *,
+    exposure: ArrayLike | None = None,
     skip_empty: bool = True,
     encoding: Encoding | None = None,
 ) -> Dataset:
@@ -183,12 +190,18 @@ def read_dataset(
 
     With an ``encoding``, NaN stays in the inputs.
     """
-    amounts = {"known_std": known_std, "sample_weight": sample_weight}
+    amounts = {"known_std": known_std, "sample_weight": sample_weight, "exposure": exposure}
     given = [
         None if each is None else read_amounts(each, inputs, what, check=False) for what, each in amounts.items()
     ]
     data = Dataset(
-        inputs, read_targets(y, inputs, check=False), given[0], given[1], names, encoding=encoding
+        inputs,
+        read_targets(y, inputs, check=False),
+        given[0],
+        given[1],
+        names,
+        encoding=encoding,
+        exposure=given[2],
     )._map(Tensor.detach)
     data = data if groups is None else replace(data, groups=_numbered(groups, inputs))
     empty = data.X.isnan().all(1) & data.y.isnan() if skip_empty and data.y.sum().isnan() else None
@@ -197,10 +210,17 @@ def read_dataset(
         data = data._map(lambda values: values.masked_fill(empty.view(-1, *[1] * (values.ndim - 1)), 0))
     check_finite(data.X if encoding is None else data.X.masked_fill(data.X.isnan(), 0), "X", names)
     check_finite(data.y, "y")
-    for what, values in zip(amounts, (data.known_std, data.weight), strict=True):
+    for what, values in zip(amounts, (data.known_std, data.weight, data.exposure), strict=True):
         if values is not None:
             read_amounts(values, inputs, what)
-    return data if empty is None else data[~empty]
+    data = data if empty is None else data[~empty]
+    require_exposed(data.exposure)
+    return data
+
+
+def require_exposed(exposure: Tensor | None) -> None:
+    if exposure is not None and not exposure.all():
+        raise ValueError("exposure must be above zero. Rows without any say nothing, so drop them.")
 
 
 def with_repeats_grouped(data: Dataset, continuous: bool, fewest: int) -> Dataset:

@@ -6,7 +6,7 @@ site under every stock guide and sampler, and makes zero a sound starting value.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import pyro.distributions as dist
@@ -177,6 +177,44 @@ class BoxPrior(BaseDistribution):
         low = self.low.expand(self._extended_shape(torch.Size(sample_shape)))
         inside, beyond = low + self._mass * torch.rand_like(low), self.edge * torch.randn_like(low)
         return torch.where(inside <= self.high, inside, beyond + torch.where(beyond < 0, low, self.high))
+
+
+class Drawn(BaseDistribution):
+    """It can be drawn from, but has no density. Asking for one raises the ``refusal``."""
+
+    def __init__(self, draw: Callable[[], Tensor], batch_shape: Shape, event_shape: Shape, refusal: str) -> None:
+        self.draw, self.refusal = draw, refusal
+        super().__init__(torch.Size(batch_shape), torch.Size(event_shape), validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        return torch.stack([self.draw() for _ in range(math.prod(sample_shape))]).view(
+            self.shape(torch.Size(sample_shape))
+        )
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        raise ValueError(self.refusal)
+
+
+class Flat(BaseDistribution):
+    """The same density for all values of the shape of ``zeros``, which it gives as its draws."""
+
+    def __init__(self, zeros: Tensor) -> None:
+        self.zeros = zeros
+        super().__init__(event_shape=zeros.shape, validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    def sample(self, sample_shape: Shape = ()) -> Tensor:
+        return self.zeros.expand(self.shape(torch.Size(sample_shape)))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.zeros.new_zeros(())
 
 
 class Truncated(BaseDistribution):

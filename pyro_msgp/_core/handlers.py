@@ -3,7 +3,7 @@
 This is the one file that reads Pyro's handler stack.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -37,6 +37,19 @@ class DensityRun(Messenger):
     def on_values(self, key: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:
         """Sees, and may change, the values of the function with this key at some rows."""
         return values
+
+
+class Substitutes(Messenger):
+    """Has functions use other priors than their own. They are found by the function's key."""
+
+    def __init__(self, priors: Mapping[object, Any]) -> None:
+        super().__init__()
+        self.priors = priors
+
+
+def substitute_for(key: object) -> Any:
+    found = (handler.priors.get(key) for handler in _PYRO_STACK if isinstance(handler, Substitutes))
+    return next(filter(None, found), None)
 
 
 def announce_values(key: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:
@@ -77,11 +90,25 @@ def is_intervened(name: str) -> bool:
 
 def imposed_value(name: str) -> Tensor | None:
     """What ``condition`` or ``do`` says that the site is."""
+    return None if isinstance(_supplier(name)[0], ReplayMessenger) else supplied_value(name)
+
+
+def supplied_value(name: str) -> Tensor | None:
+    """What any handler says that it is."""
     handler, name = _supplier(name)
-    if not isinstance(handler, ConditionMessenger | DoMessenger):
+    if handler is None:
         return None
-    data = handler.data
-    return torch.as_tensor(data.nodes[name]["value"] if isinstance(data, poutine.Trace) else data[name])
+    data = getattr(handler, "trace", None) or handler.data  # type: ignore[attr-defined]
+    return _as_tensor(data.nodes[name]["value"] if isinstance(data, poutine.Trace) else data[name])
+
+
+class Replay(Messenger):
+    """Marks a run that repeats a draw of a fit, on the data of that fit."""
+
+
+def is_predicting() -> bool:
+    """Whether the run is one of ``Predictive``, which masks the density."""
+    return poutine.get_mask() is False and not any(isinstance(each, Replay | DensityRun) for each in _PYRO_STACK)
 
 
 def sample_sites(trace: poutine.Trace) -> dict[str, Any]:
@@ -91,6 +118,11 @@ def sample_sites(trace: poutine.Trace) -> dict[str, Any]:
 def is_simulating() -> bool:
     """Whether observations are to be ignored, and drawn from the prior."""
     return any(isinstance(handler, UnconditionMessenger) for handler in _PYRO_STACK)
+
+
+def is_scaled() -> bool:
+    """Whether the density of a site here would be scaled or masked."""
+    return any(isinstance(handler, MaskMessenger | ScaleMessenger) for handler in _PYRO_STACK)
 
 
 def plate_shape() -> tuple[int, ...]:
@@ -127,9 +159,14 @@ def outside_rows(n_rows: int | None, output_plates: set[str]) -> Iterator[list[T
                 and amount.ndim
                 and amount.shape[-1] in (n_rows, max(2, amount.shape[-1]))
             ):
-                muted, amounts = [*muted, handler], [*amounts, torch.as_tensor(amount)]
+                muted, amounts = [*muted, handler], [*amounts, _as_tensor(amount)]
     with block_messengers(lambda handler: handler in muted):
         yield amounts
+
+
+def _as_tensor(value: Any) -> Tensor:
+    # ``torch.as_tensor`` would move a tensor to the default device, if the user has set one.
+    return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
 
 
 def _supplier(name: str) -> tuple[Messenger | None, str]:

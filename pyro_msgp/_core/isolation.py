@@ -47,18 +47,30 @@ class seeded(TorchFunctionMode):
             like = {"dtype": args[0].dtype, "device": args[0].device}
             function, args, kwargs = _DRAWS_LIKE[function], (args[0].shape,), like | kwargs
         if function in _DRAWS and kwargs.get("generator") is None:
-            device = torch.device(
-                kwargs.get("device") or next((a.device for a in args if isinstance(a, Tensor)), "cpu")
-            )
-            kwargs = kwargs | {
-                "generator": self._generator(torch.device("cpu") if device.type == "meta" else device)
-            }
+            given = (a.device for a in args if isinstance(a, Tensor))
+            device = kwargs.get("device")
+            device = next(given, torch.get_default_device()) if device is None else torch.device(device)
+            kwargs = kwargs | {"generator": self._generator(_home(device))}
         elif "dropout" in getattr(function, "__name__", ""):
-            # These take no generator, so the global one is borrowed for an instant.
-            with torch.random.fork_rng([args[0].device] if args[0].is_cuda else []):
-                torch.manual_seed(int(torch.randint(2**62, (), generator=self._generator(torch.device("cpu")))))
+            # These take no generator, so their device's global one is borrowed for an instant.
+            home = _home(args[0].device)
+            borrowed = (
+                torch.cuda.default_generators[home.index] if home.type == "cuda" else torch.default_generator
+            )
+            state, own = borrowed.get_state(), self._generator(torch.device("cpu"))
+            borrowed.manual_seed(int(torch.randint(2**62, (), generator=own, device="cpu")))
+            try:
                 return function(*args, **kwargs)
+            finally:
+                borrowed.set_state(state)
         return function(*args, **kwargs)
+
+
+def _home(device: torch.device) -> torch.device:
+    """Where a device's generator is, in one spelling: two for "cuda" and "cuda:0" would repeat each other."""
+    if device.type in ("cpu", "meta"):
+        return torch.device("cpu")
+    return torch.empty(0, device=device).device
 
 
 @contextmanager

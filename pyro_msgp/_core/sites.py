@@ -142,7 +142,12 @@ def adopt(name: str, prior: Distribution, like: Tensor) -> Distribution:
     shape, batch_dim = prior.batch_shape + prior.event_shape, like.ndim - len(prior.event_shape)
     if not _broadcasts(shape, like.shape) or prior.event_shape != like.shape[batch_dim:]:
         raise ValueError(f"The prior for {name!r} has shape {tuple(shape)}, not {tuple(like.shape)}.")
-    return _cast(prior, like, {}).expand(like.shape[:batch_dim])
+    return moved_like(prior, like).expand(like.shape[:batch_dim])
+
+
+def moved_like(prior: Distribution, like: Tensor) -> Any:
+    """A copy with the dtype and the device of ``like``."""
+    return _cast(prior, like, {})
 
 
 def is_exchangeable(prior: Distribution) -> bool:

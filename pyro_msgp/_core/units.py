@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from .cells import median
 from .dataset import Dataset
 from .inputs import read_inputs
 from .parameter import Parameter, Values
@@ -44,7 +45,7 @@ class Scale:
     @classmethod
     def of(cls, values: Tensor, unit: Tensor | None = None) -> "Scale":
         # The median is one of the values, so subtracting it is exact, and an outlier does not move it.
-        origin = values.median(0).values
+        origin = median(values)
         if unit is None:
             # The second has every digit, but only the first can tell a column that is constant up to rounding.
             rough, exact = spread(values), spread(values - origin)
@@ -54,7 +55,7 @@ class Scale:
     @classmethod
     def shifting(cls, X: Tensor) -> "Scale":
         """Only takes away an offset, and only a large one, as time stamps have."""
-        origin = X.median(0).values
+        origin = median(X)
         return cls(torch.where(origin.abs() > _FAR * spread(X), origin, 0))
 
     def of_columns(self, columns: Sequence[int] | None) -> "Scale":

@@ -1,22 +1,23 @@
 """What all the estimators share: the fitted state, reading rows, saving and export."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from .._core.dataset import Dataset, read_dataset
 from .._core.inputs import find_device, read_inputs, warn_of_sentinels
 from .._infer.result import Result
+from .._objectives.likelihoods import NOISE
 from .._predict.export import formulas_of
-from .._predict.local_scale import local_lengthscale
-from .._predict.noise import NOISE
+from .._predict.local_scale import median_and_spread
 from .._predict.posterior import Posterior
 from .._predict.summary import summary_html
 from .._rkhs.basis import Basis
@@ -27,8 +28,41 @@ from .._runtime.encoding import Combine, encoded_names, mean_of
 from .._runtime.files import FilePath
 from .._runtime.predictor import Predictor
 from .config import ModelConfig
+from .options import check_options
 from .saving import ESTIMATORS, save
 from .tables import learn_encoding
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+class Regressor(RegressorMixin):
+    """scikit-learn's metrics cannot read a tensor on a GPU, or one with a gradient."""
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """R² of the predictions at ``X`` (n, d) for ``y`` (n,), with each row counted by its ``sample_weight``."""
+        return super().score(X, _on_host(y), _on_host(sample_weight))
+
+
+class Classifier(ClassifierMixin):
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The share of labels ``y`` (n,) that it predicts at ``X``, with each counted by its ``sample_weight``."""
+        return super().score(X, _on_host(y), _on_host(sample_weight))
+
+
+def _on_host(values: ArrayLike | None) -> ArrayLike | None:
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
+
+
+def keep_fit(estimator: BaseEstimator, publish: Callable[[Any], object], interrupted: bool) -> None:
+    """``publish`` a fit in the estimator. Neither an earlier fit nor the draws so far are lost to an interrupt."""
+    if not (interrupted and any(name.endswith("_") for name in vars(estimator))):
+        publish(estimator)
+        return
+    holder = copy.copy(estimator)
+    publish(holder)
+    estimator.interrupted_fit_ = holder
+    raise KeyboardInterrupt("The earlier fit is kept. The draws so far are in interrupted_fit_.")
 
 
 class Estimator(BaseEstimator):
@@ -44,7 +78,11 @@ class Estimator(BaseEstimator):
         return self._result
 
     def save(self, path: FilePath) -> None:
-        """Write the fitted model to one file at ``path``, which ``load`` reads. It holds no training rows."""
+        """Write the fitted model to one file at ``path``, which ``load`` reads.
+
+        The file can reveal training data. Its centers may lie on the rows, and in a default fit to a small table
+        they often are all the inputs, with weights that give back the targets closely.
+        """
         result = self.__msgp_result__(False)
         save(
             path,
@@ -82,8 +120,15 @@ class Estimator(BaseEstimator):
         It is the lengthscale that a Gaussian kernel would need there: a posterior median, in the units of X.
         ``return_std`` adds half the width of its central 68% interval, (n, d).
         """
-        low, median, high = self._array(local_lengthscale(self._posterior(), self._read(X), (0.16, 0.5, 0.84)))
-        return (median, (high - low) / 2) if return_std else median
+        found = median_and_spread(self._posterior(), self._read(X))
+        return tuple(self._array(found)) if return_std else self._array(found[0])
+
+    def basis_table(self, min_probability: float = 0.5) -> "DataFrame":
+        """A row for each basis function that lasts across the draws; see ``Result.basis_table``.
+
+        Where their number was sampled, it lists those in a share of at least ``min_probability`` of the draws.
+        """
+        return self.__msgp_result__(False).basis_table("", min_probability)
 
     def _feature_map(self) -> FeatureMap:
         posterior = self._posterior()
@@ -137,7 +182,9 @@ class Estimator(BaseEstimator):
         known_std: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
         groups: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
     ) -> Dataset:
+        check_options(self)
         if y is None:
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
         names, device = column_names(X), find_device(self.device)
@@ -145,7 +192,9 @@ class Estimator(BaseEstimator):
         encoding, X = (None if getattr(self, "distributed", False) else learn_encoding(X)) or (None, X)
         names = names if encoding is None else encoded_names(encoding.columns, names)
         inputs = read_inputs(X, None, names, estimator="", check=False)
-        data = read_dataset(inputs, y, names, known_std, sample_weight, groups, encoding=encoding)
+        data = read_dataset(
+            inputs, y, names, known_std, sample_weight, groups, exposure=exposure, encoding=encoding
+        )
         if not len(data):
             raise ValueError(
                 f"X has no rows: 0 sample(s) (shape={tuple(data.X.shape)}) while a minimum of 1 is required."

@@ -1,6 +1,5 @@
 """What the regressor and the classifier share: the way of one fit, and back from it to a model for ArviZ."""
 
-import copy
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,6 @@ from typing import Any, Self, cast
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
-from torch.distributions import Distribution
 
 from .._core.cells import count_distinct
 from .._core.dataset import Dataset, read_dataset, with_repeats_grouped
@@ -29,16 +27,13 @@ from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converge
 from .._infer.result import Result
 from .._infer.starts import continued_starts
 from .._infer.svi import run_svi
-from .._jump.chains import Effort
-from .._jump.driver import MAX_INPUTS, JumpModel
-from .._jump.result import JumpResult
-from .._jump.space import MOST
+from .._model.auto_prior import MAX_INPUTS
 from .._model.function_prior import DEFAULT_N_BASIS, Sizes
 from .._model.greedy import match_priors
 from .._model.model import MultiscaleModel
 from .._model.sum_prior import SumPrior
 from .._objectives.gaussian_noise import OBJECTIVES
-from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
+from .._objectives.likelihoods import NOISE, NOISE_FLOOR, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
 from .._predict.changing import in_users_units
 from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import BasisLike
@@ -47,22 +42,30 @@ from .._rkhs.kernel import KernelLike
 from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
-from .base import Estimator
-from .config import ModelConfig, is_exact
+from .base import Estimator, keep_fit
+from .config import is_exact
 from .finishing import warn_of_limits, with_floor
 from .plan import Plan
 from .search import FEWEST_ROWS, Candidate, Search
-from .settings import configure
+from .settings import configure, jump_limit
 from .sizing import EXACT_ROWS, Sizing
 from .varying import VaryingNoise
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
-    "nuts": ("num_chains", "num_samples", "num_warmup", "target_accept", "engine", "n_jobs", "verbose"),
-    "jump": ("num_chains", "num_samples", "num_warmup"),
+    "nuts": (
+        "num_chains",
+        "num_samples",
+        "num_warmup",
+        "target_accept",
+        "engine",
+        "time_limit",
+        "n_jobs",
+        "verbose",
+    ),
 }
-
-
+_OPTIONS["jump"] = _OPTIONS["nuts"]
+_CPU = torch.device("cpu")
 _GROUPS_UNUSED = (
     "groups had no effect, since no rows were held out, so the error bars may be too narrow for new groups. They "
     "need inference='map' in one process, a sparse basis, weights that are integrated out, and at least five "
@@ -90,6 +93,7 @@ class BayesianEstimator(Estimator):
         num_warmup: int | None = None,
         target_accept: float | None = None,
         engine: str = "auto",
+        time_limit: float | None = None,
         warm_start: bool = False,
         callback: Callback | None = None,
         device: Device = "cpu",
@@ -111,18 +115,25 @@ class BayesianEstimator(Estimator):
         return self._rebuilt
 
     def to_arviz(
-        self, X: ArrayLike | None = None, y: ArrayLike | None = None, known_std: ArrayLike | None = None
+        self,
+        X: ArrayLike | None = None,
+        y: ArrayLike | None = None,
+        known_std: ArrayLike | None = None,
+        *,
+        exposure: ArrayLike | None = None,
     ) -> InferenceData:
         """The posterior as ArviZ data; see ``pyro_msgp.to_arviz``.
 
         A model that was loaded or updated, or fitted to over a million numbers, does not keep its rows. Unless
-        ``X``, ``y`` and any ``known_std`` are given as to ``fit``, it has only ``posterior`` and ``sample_stats``.
+        ``X``, ``y`` and any ``known_std`` or ``exposure`` are given as to ``fit``, it has only ``posterior`` and
+        ``sample_stats``.
         """
         if X is None and y is None:
             return to_arviz(self.__msgp_result__(True))
         if X is None or y is None:
             raise ValueError("to_arviz needs both X and y, or neither.")
-        return to_arviz(self._with_model(self._completed(self._read_rows(X, y, known_std), self._posterior())))
+        data = self._read_rows(X, y, known_std, exposure)
+        return to_arviz(self._with_model(self._completed(data, self._posterior())))
 
     def diagnose(self) -> Diagnosis:
         """Whether the fit can be trusted, as a ``Diagnosis``; see ``pyro_msgp.diagnose``."""
@@ -131,6 +142,8 @@ class BayesianEstimator(Estimator):
     def _fit(self, data: Dataset, likelihood: LikelihoodLike, noise: str, **attributes: object) -> Self:
         """The way of one fit, from checked rows."""
         method, dtype = one_of("inference", self.inference, ("map", *_OPTIONS)), find_dtype(self.dtype)
+        if method == "nuts" and isinstance(self.n_basis, str):
+            method = "jump"
         seed, later_seed = data.agreed(spawn_seeds(self.random_state, 2), data.X.device)
         grouped, data = data.groups is not None, _rows_that_count(data, find_likelihood(likelihood))
         config, n_basis = configure(self, method, data, likelihood, noise, seed)
@@ -138,12 +151,13 @@ class BayesianEstimator(Estimator):
         units = config.units_for(data)
         standard = units.standard_data(data)
         most = n_basis if isinstance(n_basis, int) else DEFAULT_N_BASIS
-        sample = standard.stand_in(whole_number("n_basis", most), find_device(self.device))
+        device = find_device(self.device)
+        sample = standard.stand_in(whole_number("n_basis", most), _CPU if method == "jump" else device)
 
         with isolated(seed):
             plan = Plan(method, config, config.in_units(units, data), n_basis, units, sample, grouped, seed)
             plan = plan.settled(standard)
-            if earlier := self._earlier(plan.model, units):
+            if method != "jump" and (earlier := self._earlier(plan.model, units)):
                 plan = replace(plan, earlier=earlier)
             if method == "map" and config.noise == "varying":
                 plan, result, reported = self._with_varying_noise(plan, standard)
@@ -153,22 +167,18 @@ class BayesianEstimator(Estimator):
 
         if grouped and not reported.get("candidates_"):
             warnings.warn(_GROUPS_UNUSED, stacklevel=3)
+        if method == "jump":
+            result, sample = result.with_posterior(result.posterior.to(device)), sample.to(device)
         warn_of_limits(model, result.posterior, standard, units)
         posterior = in_users_units(with_floor(result.posterior, standard, sample, seed), units)
         posterior = replace(posterior, encoding=data.encoding)
         result = replace(result.with_posterior(posterior), density=None, diagnosis=diagnosis, seed=later_seed)
         attributes |= reported | {"n_groups_": data.n_groups, "noise_": config.noise}
-        # Neither a finished fit nor the draws so far may be lost to an interrupt.
-        holder = copy.copy(self) if result.interrupted and hasattr(self, "_result") else self
-        holder._publish(result, attributes, dtype, config, replace(data) if data.is_small else None)
-        if holder is not self:
-            self.interrupted_fit_ = holder
-            raise KeyboardInterrupt("The earlier fit is kept. The draws so far are in interrupted_fit_.")
+        rows = replace(data) if data.is_small else None
+        keep_fit(self, lambda holder: holder._publish(result, attributes, dtype, config, rows), result.interrupted)
         return self
 
     def _run(self, plan: Plan, data: Dataset) -> tuple[Result, dict[str, object]]:
-        if plan.method == "jump":
-            return self._jump(plan.standard, data, plan.seed)
         objective = self._objective()
         if objective == "auto" and plan.is_structured:
             # Only under a bound are the parts those of the GP, and do they go on beyond the data.
@@ -178,9 +188,7 @@ class BayesianEstimator(Estimator):
         search = Search(
             plan.build, data, objective, self._max_iter(), plan.seed, plan.grouped, plan.pilot, plan.earlier
         )
-        return self._optimize(
-            Sizing(search, plan.model, partial(self._jump_model, plan.standard, data), self.n_jobs), plan.units
-        )
+        return self._optimize(Sizing(search, plan.model, plan.standard, self.n_jobs), plan.units)
 
     def _with_varying_noise(self, plan: Plan, data: Dataset) -> tuple[Plan, Result, dict[str, object]]:
         constant = plan.with_noise("constant")
@@ -212,9 +220,9 @@ class BayesianEstimator(Estimator):
 
         priors = plan.standard.priors
         found = VaryingNoise(data, plan.sample, priors, plan.seed).fit(first[0].posterior, refit)
-        if found is None or found.noise_function is None:
+        if found is None or not found.further:
             return constant, *first
-        plan = plan.going_on_from(found).with_noise("varying", found.noise_function.n_basis)
+        plan = plan.going_on_from(found).with_noise("varying", found.further_functions[NOISE].n_basis)
         model = plan.model.variant(found.objective, width_std())
         density = LogDensity.of(bind(model, (data,), {}), model.latent_only(found.draw(0)))
         return plan, replace(last[0].with_posterior(found), density=density), last[1]
@@ -282,30 +290,15 @@ class BayesianEstimator(Estimator):
             options["init"] = (
                 starts if isinstance(model.function, SumPrior) else match_priors(model.function, starts[0])
             )
-        run = run_nuts if method == "nuts" else run_svi
+        run = run_svi if method == "svi" else run_nuts
         result = run(model, *data.as_arguments(), random_state=seed, **options)
         attributes: dict[str, object] = {"objective_": objective, "loss_curve_": result.losses}
-        attributes["width_prior_std_"] = 1.0 if model.function.widths.is_default else None
-        attributes["n_iter_"] = result.n_draws // result.num_chains if method == "nuts" else len(result.losses)
+        attributes["width_prior_std_"] = 1.0 if model.function.widths.is_default and method != "jump" else None
+        attributes["n_iter_"] = len(result.losses) if method == "svi" else result.n_draws // result.num_chains
         return result, attributes
 
     def _options(self, method: str) -> dict[str, Any]:
         return {name: value for name in _OPTIONS[method] if (value := getattr(self, name)) is not None}
-
-    def _jump_model(self, config: ModelConfig, data: Dataset) -> JumpModel:
-        """Here ``n_basis`` is a limit."""
-        given = (
-            None if isinstance(self.n_basis, str) and one_of("n_basis", self.n_basis, ["auto"]) else self.n_basis
-        )
-        model = config.build(data.stand_in(1, torch.device("cpu")), 1)
-        most = whole_number("n_basis", MOST if given is None else given)
-        return JumpModel(model, most, cast(Distribution | None, check_keys(self.priors).get(N_BASIS)))
-
-    def _jump(self, config: ModelConfig, data: Dataset, seed: int) -> tuple[Result, dict[str, object]]:
-        effort, data = Effort(**self._options("jump")), data.to(find_device(self.device))
-        result = self._jump_model(config, data).run(data, effort, seed, self.n_jobs, self.verbose)
-        attributes = {"objective_": "evidence", "loss_curve_": result.losses, "width_prior_std_": None}
-        return result, attributes | {"n_iter_": result.n_draws // result.num_chains}
 
     def _with_model(self, data: Dataset) -> Result:
         """The fit, with the model on these rows in the user's units."""
@@ -316,10 +309,13 @@ class BayesianEstimator(Estimator):
             raise ValueError(
                 f"The file could not hold the prior {missing[0].description}. Use load(path, priors=...)."
             )
-        if isinstance(result, JumpResult):
-            return replace(
-                result, data=data, prior=partial(self._jump_model(config, data).prior_draws, data, result.seed)
-            )
+        if posterior.varies:
+            # Files before format 4 have the prior of that number among the settings alone.
+            given = {key: value for key, value in check_keys(self.priors).items() if key == N_BASIS}
+            config, limit = replace(config, priors=given | config.priors), jump_limit(self.n_basis)
+            with isolated(result.seed):
+                model = config.build(data.stand_in(1, device), limit)
+                return replace(result, density=LogDensity.of(bind(model, data.as_arguments(), {})))
         sizes = posterior.family.sizes(posterior.draws) if isinstance(posterior.family, SumFamily) else m
         if config.centers is None and sizes is m and count_distinct(data.X, m) < m:
             raise ValueError(f"to_arviz needs the training rows, of which at least {m} are distinct.")
@@ -333,7 +329,12 @@ class BayesianEstimator(Estimator):
             return replace(result, density=LogDensity.of(bound, model.latent_only(posterior.draw(0))))
 
     def _read_rows(
-        self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None, skip_empty: bool = True
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        known_std: ArrayLike | None,
+        exposure: ArrayLike | None = None,
+        skip_empty: bool = True,
     ) -> Dataset:
         posterior = self._posterior()
         data = read_dataset(
@@ -341,11 +342,13 @@ class BayesianEstimator(Estimator):
             self._encode(y),
             posterior.feature_names,
             known_std,
+            exposure=exposure,
             skip_empty=skip_empty,
             encoding=None if isinstance(X, Tensor) else posterior.encoding,
         )
         posterior.likelihood.check(data.y)
         posterior.likelihood.check_known_std(known_std)
+        posterior.likelihood.check_exposure(exposure)
         return data
 
     def _encode(self, y: ArrayLike) -> ArrayLike:
@@ -354,7 +357,7 @@ class BayesianEstimator(Estimator):
 
 def _rows_that_count(data: Dataset, likelihood: Likelihood) -> Dataset:
     data = data if data.weight is None or data.weight.all() else data[data.weight > 0]
-    if likelihood.name in ("gaussian", "poisson"):
+    if likelihood.name in ("gaussian", "poisson") and data.exposure is None:
         warn_of_sentinels(data.y[:, None], "y")
     return with_repeats_grouped(data, likelihood.link == "identity", FEWEST_ROWS)
 

@@ -5,14 +5,14 @@ from typing import Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import ClassifierMixin
 from torch import Tensor
 
-from .._runtime.checks import require_finite
+from .._runtime.checks import as_table, loosely, require_finite
+from .base import Classifier
 from .bayesian import BayesianEstimator
 
 
-class MultiscaleClassifier(ClassifierMixin, BayesianEstimator):
+class MultiscaleClassifier(Classifier, BayesianEstimator):
     """Sparse GP classification: one function for two classes, or one for each class on a shared basis.
 
     Under MAP the weights are integrated out by Laplace's approximation; SVI and NUTS sample them whitened.
@@ -20,7 +20,7 @@ class MultiscaleClassifier(ClassifierMixin, BayesianEstimator):
     Args:
         n_basis, basis, kernel, trend, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
         guide, batch_size, max_iter, num_chains, num_samples, num_warmup, warm_start, callback: Likewise.
-        target_accept, engine, device, dtype, n_jobs, random_state, verbose: Likewise.
+        target_accept, engine, time_limit, device, dtype, n_jobs, random_state, verbose: Likewise.
 
     Attributes:
         classes_: The labels in ascending order, which is that of ``predict_proba``'s columns. The
@@ -78,7 +78,10 @@ def read_labels(y: ArrayLike | None, classes: np.ndarray | None = None) -> tuple
     present = labels[~missing]
     if present.dtype.kind == "f" and not np.isfinite(present).all():
         require_finite(np.where(missing, 0, labels), "y")
-    classes = _classes_in(present) if classes is None else classes
+    if classes is None:
+        classes = _classes_in(present)
+        if str(getattr(as_table(y), "dtype", "")).partition("(")[0] not in ("Categorical", "Enum"):
+            _refuse_near_spellings(classes)
     if unknown := present[~np.isin(present, classes)].tolist():
         raise ValueError(f"y has the label {unknown[0]!r}, which is not among {classes.tolist()}.")
     numbers = np.full(labels.shape, np.nan)
@@ -95,11 +98,14 @@ def _classes_in(labels: np.ndarray) -> np.ndarray:
         raise ValueError("Unknown label type: y is continuous. For numbers, use MultiscaleRegressor.")
     if len(classes) == 1:
         raise ValueError(f"y has only one class, {classes.tolist()[0]!r}; a classifier needs two.")
+    return classes
+
+
+def _refuse_near_spellings(classes: np.ndarray) -> None:
     spellings: dict[str, str] = {}
     for label in (label for label in classes.tolist() if isinstance(label, str) and len(label.strip()) > 1):
-        if (other := spellings.setdefault(label.strip().casefold(), label)) != label:
+        if (other := spellings.setdefault(loosely(label), label)) != label:
             raise ValueError(
-                f"The labels {other!r} and {label!r} differ only in letter case or spaces. Spell them alike if "
-                "they are one class, and more differently if they are two."
+                f"The labels {other!r} and {label!r} differ only in letter case, spaces or Unicode form. Spell "
+                "them alike if they are one class. If they are two, give y a categorical type."
             )
-    return classes

@@ -17,8 +17,8 @@ from .._core.units import Scale, Units, spread
 from .._families.catalog import as_sum, find_family
 from .._model.function_prior import DEFAULT_N_BASIS, MAX_BASIS, Sizes
 from .._model.model import MultiscaleModel
-from .._objectives.likelihoods import LikelihoodLike, find_likelihood
-from .._predict.noise import noise_parameters
+from .._objectives.likelihoods import NOISE, LikelihoodLike, find_likelihood
+from .._predict.further import further_parameters
 from .._rkhs.basis import CENTERS, Basis, BasisLike
 from .._rkhs.family import Family
 from .._rkhs.kernel import Kernel
@@ -42,14 +42,14 @@ class ModelConfig:
 
     def build(self, data: Dataset, n_basis: Sizes) -> MultiscaleModel:
         """``data`` set the scaling and the default priors."""
-        return MultiscaleModel(data.X, n_basis, y=data.y, **vars(self))
+        return MultiscaleModel(data.X, n_basis, y=data.y, exposure=data.exposure, **vars(self))
 
     def family(self, data: Dataset) -> Family:
         return find_family(self.kernel, self.basis, data.X, spread(data.X), self.trend, self.feature_names)
 
     def parameters(self, data: Dataset) -> dict[str, Parameter]:
         """All that ``priors`` may speak of."""
-        noise = noise_parameters(find_family("gaussian", "axis", data.X, spread(data.X)))
+        noise = further_parameters({NOISE: find_family("gaussian", "axis", data.X, spread(data.X))})
         return (
             self.family(data).parameters | noise | {p.name: p for p in find_likelihood(self.likelihood).parameters}
         )

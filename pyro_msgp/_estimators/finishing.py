@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.dataset import SAMPLE, Dataset
 from .._core.units import Units
 from .._families.sums import SumFamily
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD
 from .._predict.floor import measure_floor
-from .._predict.posterior import N_BASIS, Posterior
+from .._predict.posterior import Posterior
 
 
 def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) -> Posterior:
@@ -22,13 +23,14 @@ def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) 
         return posterior
 
     def reach(part: Posterior) -> Tensor:
-        widths = part.sigma.median(0).values
-        if N_BASIS in part.draws:
+        widths = median(part.sigma)
+        if part.varies:
             widths = part.sigma[part.used] if part.used.any() else part.spread.square()[None]
         return widths.quantile(0.25, 0).sqrt()
 
     X = data.few(SAMPLE // 5, seed, sample.X.device).X
-    return replace(posterior, floor=measure_floor(X, posterior.narrowest(reach), posterior.spread, sample.y, data))
+    y = sample.y if sample.exposure is None else sample.y / sample.exposure
+    return replace(posterior, floor=measure_floor(X, posterior.narrowest(reach), posterior.spread, y, data))
 
 
 def warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:

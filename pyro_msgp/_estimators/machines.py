@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor
 
@@ -22,14 +20,15 @@ from .._families.gaussian import GaussianKernel
 from .._infer.map import MAX_ITER, STOPPED_EARLY
 from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converged
 from .._infer.result import Result
-from .._model.function_prior import FunctionPrior
+from .._model.function_prior import DEFAULT_N_BASIS, FunctionPrior
 from .._predict.changing import in_users_units
 from .._rkhs.basis import CENTERS
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
 from .._runtime.formulas import class_pairs, scores_from_votes
+from .._runtime.memory import require_room
 from .._runtime.predictor import choose_labels
-from .base import Estimator
+from .base import Classifier, Estimator, Regressor
 from .classifier import read_labels
 from .risk import MARGIN_LOSSES, Loss, Risk, epsilon_insensitive, minimize_risk, own_loss, squared
 
@@ -70,7 +69,7 @@ class KernelMachine(Estimator):
         return data, torch.ones_like(data.y) if data.weight is None else data.weight
 
 
-class MultiscaleSVC(ClassifierMixin, KernelMachine):
+class MultiscaleSVC(Classifier, KernelMachine):
     """scikit-learn's ``SVC`` with the RBF kernel, on m basis functions in place of the support vectors.
 
     It minimizes ½‖f‖² + C Σ loss. As in ``SVC``, several classes are told apart pair by pair, here on one shared
@@ -122,10 +121,11 @@ class MultiscaleSVC(ClassifierMixin, KernelMachine):
         loss = (
             own_loss(self.loss) if callable(self.loss) else MARGIN_LOSSES[one_of("loss", self.loss, MARGIN_LOSSES)]
         )
+        require_room_for_pairs(len(classes), len(data), self.n_basis)
         numbers = data.y.long()
         by_class = compute_class_weight(self.class_weight, classes=classes, y=classes[numbers.cpu().numpy()])
         targets = pair_targets(len(classes), data.X)[:, numbers]
-        cost = _positive("C", self.C) * weights * weights.new_tensor(by_class)[numbers] * targets.abs()
+        cost = float(self.C) * weights * weights.new_tensor(by_class)[numbers] * targets.abs()
         data, units = in_lengthscale_units(data, _gamma(self.gamma, data.X))
         risk = Risk(data.X, targets, cost, loss, has_intercept=True)
         return self._solve(data, units, partial(minimize_risk, risk), 1.0, classes_=classes)
@@ -144,7 +144,7 @@ class MultiscaleSVC(ClassifierMixin, KernelMachine):
         return "sign" if len(self.classes_) == 2 else "votes"
 
 
-class MultiscaleKernelRidge(RegressorMixin, KernelMachine):
+class MultiscaleKernelRidge(Regressor, KernelMachine):
     """scikit-learn's ``KernelRidge`` with the RBF kernel, on m basis functions in place of all the rows.
 
     It minimizes alpha ‖f‖² + Σ loss. With the loss "epsilon_insensitive", an intercept and alpha = 1/(2C), that
@@ -189,7 +189,7 @@ class MultiscaleKernelRidge(RegressorMixin, KernelMachine):
         data, weights = self._read_weighted(X, y, sample_weight)
         if self.loss == "squared":
             warn_of_sentinels(data.y[weights > 0, None], "y")
-        penalty, loss, free = 2 * _positive("alpha", self.alpha), self._loss(), bool(self.fit_intercept)
+        penalty, loss, free = 2 * float(self.alpha), self._loss(), bool(self.fit_intercept)
         # Only under the squared loss is the problem the same in any units of y.
         scale = Scale.of(data.y) if loss is squared else Units.y
         gamma = _gamma("auto" if self.gamma is None else self.gamma, data.X)
@@ -207,7 +207,13 @@ class MultiscaleKernelRidge(RegressorMixin, KernelMachine):
             return own_loss(loss)
         if one_of("loss", loss, ("squared", "epsilon_insensitive")) == "squared":
             return squared
-        return epsilon_insensitive(0.0 if epsilon == 0 else _positive("epsilon", epsilon))
+        return epsilon_insensitive(float(epsilon))
+
+
+def require_room_for_pairs(n_classes: int, n_rows: int, n_basis: int | None) -> None:
+    """Each pair of classes has a function, with a dozen arrays over the rows and a curvature in its weights."""
+    m, pairs = whole_number("n_basis", DEFAULT_N_BASIS if n_basis is None else n_basis), math.comb(n_classes, 2)
+    require_room(pairs * (12 * n_rows + 3 * min(m, n_rows) ** 2), **{"classes in y": n_classes}, rows=n_rows)
 
 
 def pair_targets(n_classes: int, like: Tensor) -> Tensor:
@@ -224,12 +230,6 @@ def _gamma(gamma: ArrayLike, X: Tensor) -> Tensor:
     if len(values) not in (1, X.shape[1]) or not ((values > 0) & values.isfinite()).all():
         raise ValueError(f"gamma must be a positive number, or one for each feature; got {gamma!r}.")
     return values
-
-
-def _positive(name: str, value: object) -> float:
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive number; got {value!r}.")
-    return float(value)
 
 
 def in_lengthscale_units(data: Dataset, gamma: Tensor, y: Scale = Units.y) -> tuple[Dataset, Units]:

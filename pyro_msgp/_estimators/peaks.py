@@ -1,15 +1,16 @@
 """Peaks in a spectrum or a chromatogram."""
 
+import copy
+import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
@@ -18,28 +19,30 @@ from .._core.dataset import Dataset, read_dataset
 from .._core.inputs import read_inputs, warn_of_sentinels
 from .._core.isolation import RandomState, spawn_seeds
 from .._core.units import Scale, Units
-from .._infer.findings import in_misfit
+from .._infer.chain import RunLength
+from .._infer.findings import at_the_most, in_misfit
+from .._infer.jump.chains import NUM_SAMPLES, NUM_WARMUP, Run, sample_regression
+from .._infer.jump.peaks import WIDEST, Peaks, Spectrum
+from .._infer.jump.shapes import SHAPES
 from .._infer.progress import warn_not_converged
 from .._infer.result import by_chain
-from .._jump.chains import Effort, sample
-from .._jump.matching import recurring_peaks
-from .._jump.peaks import WIDEST, Peaks, Spectrum
-from .._jump.shapes import SHAPES
-from .._jump.space import MOST, at_the_most
+from .._model.auto_prior import MOST
+from .._native.language import NotCompilable
+from .._predict.matching import recurring
 from .._runtime.arviz_data import InferenceData, inference_data, labelled
-from .._runtime.checks import one_of, whole_number
+from .._runtime.checks import one_of
 from .._runtime.diagnosis import Diagnosis, judge_chains
 from .._runtime.files import FilePath
+from .._runtime.memory import require_room
+from .base import Regressor, keep_fit
+from .options import check_options
 from .saving import ESTIMATORS, save_state
-
-if TYPE_CHECKING:
-    pass
 
 _FEWEST = 10
 _QUANTITIES = "center", "height", "fwhm", "area"
 
 
-class MultiscalePeaks(RegressorMixin, BaseEstimator):
+class MultiscalePeaks(Regressor, BaseEstimator):
     """Positive peaks on a smooth baseline, of which the number is sampled too. It needs no starting values.
 
     Args:
@@ -55,6 +58,7 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
             if it is, of its ``center``, ``height``, ``fwhm`` and ``area``; and ``center_std`` and so on,
             each half the width of the central 68% interval.
         noise_std_: The posterior median.
+        interrupted_fit_: After sampling was interrupted in a fitted estimator: another one, with the draws so far.
 
     Example:
         >>> fit = MultiscalePeaks(num_chains=2, num_samples=50, num_warmup=50, random_state=0).fit(X, y)
@@ -71,9 +75,9 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
         baseline_degree: int = 10,
         min_probability: float = 0.5,
         max_peaks: int = MOST,
-        num_chains: int = Effort.num_chains,
-        num_samples: int = Effort.num_samples,
-        num_warmup: int = Effort.num_warmup,
+        num_chains: int = 4,
+        num_samples: int = NUM_SAMPLES,
+        num_warmup: int = NUM_WARMUP,
         n_jobs: int | None = None,
         random_state: RandomState = None,
         verbose: bool | None = None,
@@ -85,26 +89,13 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
 
         ``known_std`` (n,) is each point's known noise, such as the root of a count. It adds to the fitted noise.
         """
-        limits, converged = self._fit(x, y, known_std)
-        for message in limits:
-            warnings.warn(message, stacklevel=2)
-        if not converged:
-            warn_not_converged(str(self.diagnose()))
-        return self
+        with torch.inference_mode(False):
+            return self._fit(x, y, known_std)
 
-    @torch.inference_mode(False)
-    def _fit(self, x: ArrayLike, y: ArrayLike, known_std: ArrayLike | None) -> tuple[list[str], bool]:
-        """It returns the limits that were met, and whether the chains converged."""
-        shape, degree = (
-            one_of("shape", self.shape, SHAPES),
-            whole_number("baseline_degree", self.baseline_degree, 0),
-        )
-        effort, most = (
-            Effort(self.num_chains, self.num_warmup, self.num_samples),
-            whole_number("max_peaks", self.max_peaks),
-        )
-        if not (isinstance(self.min_probability, Real) and 0 < float(self.min_probability) <= 1):
-            raise ValueError(f"min_probability must be above 0 and at most 1; got {self.min_probability!r}.")
+    def _fit(self, x: ArrayLike, y: ArrayLike, known_std: ArrayLike | None) -> Self:
+        check_options(self)
+        shape, degree, most = one_of("shape", self.shape, SHAPES), self.baseline_degree, self.max_peaks
+        length = RunLength(self.num_chains, self.num_warmup, self.num_samples)
         data = read_dataset(_positions(x, check=False), y, None, known_std).to(torch.device("cpu"))
         if count_distinct(data.X, _FEWEST) < _FEWEST:
             raise ValueError(f"x must have at least {_FEWEST} distinct values.")
@@ -112,18 +103,30 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
 
         low, high = data.X.amin(0), data.X.amax(0)
         units = Units(Scale(low + (high - low) / 2, (high - low) / 2, rounds=True), Scale.of(data.y))
+        require_room(float(degree) * len(data), baseline_degree=degree, rows=len(data))
         space = Peaks(units.standard_data(data), shape, degree, most)
-        found = sample(space, effort, spawn_seeds(self.random_state, effort.num_chains), self.n_jobs, self.verbose)
-        spectrum = space.spectrum(found)
-        state = {"shape": shape, "draws": spectrum.draws, "stats": found.stats, "least": self.min_probability}
+        run = Run(length, spawn_seeds(self.random_state, 1)[0], self.n_jobs, self.verbose)
+        try:
+            found, interrupted = sample_regression(
+                space, space.regression, run, lambda *both: both, baseline_degree=degree
+            )
+        except NotCompilable as reason:
+            raise ValueError(f"Peaks are sampled in native code, but {reason}.") from None
+        state = {"shape": shape, "draws": space.spectrum(found).draws, "stats": found.stats, "diagnosis": None}
         state["units"] = [float(value) for scale in (units.x, units.y) for value in (scale.origin, scale.unit)]
-        self._restore(state | {"diagnosis": None})
 
-        limits, self._data = self._at_limits(space) + at_the_most(found.n_basis, most, "max_peaks"), data
-        convergence = judge_chains(labelled(self._groups(), {})[0])
-        findings = limits + self._in_residuals(space.data)
-        self._state["diagnosis"] = convergence.with_findings(findings)
-        return limits, convergence.ok
+        # The fit is finished in a copy, so that one that fails halfway leaves the earlier one.
+        fit = copy.copy(self)._restore(state | {"least": self.min_probability})
+        limits, fit._data = fit._at_limits(space) + at_the_most(found.n_basis, most, "max_peaks"), data
+        convergence = judge_chains(labelled(fit._groups(), {})[0], _QUANTITIES)
+        fit._state["diagnosis"] = convergence.with_findings(limits + fit._in_residuals(space.regression.data))
+        state = {name: value for name, value in vars(fit).items() if name != "interrupted_fit_"}
+        keep_fit(self, lambda holder: setattr(holder, "__dict__", state), interrupted)
+        for message in limits:
+            warnings.warn(message, stacklevel=3)
+        if not convergence.ok:
+            warn_not_converged(str(self.diagnose()))
+        return self
 
     def predict(self, x: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
         """The posterior mean (n,) of the peaks and the baseline at ``x``.
@@ -156,10 +159,12 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
         Those are NaN in the draws that lack the peak.
         """
         axes = {name: [("peak", range(len(self.peaks_)))] for name in _QUANTITIES}
-        return inference_data(self._groups(), axes, {"method": "jump", "inference_library": "pyro_msgp"})
+        attrs: dict[str, str | int] = {"method": "jump", "inference_library": "pyro_msgp"}
+        attrs |= {"unchecked": json.dumps(_QUANTITIES), "findings": json.dumps(self.diagnose().findings)}
+        return inference_data(self._groups(), axes, attrs)
 
     def save(self, path: FilePath) -> None:
-        """Write the fit to one file at ``path``, which ``load`` reads. It holds no training rows."""
+        """Write the fit to one file at ``path``, which ``load`` reads. It holds the draws, not the spectrum."""
         check_is_fitted(self)
         save_state(path, type(self).__name__, self.get_params(), self._state)
 
@@ -178,15 +183,15 @@ class MultiscalePeaks(RegressorMixin, BaseEstimator):
             units.x.unit * units.y.unit * self._spectrum.areas,
         )
 
-        found = recurring_peaks(center.numpy(), width.numpy(), height.numpy(), state["least"])
-        self._peaks = {name: np.full((len(center), len(found)), np.nan) for name in _QUANTITIES}
-        for name, values in zip(_QUANTITIES, users, strict=True):
-            for k, members in enumerate(found):
-                self._peaks[name][members[0], k] = values.numpy()[members]
-        table = {"probability": np.array([len(members[0]) / len(center) for members in found])}
+        places = recurring(center.numpy()[..., None], width.numpy()[..., None], height.numpy(), state["least"])
+        self._peaks = {
+            name: np.where(places >= 0, np.take_along_axis(values.numpy(), places, 1), np.nan)
+            for name, values in zip(_QUANTITIES, users, strict=True)
+        }
+        table = {"probability": (places >= 0).mean(0)}
         # A few draws share a peak out between two, which would rule a mean or a variance.
         levels = {
-            name: np.nanquantile(values, [0.16, 0.5, 0.84], 0).reshape(3, len(found))
+            name: np.nanquantile(values, [0.16, 0.5, 0.84], 0).reshape(3, places.shape[1])
             for name, values in self._peaks.items()
         }
         table |= {name: median for name, (_, median, _) in levels.items()}

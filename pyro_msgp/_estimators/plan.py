@@ -10,7 +10,7 @@ from .._families.sums import SumFamily
 from .._infer.starts import fit_pilot
 from .._model.function_prior import Sizes
 from .._model.model import MultiscaleModel
-from .._predict.noise import NOISE_PREFIX
+from .._objectives.likelihoods import NOISE_PREFIX
 from .._predict.posterior import Posterior
 from .config import ModelConfig
 from .summands import suits_summands, summand_basis, with_centers
@@ -49,7 +49,7 @@ class Plan:
     def settled(self, data: Dataset) -> "Plan":
         """With whatever about the basis only a first, quick fit can tell."""
         model, function = self.model, self.model.function
-        if function.needs_lengthscales:
+        if function.needs_lengthscales and not function.is_auto:
             # Among many inputs, basis functions rotate only in those that the pilot finds to matter.
             pilot = data.agreed(fit_pilot(model, data, self.seed), function.device)
             family, found = function.family, function.filled(pilot)

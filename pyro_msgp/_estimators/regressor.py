@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import RegressorMixin
 from torch import Tensor
 
 from .._core.dataset import Dataset, read_shard
@@ -26,9 +25,10 @@ from .._predict.posterior import Posterior
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import INTERCEPT
 from .._rkhs.kernel import KernelLike
-from .._runtime.checks import whole_number
+from .._runtime.checks import read_exposure, whole_number
 from .._runtime.encoding import mean_and_std_of
-from .._runtime.formulas import Formulas
+from .._runtime.formulas import Formulas, with_exposure
+from .base import Regressor
 from .bayesian import BayesianEstimator
 from .tables import with_gaps_as_noise
 
@@ -37,14 +37,15 @@ _FIRST_ROWS = 5000
 """Of the fit that tells how much a table's gaps matter."""
 
 
-class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
+class MultiscaleRegressor(Regressor, BayesianEstimator):
     """Sparse GP regression in which each basis function has its own center and widths.
 
     It scales the data itself. All that you give it and read from it is in your own units.
 
     Args:
         n_basis: m; for "jump", its limit (200). By default MAP finds it, given up to three inputs or up to 2,000
-            rows; otherwise it is the number of ``centers`` given, or 50. "auto" keeps only as many as pay.
+            rows; otherwise it is the number of ``centers`` given, or 50. "auto" keeps only as many as pay,
+            and with "nuts" is the same as "jump".
             For a sum of kernels it is that of each part, or a dict by their labels.
         basis: "axis" for a width in every dimension; "rotated" for full covariances; "tied" for
             σᵢ = lengthscale², the usual sparse GP; "exact" for the exact GP; or see ``MultiscaleFunction``.
@@ -56,14 +57,16 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         inference: "map", "svi", "nuts", or for up to three inputs "jump", which samples m too.
         trend: "constant", or "linear" to add a line or a plane, which goes on beyond the data.
         noise: "constant", or "varying" for Gaussian noise whose deviation is a second function of the inputs.
-        likelihood: "gaussian", "student_t", "poisson", or a function from f to a Pyro distribution.
+        likelihood: "gaussian", "student_t", "poisson", "negative_binomial", or a function from f to a Pyro
+            distribution.
         priors: Distributions, or values to hold fixed; see ``MultiscaleModel``. For MAP the centers are
             exchangeable by default. "jump" also takes a distribution for "n_basis".
         centers: Starting centers, (m, d); or "subset", to hold them on random training rows.
         guide: For SVI: "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
         max_iter: The limit on iterations of SVI (by default 10,000), or of each fit that MAP tries (3,000).
-        num_chains, num_warmup, target_accept, engine: For NUTS; see ``run_nuts``. The first two serve "jump" too.
+        num_chains, num_warmup, target_accept, engine: For NUTS and "jump"; see ``run_nuts``.
+        time_limit: Likewise, in seconds. It does not limit MAP or SVI.
         num_samples: Draws from each chain, or from the guide. By default 1,000, and for "jump" 500.
         warm_start: Whether ``fit`` goes on from the earlier fit. Raise ``n_basis`` to grow it, or change
             ``basis`` to free its widths.
@@ -77,7 +80,8 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
 
     Attributes:
         centers_, sigma_: (m, d). Posterior medians; ``sigma_`` holds variances, in the squared units of X.
-            For "jump", these and the other parameters are those of the most probable draw of the commonest size.
+            For "jump", these and the other parameters are those of the most probable draw of the commonest size;
+            ``basis_table`` has their posterior.
         centers_std_, sigma_std_: (m, d). From the draws of SVI or NUTS, or from the curvature at a MAP fit under
             "evidence".
         kernel_, basis_: The same values as objects, to pass to a ``MultiscaleFunction``.
@@ -124,6 +128,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         num_warmup: int | None = None,
         target_accept: float | None = None,
         engine: str = "auto",
+        time_limit: float | None = None,
         warm_start: bool = False,
         callback: Callback | None = None,
         distributed: bool = False,
@@ -144,16 +149,18 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         *,
         groups: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
     ) -> Self:
         """Fit to rows ``X`` (n, d) and targets ``y`` (n,). A fit that fails leaves the earlier one in place.
 
         ``known_std`` (n,) is each row's known noise. Its variance adds to that of the fitted ``noise_std``.
         ``groups`` (n,) labels rows that belong together, such as one subject's: whole groups are held out, so that
         the error bars of a MAP fit hold for new groups. ``sample_weight`` (n,) is how many times each row counts.
+        For counts, ``exposure`` (n,) multiplies each row's rate, as its time or its population does.
         """
         if find_likelihood(self.likelihood).has_classes:
             raise ValueError("For classes, use MultiscaleClassifier.")
-        read = partial(self._read_training_data, X, y, known_std, sample_weight, groups)
+        read = partial(self._read_training_data, X, y, known_std, sample_weight, groups, exposure)
         return self._fit(read_shard(read) if self.distributed else read(), self.likelihood, self.noise)
 
     def update(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
@@ -169,13 +176,25 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         return self._publish(result, self._attributes, self._dtype, self._config)
 
     def predict(
-        self, X: ArrayLike, return_std: bool = False, return_cov: bool = False, *, include_noise: bool = True
+        self,
+        X: ArrayLike,
+        return_std: bool = False,
+        return_cov: bool = False,
+        *,
+        include_noise: bool = True,
+        exposure: ArrayLike | None = None,
     ) -> Any:
         """The posterior mean (n,) at the rows ``X`` (n, d).
 
         ``return_std`` adds the standard deviation (n,), or ``return_cov`` the covariance (n, n). Those are
-        of new observations, or of the function alone with ``include_noise=False``.
+        of new observations, or of the function alone with ``include_noise=False``. Counts are for each row's
+        ``exposure`` (n,), by default 1.
         """
+        if exposure is not None and not return_cov:
+            mean, std = self.predict(X, True, include_noise=include_noise)
+            amounts = read_exposure(exposure, len(mean), self._posterior().likelihood.has_counts)
+            found = np.array(with_exposure(mean, std, amounts, include_noise), self._dtype)
+            return tuple(found) if return_std else found[0]
         if not (return_std or return_cov) and (quick := self._quick_mean(X)) is not None:
             return quick
         posterior = self._posterior()
@@ -186,6 +205,7 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
             return tuple(self._compute(function, X, mean_and_std_of))
         if not return_cov:
             return self._compute(posterior.mean, X)
+        posterior.likelihood.check_exposure(exposure)
         if posterior.likelihood.link != "identity":
             raise ValueError("return_cov needs Gaussian or Student-t noise. Use sample_y instead.")
         rows, shift, extra = self._filled_rows(X, include_noise)
@@ -273,10 +293,12 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         found = self._compute(gradients, X).swapaxes(1, 2)
         return tuple(found) if return_std else found[0]
 
-    def log_predictive_density(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> np.ndarray:
-        """log p(y | x) in the units of y, (n,), for ``X``, ``y`` and ``known_std`` as in ``fit``."""
+    def log_predictive_density(
+        self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None, *, exposure: ArrayLike | None = None
+    ) -> np.ndarray:
+        """log p(y | x) in the units of y, (n,), for ``X``, ``y``, ``known_std`` and ``exposure`` as in ``fit``."""
         # Skipping an empty row would shift the answers.
-        data = self._read_rows(X, y, known_std, skip_empty=False)
+        data = self._read_rows(X, y, known_std, exposure, skip_empty=False)
         posterior = self._posterior()
         with torch.no_grad():
             found = posterior.log_density(super()._completed(data, None))
@@ -287,16 +309,25 @@ class MultiscaleRegressor(RegressorMixin, BayesianEstimator):
         return self._array(found)
 
     def sample_y(
-        self, X: ArrayLike, n_samples: int = 1, random_state: RandomState = 0, *, include_noise: bool = True
+        self,
+        X: ArrayLike,
+        n_samples: int = 1,
+        random_state: RandomState = 0,
+        *,
+        include_noise: bool = True,
+        exposure: ArrayLike | None = None,
     ) -> np.ndarray:
         """Joint draws (n, ``n_samples``) at the rows ``X`` (n, d), seeded by ``random_state``.
 
-        They are of new observations, or of their means with ``include_noise=False``.
+        They are of new observations, or of their means with ``include_noise=False``. ``exposure`` is as for
+        ``predict``.
         """
         posterior = self._posterior()
         rows, shift, extra = self._filled_rows(X, include_noise)
+        amounts = 1.0 if exposure is None else read_exposure(exposure, len(rows), posterior.likelihood.has_counts)
         with seeded(spawn_seeds(random_state, 1)[0]), torch.no_grad():
-            draws = sample_targets(posterior, rows, whole_number("n_samples", n_samples), include_noise)
+            count, offset = whole_number("n_samples", n_samples), rows.new_tensor(np.array(amounts)).log()
+            draws = sample_targets(posterior, rows, count, include_noise, offset)
             if extra.any() and posterior.likelihood.link == "identity":
                 draws += shift[:, None] + extra.sqrt()[:, None] * torch.randn_like(draws)
         return self._array(draws)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from numpy.typing import ArrayLike
 
 from .. import __version__
@@ -12,9 +13,7 @@ from .._core.inputs import Device, as_float, find_device, find_dtype
 from .._families.foreign import with_function
 from .._infer.codec import POSTERIOR_FIELDS, decode, encode, find_missing, posterior_from_tree
 from .._infer.result import Result
-from .._jump.result import JumpResult
-from .._objectives.likelihoods import LogNormalPoisson, find_likelihood
-from .._predict.posterior import Posterior
+from .._objectives.likelihoods import LogNormalPoisson
 from .._rkhs.family import Family
 from .._runtime.checks import Names, as_table, column_names
 from .._runtime.files import FilePath, read_tree, write_tree
@@ -85,7 +84,9 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
             posteriors = {name: posterior_from_tree(each) for name, each in content["posteriors"].items()}
             return Result(posteriors=posteriors, **content["result"])
         if "state" in content:
-            return ESTIMATORS[content["estimator"]](**content["settings"])._restore(content["state"])
+            # Peaks are sampled and read on the CPU.
+            state = decode(tree, torch.device("cpu"))["state"]
+            return ESTIMATORS[content["estimator"]](**content["settings"])._restore(state)
         content = _in_present_format(content)
         kind, stored, fit, config = (
             ESTIMATORS[content["estimator"]],
@@ -93,34 +94,30 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
             content["fit"],
             content["recipe"],
         )
-        posterior = {name: content["posterior"][key] for key, name in POSTERIOR_FIELDS.items()}
+        family = content["posterior"]["family"]
     except (KeyError, IndexError, TypeError) as error:
         raise ValueError(
             f"{os.fspath(path)!r} is damaged: its header does not describe a model ({error!r})."
         ) from error
-    _check_settings(settings, stored, posterior["family"])
+    _check_settings(settings, stored, family)
+    likelihood = LogNormalPoisson() if content["link"] == LogNormalPoisson.link else content["likelihood"]
+    posterior = posterior_from_tree(
+        content["posterior"] | {"spread": fit["spread"]}, settings.get("likelihood", likelihood)
+    )
     if "kernel" in settings:
-        family = posterior["family"]
-        posterior["family"] = replace(family, kernel=with_function(family.kernel, settings["kernel"]))
-        posterior["doubt"] = posterior["doubt"] and replace(posterior["doubt"], family=posterior["family"])
+        family = replace(family, kernel=with_function(family.kernel, settings["kernel"]))
+        posterior = replace(
+            posterior, family=family, doubt=posterior.doubt and replace(posterior.doubt, family=family)
+        )
         config["kernel"] = with_function(config["kernel"], settings["kernel"])
     if config is not None:
         given = {name: value for name, value in settings.items() if name in config and name != "kernel"}
         config = ModelConfig(**config | given | {"priors": config["priors"] | settings.get("priors", {})})
-    posterior |= {
-        "spread": fit["spread"],
-        "likelihood": find_likelihood(settings.get("likelihood", content["likelihood"])),
-    }
-    if content["link"] == LogNormalPoisson.link:
-        posterior["likelihood"] = LogNormalPoisson()
-    result = (JumpResult if fit["method"] == "jump" else Result).of(
-        Posterior(**posterior), **{name: fit[name] for name in _RESULT}
-    )
+    result = Result.of(posterior, **{name: fit[name] for name in _RESULT})
     return kind(**stored | settings | {"device": device})._publish(result, fit["attributes"], fit["dtype"], config)
 
 
 def _in_present_format(content: dict[str, Any]) -> dict[str, Any]:
-    content["posterior"] = dict.fromkeys(["doubt", "noise_family", "encoding"]) | content["posterior"]
     if "link" not in content:
         fit = content["fit"]
         fit["converged"] = None if fit["method"] == "nuts" else fit["diagnosis"].ok

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 from torch import Tensor
-from torch.distributions import Distribution
 
 from .._core.cells import count_distinct
 from .._core.dataset import SAMPLE, Dataset, T
@@ -12,15 +11,13 @@ from .._core.inputs import find_device
 from .._core.sites import check_keys
 from .._families.catalog import as_kernel
 from .._families.series import LinearKernel
+from .._model.auto_prior import MOST, UpTo
 from .._model.function_prior import DEFAULT_N_BASIS, Sizes
-from .._objectives.gaussian_noise import OBJECTIVES
-from .._objectives.likelihoods import NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
-from .._predict.noise import NOISE_PREFIX
-from .._predict.posterior import N_BASIS
+from .._objectives.likelihoods import NOISE_PREFIX, NOISE_STD, LikelihoodLike, find_likelihood
 from .._rkhs.basis import CENTERS, Basis
 from .._rkhs.features import WEIGHTS
 from .._rkhs.kernel import SumKernel
-from .._runtime.checks import as_table, one_of
+from .._runtime.checks import as_table, one_of, whole_number
 from .config import ModelConfig, is_exact
 from .search import SIZES
 from .tables import on_encoded_columns
@@ -38,12 +35,14 @@ def configure(
     is_sum = trend == "linear" or isinstance(settings.kernel, SumKernel | LinearKernel)
     grow = isinstance(settings.n_basis, str) and bool(one_of("n_basis", settings.n_basis, ["auto"])) and not is_sum
     if method == "jump":
-        _check_jump(settings, found, is_sum or noise == "varying")
+        if exact or settings.centers is not None or settings.objective.lower() not in ("auto", "evidence"):
+            need = "centers that are left to it" if settings.centers is not None else "the objective 'evidence'"
+            raise ValueError(f"inference='jump' needs {'a sparse basis' if exact else need}. Use inference='map'.")
         grow = False
     if grow and (method != "map" or exact or settings.centers is not None):
         raise ValueError(
-            "n_basis='auto' needs inference='map', and centers that are left to the fit. To sample, pass that "
-            "fit's n_basis_, or compare sizes by LOO."
+            "n_basis='auto' needs inference='map', 'nuts' or 'jump', and centers that are left to the fit. For "
+            "SVI, pass the n_basis_ of such a fit."
         )
     plain = (
         method == "map" and found.name == "gaussian" and not (grow or exact or isinstance(settings.centers, str))
@@ -56,14 +55,11 @@ def configure(
     if exact and found.name != "gaussian":
         raise ValueError("basis='exact' needs the Gaussian likelihood.")
     found.check_known_std(data.known_std)
+    found.check_exposure(data.exposure)
     found.check(data.y)
 
     # The fit keeps these, and must not change when the user's objects do.
-    priors = {
-        key: _detached(value)
-        for key, value in check_keys(settings.priors).items()
-        if not (method == "jump" and key == N_BASIS)
-    }
+    priors = {key: _detached(value) for key, value in check_keys(settings.priors).items()}
     kernel, collapsed = settings.kernel, None
     if not isinstance(kernel, str):
         kernel = copy.copy(as_kernel(kernel, data.few(SAMPLE, 0, find_device(settings.device)).X))
@@ -95,7 +91,9 @@ def configure(
         noise,
     )
     n_basis = None if isinstance(settings.n_basis, str) else copy.copy(settings.n_basis)
-    n_basis = 1 if method == "jump" else count_distinct(data.X, SIZES[0]) if grow else n_basis
+    if method == "jump":
+        return config, jump_limit(settings.n_basis)
+    n_basis = count_distinct(data.X, SIZES[0]) if grow else n_basis
     free = (
         isinstance(priors.get(CENTERS.name), str)
         and settings.centers is None
@@ -115,22 +113,9 @@ def configure(
     return on_rows, n_basis if on_rows is config else None
 
 
-def _check_jump(settings: Any, likelihood: Likelihood, has_parts: bool) -> None:
-    priors = check_keys(settings.priors)
-    needs = {
-        "Gaussian noise": likelihood.name == "gaussian",
-        "one plain kernel, no trend and constant noise": not has_parts,
-        "the objective 'evidence'": one_of("objective", settings.objective, ("auto", *OBJECTIVES))
-        in ("auto", "evidence"),
-        "a sparse basis, given by its name or class": not (
-            is_exact(settings.basis) or isinstance(settings.basis, Basis)
-        ),
-        "centers that are left to it": settings.centers is None
-        and isinstance(priors.get(CENTERS.name), Distribution | None),
-        "the GP's own prior on the weights": WEIGHTS.name not in priors,
-    }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise ValueError(f"inference='jump' needs {unmet[0]}. Use inference='nuts' or 'map'.")
+def jump_limit(n_basis: Sizes) -> UpTo:
+    """Under jumps, a number is a limit."""
+    return UpTo(MOST if n_basis is None or isinstance(n_basis, str) else whole_number("n_basis", n_basis))
 
 
 def _detached(value: T) -> T:

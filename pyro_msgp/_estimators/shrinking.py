@@ -26,7 +26,14 @@ from .._predict.posterior import Posterior
 from .._rkhs.features import by_output
 from .._runtime.formulas import scores_from_votes
 from .._runtime.predictor import choose_labels
-from .machines import MultiscaleKernelRidge, MultiscaleSVC, in_lengthscale_units, pair_targets
+from .machines import (
+    MultiscaleKernelRidge,
+    MultiscaleSVC,
+    in_lengthscale_units,
+    pair_targets,
+    require_room_for_pairs,
+)
+from .options import check_options
 from .originals import KernelExpansion, read_original
 from .risk import TOL, Risk, basis_starts, machine_posterior, minimize_risk, sample_flat, squared
 
@@ -71,6 +78,8 @@ def sparsify(
         rows = read_inputs(X, rows.shape[1], names, estimator=type(fitted).__name__).to(rows)
         if not len(rows):
             raise ValueError("X has no rows.")
+    if classes is not None:
+        require_room_for_pairs(len(classes), len(rows), n_basis)
     wanted = original(rows) + original.intercept[:, None]
     data, units = in_lengthscale_units(
         Dataset(rows, wanted.mT, names=names), 0.5 / original.kernel.lengthscale.square()
@@ -87,7 +96,9 @@ def sparsify(
     kind, attributes = (
         (MultiscaleKernelRidge, {}) if classes is None else (MultiscaleSVC, {"classes_": classes.copy()})
     )
-    small = kind(n_basis, **settings, **options)._solve(data, units, solver, **attributes)
+    small = kind(n_basis, **settings, **options)
+    check_options(small)
+    small._solve(data, units, solver, **attributes)
     posterior = small._posterior()
     found = posterior.in_chunks(posterior.latent, rows).view(wanted.shape)
     errors = {

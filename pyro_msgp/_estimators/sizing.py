@@ -6,10 +6,11 @@ choice for a small table of more inputs, is a basis that is just large enough to
 
 import contextlib
 import math
-from collections.abc import Callable
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -18,24 +19,23 @@ from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._infer.exact import ExactGP
 from .._infer.findings import CANCELLING, cancelling
+from .._infer.jump.chains import Run
+from .._infer.jump.driver import SHORT, SHORT_VISITS, sample_gaussian
 from .._infer.progress import Monitor, Step
 from .._infer.result import Result
 from .._infer.starts import continued_starts, fit_pilot
-from .._jump.chains import Effort
-from .._jump.driver import MAX_INPUTS, JumpModel
-from .._jump.result import observations
-from .._jump.space import MOST
+from .._model.auto_prior import MAX_INPUTS, MOST, UpTo
 from .._model.model import MultiscaleModel
-from .._native.tape import NotCompilable
+from .._native.language import NotCompilable
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
+from .config import ModelConfig
 from .search import Candidate, Search
 
 EXACT_ROWS = 2000
 """The most to which an exact GP is fitted."""
 _JUMP_ROWS = 4000
-_EFFORT = Effort(num_chains=2, num_warmup=120, num_samples=60, visits=60)
 FEWEST_SIZED = 20
 _FREE = Candidate("evidence", 3.0)
 _CALM = 0.8 * CANCELLING
@@ -48,7 +48,7 @@ class Sizing:
     search: Search
     model: MultiscaleModel
     """Of any size."""
-    jump_model: Callable[[], JumpModel]
+    config: ModelConfig
     n_jobs: int | None
 
     def run(self, sparse: bool) -> tuple[Candidate, Result] | None:
@@ -65,13 +65,24 @@ class Sizing:
             return None
 
         rows = search.data.few(_JUMP_ROWS, search.seed, function.device)
+        # The sampler has a prior of its own for the centers.
+        config = replace(
+            self.config, priors={k: v for k, v in self.config.priors.items() if k != CENTERS.name}, collapsed=None
+        )
+        model = config.build(search.data.stand_in(1, torch.device("cpu")), UpTo(count_distinct(rows.X, MOST)))
         try:
-            sampler = replace(self.jump_model(), most=count_distinct(rows.X, MOST))
-            jumps = sampler.sample(rows, _EFFORT, search.seed, self.n_jobs).posterior
-        except NotCompilable:
-            return None
-        if jumps.n_draws < _EFFORT.num_chains * _EFFORT.num_samples:
+            found = sample_gaussian(model, rows, Run(SHORT, search.seed, self.n_jobs, visits=SHORT_VISITS))
+        except NotCompilable as reason:
+            warnings.warn(
+                f"The number of basis functions is not found by jumps, since {reason}. The fit may be less "
+                "accurate.",
+                stacklevel=6,
+            )
+            exact = self._exact_gp() if may_be_exact else None
+            return None if exact is None else self._like_exact_gp(exact)
+        if found.interrupted:
             raise KeyboardInterrupt
+        jumps = found.posterior.to(function.device)
 
         scores, size = _left_out(jumps, rows)
         search.note(_FREE, jumps.labelled().n_basis, float(scores.mean()))
@@ -93,7 +104,10 @@ class Sizing:
         return (
             model.is_gaussian
             and not (
-                own_priors or model.samples_intercept or self.search.grouped or function.family.rule.is_numerical
+                own_priors
+                or not model.has_normal_intercept
+                or self.search.grouped
+                or function.family.rule.is_numerical
             )
             and function.may_place_centers
             and function.widths.is_default
@@ -197,7 +211,10 @@ class Sizing:
 
 def _left_out(posterior: Posterior, rows: Dataset) -> tuple[Tensor, float]:
     """As ``ExactGP.left_out``, by Watanabe's approximation (WAIC)."""
-    observed, weight = observations(posterior, rows), 1 if rows.weight is None else rows.weight
+    std, weight = posterior.draws[NOISE_STD.name][:, None], 1 if rows.weight is None else rows.weight
+    observed = dist.Normal(
+        posterior.each_draw(rows.X), std if rows.known_std is None else std.hypot(rows.known_std)
+    )
     terms = observed.log_prob(rows.y)
     size = (weight * observed.mean.var(0) / observed.variance.mean(0)).sum()
     return terms.logsumexp(0) - math.log(len(terms)) - weight * terms.var(0), float(size)

@@ -1,4 +1,4 @@
-"""Fitting to a table: learning its ``Encoding`` with scikit-learn's transformers, and allowing for its gaps."""
+"""Fitting to a table: learning its ``Encoding``, and allowing for its gaps."""
 
 import contextlib
 import re
@@ -8,32 +8,25 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import ArrayLike
 from sklearn.covariance import ledoit_wolf
 from sklearn.impute import SimpleImputer
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import StandardScaler
 
 from .._core.dataset import SAMPLE, Dataset
 from .._predict.posterior import Posterior
 from .._rkhs.kernel import Kernel, SumKernel
-from .._runtime.checks import as_table, column_names
-from .._runtime.encoding import (
-    CATEGORY,
-    DATE,
-    NUMBER,
-    Encoding,
-    days_of,
-    encode,
-    level_key,
-    numbers_of,
-    table_columns,
-    texts_of,
-    width_of,
-)
+from .._runtime.checks import CATEGORY, DATE, NUMBER, as_table, column_names, loosely
+from .._runtime.columns import TEXT, columns_of, dates_of, kind_of, labels_of, numbers_of
+from .._runtime.encoding import Encoding, encode, width_of
 
 MAX_LEVELS = 40
-_NUMERALS = re.compile(r"[-+$€£]?\d[\d\s.,/:%-]*")
+_QUANTITY = re.compile(
+    r"[^\w\s]{0,2} ?\d[\d\s.,'/:]*(?:[eE][-+−]?\d+|-\d+-\d.*|-[A-Za-z]{3}-\d+)?\s*(?P<unit>[^\d]*)"
+)
+"""Digits with a sign, separators or a unit, such as "0,5", "$12", "12 kg" or "31/01/2020"."""
 
 
 def learn_encoding(X: ArrayLike) -> tuple[Encoding, np.ndarray] | None:
@@ -41,8 +34,8 @@ def learn_encoding(X: ArrayLike) -> tuple[Encoding, np.ndarray] | None:
     frame, names = as_table(X), column_names(X)
     if frame is None or len(frame.shape) == 1 or 0 in frame.shape:
         return None
-    given = table_columns(X, names, None, "")
-    columns = [_describe(values, f"Column {values.name!r} of X") for values in given]
+    given = columns_of(X, names, None, "")
+    columns = [_describe(values, f"Column {names[j] if names else j!r} of X") for j, values in enumerate(given)]
     x = encode(given, columns, names)
     if not x.shape[1]:
         raise ValueError("X has no column that can be used: each is empty, or text that never repeats.")
@@ -105,43 +98,60 @@ def with_gaps_as_noise(data: Dataset, filled: Dataset, fit: Posterior) -> Datase
     return replace(filled, known_std=variance.sqrt())
 
 
-def _describe(values: Any, what: str) -> dict[str, Any]:
-    kind = type(values.dtype).__name__
-    if values.dtype.is_nested() or kind in ("Time", "Binary"):
-        raise ValueError(f"{what} has the type {values.dtype}. Give numbers, text, categories, booleans or dates.")
-    if values.dtype.is_numeric() or values.dtype.is_temporal() or kind == "Boolean":
-        read = days_of if values.dtype.is_temporal() else numbers_of
-        if not np.isnan(read(values, what)).all():
-            return {"kind": DATE if read is days_of else NUMBER}
+def _describe(values: pd.Series, what: str) -> dict[str, Any]:
+    kind = CATEGORY if values.isna().all() else kind_of(values, what)
+    if kind == TEXT:
+        kind = _kind_of_text(values, what)
+    if kind == DATE:
+        return {"kind": DATE, "zoned": dates_of(values, what).dt.tz is not None}
+    return _category(labels_of(values), what) if kind == CATEGORY else {"kind": kind}
 
-    texts = texts_of(values)
-    texts = texts[texts != ""]
-    if len(texts) and kind not in ("Categorical", "Enum"):
-        for found, read in ((NUMBER, numbers_of), (DATE, days_of)):
-            with contextlib.suppress(ValueError):
-                read(texts, what)
-                return {"kind": found}
-        distinct = set(texts)
-        if len(distinct) > 12 and sum(bool(_NUMERALS.fullmatch(each)) for each in distinct) > 0.8 * len(distinct):
-            odd = min(distinct, key=lambda each: (bool(re.fullmatch(r"[-+]?[\d.]+", each)), each))
-            raise ValueError(
-                f"{what} looks like numbers or dates, but {odd!r} cannot be read as one. Convert it, say with "
-                "pandas.to_numeric or pandas.to_datetime, or give it a categorical type."
+
+def _kind_of_text(values: pd.Series, what: str) -> str:
+    """Numbers or dates if every entry reads as one, and else labels. What is nearly a number is refused."""
+    distinct = pd.Series(sorted(set(labels_of(values)) - {""}), dtype=object)
+    if distinct.empty:
+        return CATEGORY
+    with contextlib.suppress(ValueError):
+        dates_of(distinct, what)
+        return DATE
+    with contextlib.suppress(ValueError):
+        numbers = pd.Series(numbers_of(distinct, what))
+        same = distinct[numbers.duplicated(keep=False) & pd.to_numeric(distinct, errors="coerce").notna()].tolist()
+        kind = CATEGORY if same and len(distinct) <= MAX_LEVELS else NUMBER
+        if same:
+            warnings.warn(
+                f"{what} is text that spells a number in several ways, {same[:4]}. Each spelling is read as a "
+                f"{kind}. To say which you mean, use pandas.to_numeric or astype('category').",
+                stacklevel=7,
             )
-    return _category(texts, what)
+        return kind
+
+    quantities = [found for each in distinct if (found := _QUANTITY.fullmatch(each))]
+    # "1st", "2nd" and "3rd", or "4a" and "4b", are labels: no ending is common enough to be a unit.
+    units = Counter("" if found["unit"] and " " in found[0] else found["unit"] for found in quantities)
+    if 2 * max(units.values(), default=0) > max(2, len(distinct)):
+        odd = distinct[pd.to_numeric(distinct, errors="coerce").isna()].tolist()
+        raise ValueError(
+            f"{what} looks like numbers or dates, but {min(odd, key=lambda each: each[0].isdigit())!r} cannot be "
+            "read as one. Convert it, say with pandas.to_numeric or pandas.to_datetime. If it holds labels, "
+            "declare that with astype('category')."
+        )
+    if alike := distinct[distinct.map(loosely).duplicated(keep=False) & (distinct.str.len() > 1)].tolist():
+        warnings.warn(
+            f"{what} has labels that differ only in letter case, {alike[:4]}. They are kept apart. Spell them "
+            "alike if they are one; if they are not, astype('category') says so.",
+            stacklevel=7,
+        )
+    return CATEGORY
 
 
-def _category(texts: np.ndarray, what: str) -> dict[str, Any]:
-    keys = np.array([level_key(each) for each in texts], object)
-    kept, many = [], len(set(keys)) > MAX_LEVELS
-    if len(keys):
-        limits = {"max_categories": MAX_LEVELS + 1, "min_frequency": 3} if many else {}
-        encoder = OneHotEncoder(**limits).fit(keys[:, None])
-        rare = encoder.infrequent_categories_[0] if many else None
-        kept = sorted(set(encoder.categories_[0]) - set(() if rare is None else rare))
-    counts, spellings = Counter(keys), Counter(texts)
-    if many and sum(counts[key] for key in kept) < 0.2 * len(keys):
-        kept = []
+def _category(labels: np.ndarray, what: str) -> dict[str, Any]:
+    counts = Counter(labels[labels != ""])
+    kept, many = sorted(counts), len(counts) > MAX_LEVELS
+    if many:
+        kept = sorted(label for label, count in counts.most_common(MAX_LEVELS) if count >= 3)
+        kept = kept if sum(counts[label] for label in kept) >= 0.2 * counts.total() else []
     if not kept:
         warnings.warn(
             f"{what} is left out: it is {'text that seldom repeats' if many else 'empty'}.", stacklevel=7
@@ -151,12 +161,10 @@ def _category(texts: np.ndarray, what: str) -> dict[str, Any]:
             f"{what} has {len(counts)} levels. The commonest {len(kept)} are used; the rest count as missing.",
             stacklevel=7,
         )
-    # Each level is shown in its commonest spelling.
-    shown = {level_key(text): text for text, _ in reversed(spellings.most_common())}
-    shares = np.array([counts[key] for key in kept], float)
+    shares = np.array([counts[label] for label in kept], float)
     return {
         "kind": CATEGORY,
-        "levels": [shown[key] for key in kept],
+        "levels": kept,
         "shares": (shares / shares.sum()).tolist(),
         "left_out": many or not kept,
     }

@@ -21,8 +21,7 @@ from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.starts import continued_starts, fit_pilot, fresh_starts
 from .._model.model import MultiscaleModel
-from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD, LogScale
-from .._predict.noise import NOISE_PREFIX
+from .._objectives.likelihoods import NOISE, NOISE_FLOOR, NOISE_PREFIX, NOISE_STD, LogScale, VaryingGaussian
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
@@ -73,7 +72,11 @@ class VaryingNoise:
         # The mean of exp(2g), over what is not known of g.
         doubt = math.exp(2 * float(noise.in_chunks(lambda X: noise.components(X)[0].variance, rows.X).mean()))
         return replace(
-            posterior, draws=posterior.draws | self._draws(noise), noise_scale=doubt, noise_family=noise.family
+            posterior,
+            draws=posterior.draws | self._draws(noise),
+            noise_scale=doubt,
+            likelihood=VaryingGaussian(),
+            further={NOISE: noise.family},
         )
 
     def _fit_noise(self, rows: Dataset, earlier: Posterior | None) -> Posterior | None:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.cells import some_rows
 from .._core.parameter import one_by_one
+from .._core.units import spread
 from .._rkhs.basis import Basis
 from .._rkhs.gram import add_rule
 from .._rkhs.kernel import Kernel, SumKernel
@@ -17,46 +19,70 @@ from .grid import GridRule, RationalQuadraticKernel
 from .matern import MaternKernel
 from .periodic import PeriodicKernel
 
+_PROBES = 64
+
 
 class FunctionKernel(Kernel):
-    """The user's function of two sets of rows, stretched about the data's middle and scaled.
+    """The user's function of two sets of rows, scaled by ``variance``.
 
-    Its ``lengthscale`` starts where the correlation falls to e^−½, and there the function is as it was given.
+    A stationary one is also stretched. Its ``lengthscale`` starts where the correlation falls to e^−½, and there
+    the function is as it was given. Stretching any other would make it another model, so its ``lengthscale`` only
+    sets the widths of the basis.
     """
 
     _decays = False
+    _stretches = True
+    """Files before format 4 do not say, and were all stretched."""
 
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor], X: Tensor) -> None:
-        self.function, self._middle = function, X.detach().double().flatten(0, -2).mean(0)
-        steps = torch.logspace(-12, 12, 721, dtype=torch.float64, device=X.device)
-        lengths, middle, self._decays = [], self._middle[None], True
-        for axis in torch.diag(torch.ones_like(self._middle)):
-            others = middle + steps[:, None] * axis
-            covariances = function(middle, others)
-            if not isinstance(covariances, Tensor) or covariances.shape != (1, len(steps)):
-                raise ValueError("A covariance function must take tensors (n, d) and (n′, d) to a tensor (n, n′).")
-            correlation = (
-                covariances[0] / (function(middle, middle)[0] * function(others, others).diagonal()).sqrt()
-            )
+        X = X.detach().double().flatten(0, -2)
+        self.function, self._middle, rows = function, X.mean(0), X[some_rows(X, _PROBES)]
+        covariances = function(rows[:1], rows)
+        if not isinstance(covariances, Tensor) or covariances.shape != (1, len(rows)):
+            raise ValueError("A covariance function must take tensors (n, d) and (n′, d) to a tensor (n, n′).")
+        self._stretches = self._decays = _is_stationary(function, rows)
+
+        steps, lengths = torch.logspace(-12, 12, 721, dtype=torch.float64, device=X.device), []
+        middle = self._middle[None]
+        for axis, room, unit in zip(
+            torch.diag(torch.ones_like(X[0])), X.amax(0) - X.mean(0), spread(X), strict=True
+        ):
+            # One that is not stationary may mean nothing beyond the data.
+            tried = steps if self._stretches else steps.clamp(max=room)
+            others = middle + tried[:, None] * axis
+            scales = (function(middle, middle)[0] * function(others, others).diagonal()).sqrt()
+            correlation = function(middle, others)[0] / scales
             fallen = (correlation < math.exp(-0.5)).nonzero()
             self._decays &= bool(len(fallen) and (correlation[int(fallen[0, 0]) + 60 :].abs() < 0.05).all())
-            lengths.append(steps[fallen[0, 0]] if len(fallen) else steps.new_ones(()))
-        self._given = torch.stack(lengths), function(middle, middle).detach()[0, 0].double().clamp(min=1e-300)
+            lengths.append(tried[fallen[0, 0]] if len(fallen) else unit)
+        self._given = (
+            torch.stack(lengths),
+            function(rows, rows).detach().diagonal().double().mean().clamp(min=1e-300),
+        )
         super().__init__(*self._given)
 
     def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
         return one_by_one(FunctionKernel._between, self, x, other)
 
     def _between(self, x: Tensor, other: Tensor) -> Tensor:
-        middle, stretch = self._middle.to(x), self._given[0].to(x) / self.lengthscale
-        return (
-            self.variance
-            / self._given[1].to(x)
-            * self.function(*(middle + (each - middle) * stretch for each in (x, other)))
-        )
+        if self._stretches:
+            middle, stretch = self._middle.to(x), self._given[0].to(x) / self.lengthscale
+            x, other = (middle + (each - middle) * stretch for each in (x, other))
+        return self.variance / self._given[1].to(x) * self.function(x, other)
 
     def _diagonal(self, x: Tensor) -> Tensor:
         return torch.cat([self._covariance(part, part).diagonal(dim1=-2, dim2=-1) for part in x.split(256)], -1)
+
+
+def _is_stationary(function: Callable[[Tensor, Tensor], Tensor], rows: Tensor) -> bool:
+    """Whether pairs keep their covariance as they move about among the rows. It takes near pairs and far ones."""
+    for size in (0.5, 0.05, 0.005):
+        # Each is a weighted mean of rows, and so is likely to lie in the function's domain.
+        moved = (size * rows + (1 - size) * row for row in rows[:: 1 + len(rows) // 8])
+        first, *others = (function(each, each).detach() for each in moved)
+        if not all((each - first).abs().max() <= 1e-5 * first.abs().max() for each in others):
+            return False
+    return True
 
 
 def from_foreign(kernel: Callable[[Tensor, Tensor], Tensor], X: Tensor) -> Kernel:

@@ -61,7 +61,7 @@ class PeriodicKernel(Kernel):
         exponent = sum(
             sharpness[..., j] * (angle / period[..., j]).sin().square() for j, angle in enumerate(angles)
         )
-        return self.variance.to(x)[..., None, None] * (-2 * torch.as_tensor(exponent)).exp()
+        return self.variance.to(x)[..., None, None] * (-2 * torch.as_tensor(exponent, device=x.device)).exp()
 
     def _sharpness(self) -> Tensor:
         return (self.period / (2 * math.pi * self.lengthscale)).square()

@@ -121,7 +121,7 @@ def log_shares(kernel: PeriodicKernel, n: Tensor) -> Tensor:
 
 def count_harmonics(kernel: PeriodicKernel, left: float) -> int:
     """The fewest that leave this share of the variance; at least 4 for one input, and else 2."""
-    n = torch.arange(MOST_HARMONICS).to(kernel.lengthscale)
+    n = torch.arange(MOST_HARMONICS, device="cpu").to(kernel.lengthscale)
     needed = int((1 - log_shares(kernel, n).exp().cumsum(-1) > left).sum(-1).max())
     return max(needed, 4 if kernel._sharpness().shape[-1] == 1 else 2)
 

@@ -17,6 +17,7 @@ from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import whole_number
 from .._runtime.diagnosis import Diagnosis, judge
+from .._runtime.memory import require_room
 from .bound import bind
 from .density import BoundModel, LogDensity, Model
 from .draws import over_draws, replay
@@ -74,7 +75,7 @@ def to_arviz(
 
     density = result.density
     if density is None:
-        return result.as_data(result.all_groups(), result.findings)
+        return result.as_data(result.groups(result.draws), result.findings)
     with isolated(result.seed, result.store):
         collapsed = "" in result.posteriors and result.posterior.precision_tril is not None
         draws = result.draws
@@ -107,7 +108,7 @@ def to_arviz(
             groups["prior_predictive"] = by_chain(
                 {n: result.counted(n, prior.pop(n)) for n in result.observed if n in prior}, 1
             )
-            groups["prior"] = by_chain(result.shown(prior), 1)
+            groups["prior"] = by_chain(result.shown(prior, lasting=False), 1)
     return result.as_data(groups, result.findings)
 
 
@@ -161,7 +162,8 @@ def prior_draws(result: Result, predictive: bool) -> Values:
 
     # Our own priors are fixed, so they can be drawn in bulk.
     # Each draw factors a Gram matrix, so a very large basis gets fewer.
-    count = min(PRIOR_DRAWS, max(30, 10**7 // max([1, *(function.n_basis**2 for function in density.functions)])))
+    largest = max([1, *(getattr(function, "most", function.n_basis) for function in density.functions)])
+    count = min(PRIOR_DRAWS, max(30, 10**7 // largest**2))
     bulk = {name: prior.sample(torch.Size([count])) for name, prior in density.fixed_priors.items()}
     try:
         return over_draws(density, draw, bulk, count, skip_failures=True)
@@ -217,6 +219,7 @@ def _from_guide(guide: BoundModel, model: Model | None, num_samples: int, random
     method, count = ("map", 1) if isinstance(guide.model, AutoDelta) else ("svi", num_samples)
     with isolated(seed):
         density = LogDensity.of(bind(model, guide.args, guide.kwargs))
+        require_room(count * density.numbers_of_a_draw, num_samples=num_samples)
         return Result.collect(
             method, density, draw_from_guide(density, guide, count), later_seed, shape=(1, count)
         )

@@ -10,10 +10,12 @@ from torch.utils._pytree import tree_map_only
 from .._core.dataset import Dataset
 from .._core.isolation import PYRO_LOCK, seeded
 from .._core.parameter import Values
+from .._model.auto_prior import UNSCORED, AutoPrior
 from .._model.function_prior import FunctionPrior
 from .._model.model import MultiscaleModel
 from .._predict.posterior import Posterior
 from .density import BoundModel, LogDensity, Model, Optimizer
+from .edges import with_possible_start
 from .findings import in_residuals
 from .gauss_newton import GaussNewton
 from .linearization import Linearization
@@ -46,7 +48,10 @@ def log_density(model: Model, *args: object, jacobian: bool = False, **kwargs: o
         (torch.Size([7]), torch.Size([2, 1]))
     """
     with PYRO_LOCK, seeded(0):
-        return LogDensity.of(bind(model, args, kwargs).prepared(for_sampling=jacobian), jacobian=jacobian)
+        density = LogDensity.of(bind(model, args, kwargs).prepared(for_sampling=jacobian), jacobian=jacobian)
+        if any(function.is_auto for function in density.functions):
+            raise ValueError(UNSCORED)
+        return density if density.bound.is_known else with_possible_start(density)
 
 
 @dataclass(frozen=True)
@@ -54,10 +59,11 @@ class BoundMultiscale(BoundModel):
     """Its arguments are X, y and the known noise; or one ``Dataset``, which keeps work between evaluations."""
 
     model: MultiscaleModel
+    scales_itself = True
 
     @property
-    def may_draw(self) -> bool:
-        return self.model.likelihood.name == "own" or type(self.model) is not MultiscaleModel
+    def is_known(self) -> bool:
+        return self.model.likelihood.name != "own" and type(self.model) is MultiscaleModel
 
     @cached_property
     def data(self) -> Dataset:
@@ -77,7 +83,13 @@ class BoundMultiscale(BoundModel):
             data = replace(data, X=data.X.detach(), y=data.y.detach())
         # A chain must not depend on the work that another has left. A subclass expects the usual arguments.
         plain = for_sampling or type(self.model) is not MultiscaleModel
-        return BoundMultiscale(self.model, data.as_arguments() if plain else (data,))
+        return replace(self, args=data.as_arguments() if plain or self.substitutes else (data,), kwargs={})
+
+    def auto_functions(self) -> list[AutoPrior]:
+        if type(self.model) is not MultiscaleModel:
+            return super().auto_functions()
+        own = (each for each in (self.model.function, *self.model.further.values()) if isinstance(each, AutoPrior))
+        return [each.under(each.prefix) for each in own]
 
     def prototype(self) -> BoundModel:
         return (
@@ -112,12 +124,11 @@ class BoundMultiscale(BoundModel):
         return 2e-4 * n_rows if for_sampling else max(0.01 * n_latent, 1e-3 * n_rows if n_rows > 20_000 else 0)
 
     def posterior(self, function: FunctionPrior, draws: Values) -> Posterior:
-        return (
-            self.model.posterior(draws) if function.key is self.model.function.key else function.posterior(draws)
-        )
+        own = function.posterior(draws)
+        return self.model.with_likelihood(own) if function.key is self.model.function.key else own
 
-    def posterior_at(self, latent: Values) -> tuple[Posterior, float]:
-        return self.model.posterior_at(self.data, latent)
+    def posterior_at(self, latent: Values) -> tuple[Posterior, float] | None:
+        return None if self.substitutes else self.model.posterior_at(self.data, latent)
 
     def findings(self, posteriors: Mapping[str, Posterior]) -> list[str]:
         return in_residuals(posteriors[""], self.data) if "" in posteriors else []

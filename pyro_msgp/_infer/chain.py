@@ -1,17 +1,36 @@
 """One chain of NUTS: where it starts, and how its warm-up tunes the metric and the step size."""
 
 import math
+import threading
 from dataclasses import dataclass
 
 import numpy as np
 
-from .._native import sampler
 from .._native.jit import native
-from .._native.program import Program
-from .._native.sampler import DONE, N_STATISTICS, STEP_SIZE, STOP
+from .._native.program import Interpreted, Program
+from .._native.sampler import ACCEPTANCE, N_STATISTICS, Metric, Sampler, State, Tree, Tuning, advance
+from .._native.vectors import Progress, Random
+from .._runtime.checks import whole_number
+from .._runtime.memory import require_room
 
 _EARLY_DEPTH = 6
-_ACCEPTANCE = list(sampler.STATISTICS).index("acceptance_rate")
+
+
+@dataclass(frozen=True)
+class RunLength:
+    num_chains: int
+    num_warmup: int
+    num_samples: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            whole_number(name, value, 0 if name == "num_warmup" else 1)
+        self.require_room(0)
+
+    def require_room(self, numbers_of_a_draw: int) -> None:
+        """A chain also has its statistics, and about 10,000 numbers' worth of Python objects."""
+        each = 10_000 + (float(self.num_warmup) + self.num_samples) * (N_STATISTICS + numbers_of_a_draw)
+        require_room(self.num_chains * each, **vars(self))
 
 
 @dataclass(frozen=True)
@@ -23,55 +42,107 @@ class Settings:
     num_samples: int
     target_accept: float
     max_tree_depth: int
+    seconds: float = math.inf
+    """That each chain may take."""
+
+
+class Nuts:
+    """Transitions of the numbers at some ``places`` of a program's point, which are written to ``rows``."""
+
+    def __init__(
+        self,
+        program: Program,
+        places: np.ndarray,
+        settings: Settings,
+        seed: int,
+        rows: np.ndarray,
+        progress: Progress,
+    ) -> None:
+        d = len(places)
+        self.sampler = Sampler(
+            program=program,
+            places=places,
+            size=d,
+            metric=Metric(settings.scale),
+            random=Random(state=seed),
+            progress=progress,
+            rows=rows,
+            step_size=1.0,
+            tuning=Tuning(target=settings.target_accept),
+            ahead=State(d),
+            behind=State(d),
+            trees=[Tree(d) for _ in range(settings.max_tree_depth + 2)],
+            scratch=np.zeros(d),
+            failed_at=np.zeros(d),
+        )
+        self.point = self.sampler.ahead.point
+        self._advance = advance if isinstance(program, Interpreted) else native(advance)
+
+    def run(self, until: int, depth: int, adapt: bool) -> None:
+        sampler = self.sampler
+        sampler.until, sampler.max_depth, sampler.adapts = until, depth, adapt
+        if not sampler.progress.stop:
+            with np.errstate(all="ignore"):  # A trajectory that overflows is a divergence.
+                self._advance(sampler)
+
+    def find_step_size(self) -> None:
+        """Halve it until a single step is likely to be accepted."""
+        sampler, done = self.sampler, self.sampler.progress.done
+        for _ in range(60):
+            self.run(done + 1, 1, adapt=False)
+            sampler.progress.done = done
+            if sampler.progress.stop or sampler.rows[done, ACCEPTANCE] > sampler.tuning.target:
+                return
+            sampler.step_size /= 2
+
+    def restart_tuning(self) -> None:
+        """From the average step size so far, which is also the one to keep after the warm-up."""
+        sampler, tuning = self.sampler, self.sampler.tuning
+        if tuning.count:
+            sampler.step_size = math.exp(tuning.average)
+        tuning.count, tuning.shortfall, tuning.center = 0, 0.0, math.log(2 * sampler.step_size)
 
 
 class Chain:
-    """It writes to ``rows`` and ``counters``, where another thread or process can watch it, and stop it."""
+    """It writes to ``rows`` and ``progress``, where another thread or process can watch it, and stop it."""
 
-    def __init__(self, program: Program, settings: Settings, seed: int, rows: np.ndarray, counters: np.ndarray):
-        self.program, self.settings, self.rows, self.n = program, settings, rows, counters
-        self.random, self.scale, d = np.random.default_rng(seed), settings.scale, len(settings.mode)
-        self.n[[sampler.SIZE, sampler.DENSE, sampler.UNIT]] = d, self.scale.ndim == 2, 1
-        # BLAS sees the transpose.
-        self.n[[sampler.PLAIN, sampler.TRANSPOSED, sampler.RANDOM]] = *b"TN", self.random.integers(2**62)
-        self.x = np.zeros(sampler.floats_needed(d, settings.max_tree_depth))
-        self.x[[STEP_SIZE, sampler.TARGET]] = 1.0, settings.target_accept
-        self.x[sampler.VECTORS :][:d] = dispersed_start(program, settings.mode, self.scale, self.random)
-        self._advance = native(sampler.advance)
+    def __init__(self, program: Program, settings: Settings, seed: int, rows: np.ndarray, progress: Progress):
+        self.settings, self.rows, self.progress = settings, rows, progress
+        random = np.random.default_rng(seed)
+        self.nuts = Nuts(
+            program, np.arange(len(settings.mode)), settings, int(random.integers(2**62)), rows, progress
+        )
+        self.nuts.point[:] = dispersed_start(program, settings.mode, settings.scale, random)
 
     def run(self) -> None:
+        timer = threading.Timer(
+            min(self.settings.seconds, threading.TIMEOUT_MAX), setattr, (self.progress, "stop", True)
+        )
+        timer.start()
+        try:
+            self._sample()
+        finally:
+            timer.cancel()
+            timer.join()
+
+    def _sample(self) -> None:
         """The chain starts near the mode, so it can adapt early. The time saved goes to a steadier step size."""
+        nuts, scale = self.nuts, self.settings.scale
         warmup, depth = self.settings.num_warmup, self.settings.max_tree_depth
-        self._find_step_size()
+        nuts.find_step_size()
+        nuts.restart_tuning()
         for start, end in windows(warmup):
             # Until the metric is fair, long trajectories cost much and teach little.
-            self._tune(end, min(depth, _EARLY_DEPTH) if end <= 0.4 * warmup else depth)
-            if self.n[STOP]:
+            nuts.run(end, min(depth, _EARLY_DEPTH) if end <= 0.4 * warmup else depth, adapt=True)
+            if self.progress.stop:
                 return
-            self.scale = refitted(self.scale, self.rows[start:end, N_STATISTICS:])
-        self._tune(warmup, depth)
-        self._run(len(self.rows), depth, adapt=False)
-
-    def _find_step_size(self) -> None:
-        """Halve it until a single step is likely to be accepted."""
-        for _ in range(60):
-            self._run(1, 1, adapt=False)
-            self.n[DONE] = 0
-            if self.n[STOP] or self.rows[0, _ACCEPTANCE] > self.settings.target_accept:
-                return
-            self.x[STEP_SIZE] /= 2
-
-    def _tune(self, until: int, depth: int) -> None:
-        self.x[[sampler.COUNT, sampler.SHORTFALL, sampler.CENTER]] = 0, 0, math.log(2 * self.x[STEP_SIZE])
-        self._run(until, depth, adapt=True)
-        if self.x[sampler.COUNT]:
-            self.x[STEP_SIZE] = math.exp(self.x[sampler.AVERAGE])
-
-    def _run(self, until: int, depth: int, adapt: bool) -> None:
-        self.n[[sampler.UNTIL, sampler.MAX_DEPTH, sampler.ADAPT]] = until, depth, adapt
-        if not self.n[STOP]:
-            self._advance(self.n, self.x, self.scale, self.rows, self.program.code, self.program.workspace)
-        self.program.raise_any_error()
+            nuts.restart_tuning()
+            scale = refitted(scale, self.rows[start:end, N_STATISTICS:])
+            nuts.sampler.metric = Metric(scale)
+        nuts.run(warmup, depth, adapt=True)
+        nuts.restart_tuning()
+        nuts.sampler.has_failed = False
+        nuts.run(len(self.rows), depth, adapt=False)
 
 
 def windows(num_warmup: int) -> list[tuple[int, int]]:

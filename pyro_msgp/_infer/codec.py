@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 
 from .._families.rotated import RotatedRule
 from .._families.sums import SumFamily
-from .._objectives.likelihoods import find_likelihood
+from .._objectives.likelihoods import NOISE, LikelihoodLike, find_likelihood
 from .._predict.basis_doubt import BasisDoubt
 from .._predict.floor import VarianceFloor
 from .._predict.kernel_doubt import KernelDoubt
@@ -24,7 +24,7 @@ from .._rkhs.gram import find_rule, registered_type
 from .._rkhs.kernel import Kernel
 from .._runtime.diagnosis import Check, Diagnosis
 from .._runtime.encoding import Encoding
-from .._runtime.files import labels_from_tree, labels_to_tree
+from .._runtime.files import as_python, labels_from_tree, labels_to_tree
 
 RECORDS: dict[str, type] = {
     "Remoteness": VarianceFloor,
@@ -49,7 +49,7 @@ class Missing:
 
 def encode(value: object) -> object:
     if isinstance(value, np.generic):
-        return value.item()
+        return as_python(value)
     if value is None or isinstance(value, str | int | float):
         return value
     kind, content = _tagged(value)
@@ -95,7 +95,7 @@ POSTERIOR_FIELDS = {
         "noise_scale",
         "offset",
         "doubt",
-        "noise_family",
+        "further",
         "encoding",
     )
 } | {"remoteness": "floor"}
@@ -107,11 +107,12 @@ def posterior_to_tree(posterior: Posterior) -> dict[str, Any]:
     return tree | {"spread": posterior.spread, "plates": posterior.plates, "likelihood": posterior.likelihood.name}
 
 
-def posterior_from_tree(tree: dict[str, Any]) -> Posterior:
+def posterior_from_tree(tree: dict[str, Any], likelihood: LikelihoodLike | None = None) -> Posterior:
     own = {name: tree[stored] for stored, name in POSTERIOR_FIELDS.items() if stored in tree}
-    return Posterior(
-        **own, spread=tree["spread"], plates=tree["plates"], likelihood=find_likelihood(tree["likelihood"])
-    )
+    if tree.get("noise_family"):  # Its name in format 3.
+        own["further"] = {NOISE: tree["noise_family"]}
+    found = find_likelihood(likelihood or tree["likelihood"], "varying" if own.get("further") else "constant")
+    return Posterior(**own, spread=tree["spread"], plates=tree.get("plates", ()), likelihood=found)
 
 
 def find_missing(value: object) -> list[Missing]:
@@ -133,7 +134,7 @@ _LEAVES: dict[str, Callable[..., object]] = {
 def _tagged(value: object) -> tuple[str, object]:
     name = type(value).__name__
     if isinstance(value, Tensor):
-        return "tensor", value.detach().cpu().numpy()
+        return "tensor", (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
     if isinstance(value, np.ndarray):
         return ("array", np.asarray(value)) if value.dtype.kind in "biuf" else ("labels", labels_to_tree(value))
     if isinstance(value, list | tuple):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import pyro
 import torch
@@ -18,17 +18,21 @@ from pyro.infer.autoguide.initialization import InitMessenger
 from pyro.infer.mcmc.util import TraceEinsumEvaluator
 from pyro.poutine.runtime import Message
 from torch import Tensor
-from torch.distributions import Distribution, biject_to
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_leaves
 
-from .._core.distributions import StandardizedPrior, StandardizedSupport
-from .._core.handlers import DensityRun, sample_sites
+from .._core.cells import median
+from .._core.distributions import Drawn, StandardizedPrior, StandardizedSupport
+from .._core.handlers import DensityRun, Substitutes, sample_sites
 from .._core.inputs import as_float
-from .._core.isolation import PYRO_LOCK, not_drawing
+from .._core.isolation import PYRO_LOCK, not_drawing, seeded
 from .._core.parameter import Values
 from .._core.sites import LABEL, Label, is_unbounded
+from .._model.auto_prior import AutoPrior
 from .._model.function_prior import FunctionPrior
 from .._predict.posterior import Posterior
 from .._rkhs.features import FeatureMap
+from .supports import Margins, RespectSupports, barrier, innermost, log_prob, onto_support, validate
 
 Model = Callable[..., object]
 Init = Mapping[str, ArrayLike]
@@ -49,14 +53,20 @@ class BoundModel:
     model: Model
     args: tuple[object, ...] = ()
     kwargs: Mapping[str, object] = field(default_factory=dict)
+    substitutes: Mapping[object, FunctionPrior] = field(default_factory=dict)
+    """By a function's key: its prior, with what a driver has settled about it from the data."""
+    scales_itself: ClassVar[bool] = False
+    """Whether its default priors follow the unit of its targets."""
 
     def __call__(self) -> object:
-        return self.model(*self.args, **self.kwargs)
+        # A model may take gradients itself, even in a run that wants none of it.
+        with Substitutes(self.substitutes), torch.set_grad_enabled(torch.is_grad_enabled() or not self.is_known):
+            return self.model(*self.args, **self.kwargs)
 
     @property
-    def may_draw(self) -> bool:
-        """Whether it may use random numbers even where every site has its value."""
-        return True
+    def is_known(self) -> bool:
+        """Whether it is one of ours, which checks its data itself, and draws nothing outside its sites."""
+        return False
 
     @property
     def is_distributed(self) -> bool:
@@ -66,6 +76,12 @@ class BoundModel:
     def prepared(self, for_sampling: bool) -> "BoundModel":
         """With its data checked once, for the many runs to come."""
         return self
+
+    def auto_functions(self) -> list[AutoPrior]:
+        """Those whose number of basis functions is unknown."""
+        with seeded(0), contextlib.suppress(torch.linalg.LinAlgError):
+            return [each for each in LogDensity.of(self).functions if isinstance(each, AutoPrior)]
+        return []
 
     def prototype(self) -> "BoundModel":
         """A quicker model with the same sites."""
@@ -164,15 +180,20 @@ class LogDensity:
     """If given, the entries of z that get a gradient."""
     leaves: Sequence[Tensor] = ()
     """Tensors of the parameter store, whose entries follow the sites' in z."""
+    barrier: float = 0.0
+    """The weight of terms that keep an optimizer off the edges of supports."""
 
     @classmethod
     def of(cls, bound: BoundModel, init: Init | None = None, jacobian: bool = False) -> Self:
         # It draws random numbers.
-        trace = poutine.trace(InitMessenger(partial(_initial_value, init or {}))(bound.prototype())).get_trace()
+        with pyro.validation_enabled(False):  # The start may yet be impossible; see ``validate``.
+            started = InitMessenger(partial(_initial_value, init or {}))(bound.prototype())
+            trace = poutine.trace(started).get_trace()
         sites = sample_sites(trace)
         continuous = _continuous(sites, init or {})
         parts = {
-            name: biject_to(site["fn"].support).inv(site["value"].detach()) for name, site in continuous.items()
+            name: onto_support(site["fn"]).inv(site["value"].detach()).detach()
+            for name, site in continuous.items()
         }
         ends = itertools.accumulate(part.numel() for part in parts.values())
         blocks = {
@@ -187,7 +208,7 @@ class LogDensity:
 
     def __call__(self, z: Tensor) -> Tensor:
         """The log density () at ``z`` (size,), which autograd can differentiate."""
-        with PYRO_LOCK, contextlib.nullcontext() if self.bound.may_draw else not_drawing():
+        with PYRO_LOCK, not_drawing() if self.bound.is_known else contextlib.nullcontext():
             value = self._score(self._handler(z, score=not self.discrete)).to(z)
         if not (self.leaves and value.requires_grad):
             return value
@@ -202,14 +223,23 @@ class LogDensity:
 
     def values(self, z: Tensor) -> Values:
         """The latent sites' values at ``z``, by name."""
-        with PYRO_LOCK, torch.no_grad(), self._handler(z, score=False) as run:
+        with PYRO_LOCK, torch.no_grad(), pyro.validation_enabled(False), self._handler(z, score=False) as run:
             run.wants_density = False
             self.bound.prototype()()
-        return run.values
+        return {name: value.detach() for name, value in run.values.items()}
 
     @cached_property
     def discrete(self) -> list[str]:
-        return [name for name, site in self.sites.items() if not site["is_observed"] and name not in self.blocks]
+        latent = (name for name, site in self.sites.items() if not site["is_observed"])
+        return [name for name in latent if self.sites[name]["fn"].support.is_discrete]
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where the model computes. Its data may be on a GPU while priors of plain numbers keep z on the CPU."""
+        tensors = [self.start, *(site["value"] for site in self.sites.values())]
+        tensors += tree_leaves((self.bound.args, dict(self.bound.kwargs)))
+        away = (each.device for each in tensors if isinstance(each, Tensor) and not each.is_cpu)
+        return next(away, torch.device("cpu"))
 
     @cached_property
     def labels(self) -> dict[str, Label]:
@@ -241,6 +271,17 @@ class LogDensity:
         # A collapsed model has no site of the size of its data, but its arguments have that size.
         return max(1, *(site["value"].numel() for site in self.sites.values()), *self.bound.row_counts())
 
+    @property
+    def numbers_of_a_draw(self) -> int:
+        """In the vector, and in the latent and deterministic sites that a result keeps."""
+        kept = [site for site in self.sites.values() if not site["is_observed"] or is_deterministic(site)]
+        labels = [site["infer"].get(LABEL, Label()) for site in kept]
+        sizes = [site["value"].numel() for site, label in zip(kept, labels, strict=True) if not label.per_row]
+        return len(self.start) + sum(sizes) + sum(function.n_basis for function in self.functions)
+
+    def restarted(self, z: Tensor) -> Self:
+        return self.of(self.bound, self.values(z), self.jacobian)
+
     def holding(self, names: Collection[str]) -> Self:
         """The same, with no gradient in these sites, so that an optimizer leaves them where they start."""
         moving = torch.ones_like(self.start, dtype=torch.bool)
@@ -262,9 +303,9 @@ class LogDensity:
     def pack(self, values: Values) -> Tensor:
         """The inverse of ``values``, in the absence of ``reparams``."""
         given = {name: values[name] for name in self.blocks}
-        with torch.no_grad():
+        with torch.no_grad(), pyro.validation_enabled(False):
             sites = sample_sites(poutine.trace(poutine.condition(self.bound.prototype(), given)).get_trace())
-        parts = [biject_to(sites[name]["fn"].support).inv(value) for name, value in given.items()]
+        parts = [onto_support(sites[name]["fn"]).inv(value) for name, value in given.items()]
         return self.extended(torch.cat([self.start[:0], *(part.reshape(-1).to(self.start) for part in parts)]))
 
     def unpack(self, z: Tensor) -> Values:
@@ -304,14 +345,37 @@ class LogDensity:
 
     def hyperparameters(self) -> list[str]:
         """The latent sites that the prior of another latent site depends on."""
+        leaves, sites = self._with_graph()
+        with pyro.validation_enabled(False):
+            return _feeding(leaves, [sites[name]["fn"].log_prob(sites[name]["value"].detach()) for name in leaves])
+
+    def scaled_by(self) -> dict[str, list[str]]:
+        """The user's latent sites with a location and a scale, and the others that this scale depends on."""
+        leaves, sites = self._with_graph()
+        priors = {name: innermost(sites[name]["fn"]) for name in leaves if name not in self.labels}
+        scales = {name: fn.scale for name, fn in priors.items() if {"loc", "scale"} <= fn.arg_constraints.keys()}
+        return {name: found for name, scale in scales.items() if (found := _feeding(leaves, [scale]))}
+
+    @torch.enable_grad()
+    def _with_graph(self) -> tuple[Values, dict[str, Any]]:
         leaves = {name: part.clone().requires_grad_() for name, part in self.unpack(self.start).items()}
-        with _Evaluate(leaves, {}, jacobian=False, score=False):
-            sites = sample_sites(poutine.trace(self.bound.prototype()).get_trace())
-        priors = sum(sites[name]["fn"].log_prob(sites[name]["value"].detach()).sum() for name in leaves)
-        if not isinstance(priors, Tensor) or not priors.requires_grad:
-            return []
-        grads = torch.autograd.grad(priors, list(leaves.values()), allow_unused=True)
-        return [name for name, grad in zip(leaves, grads, strict=True) if grad is not None]
+        with pyro.validation_enabled(False), _Evaluate(leaves, {}, jacobian=False, score=False):
+            return leaves, sample_sites(poutine.trace(self.bound.prototype()).get_trace())
+
+    def margins(self, z: Tensor) -> Margins:
+        """How far the sites' values and parameters lie inside their bounds."""
+        run = self._handler(z, score=True)
+        with PYRO_LOCK, pyro.validation_enabled(False):
+            run(self.bound)()
+        return run.margins
+
+    def validate(self, z: Tensor) -> None:
+        """Inference runs without validation, so this lets the distributions check their arguments once."""
+        with PYRO_LOCK, torch.no_grad():
+            trace = poutine.trace(poutine.condition(self.bound.prototype(), self.values(z))).get_trace()
+            for name, site in sample_sites(trace).items():
+                if site["is_observed"] and name not in self.blocks and not is_deterministic(site):
+                    validate(site["fn"], site["value"], site["mask"])
 
     def require_all_rows(self, method: str) -> None:
         if self.subsampled:
@@ -325,13 +389,16 @@ class LogDensity:
         )
 
     def _score(self, run: "_Evaluate") -> Tensor:
-        if self.discrete:
-            model = poutine.enum(config_enumerate(run(self.bound)), first_available_dim=-1 - self.plate_nesting)
-            trace = poutine.trace(model).get_trace()
-            run.terms.append(TraceEinsumEvaluator(trace, True, self.plate_nesting).log_prob(trace))
-        else:
-            run(self.bound)()
-        return torch.stack([term.to(self.start) for term in run.terms]).sum()
+        # Without validation, a parameter that overflows gives NaN and not an exception.
+        with pyro.validation_enabled(False):
+            if self.discrete:
+                model = RespectSupports()(config_enumerate(run(self.bound)))
+                trace = poutine.trace(poutine.enum(model, first_available_dim=-1 - self.plate_nesting)).get_trace()
+                run.terms.append(TraceEinsumEvaluator(trace, True, self.plate_nesting).log_prob(trace))
+            else:
+                run(self.bound)()
+        terms = run.terms + [self.barrier * term for term in (barrier(run.margins) if self.barrier else ())]
+        return torch.stack([term.to(self.start) for term in terms]).sum()
 
 
 class _Evaluate(DensityRun):
@@ -344,6 +411,7 @@ class _Evaluate(DensityRun):
         self.free, self.overrides, self.jacobian, self.score = free, overrides, jacobian, score
         self.values: Values = {}
         self.terms: list[Tensor] = []
+        self.margins: Margins = []
         self.watched: object = None
         self.nudge = 0.0
         self.calls: list[tuple[FeatureMap, Tensor, Tensor]] = []
@@ -371,8 +439,12 @@ class _Evaluate(DensityRun):
         elif not msg["is_observed"] or msg["infer"].get("_deterministic"):
             return
         if self.score:
-            log_prob = msg["fn"].log_prob(msg["value"], *msg["args"], **msg["kwargs"])
-            self.terms.append(scale_and_mask(log_prob, msg["scale"], msg["mask"]).sum())
+            if msg["args"] or msg["kwargs"] or not isinstance(msg["fn"], Distribution):
+                terms = msg["fn"].log_prob(msg["value"], *msg["args"], **msg["kwargs"])
+                self.terms.append(scale_and_mask(terms, msg["scale"], msg["mask"]).sum())
+            else:
+                terms = log_prob(msg["fn"], msg["value"], msg["mask"], self.margins)
+                self.terms.append(scale_and_mask(terms, msg["scale"]).sum())
 
     def _constrain(self, name: str, fn: Distribution) -> Tensor:
         free = self.free[name]
@@ -381,21 +453,30 @@ class _Evaluate(DensityRun):
             if self.jacobian:
                 self.terms.append(log_jacobian)
             return value
-        transform = biject_to(fn.support)
+        transform = onto_support(fn)
         value = transform(free)
         if self.jacobian:
             self.terms.append(transform.log_abs_det_jacobian(free, value).sum())
         return value
 
 
+@torch.enable_grad()
+def _feeding(leaves: Values, results: list[Tensor]) -> list[str]:
+    """The leaves that any of the results depends on."""
+    totals = [result.sum() for result in results if result.requires_grad]
+    if not totals:
+        return []
+    grads = torch.autograd.grad(totals, list(leaves.values()), allow_unused=True, retain_graph=True)
+    return [name for name, grad in zip(leaves, grads, strict=True) if grad is not None]
+
+
 def _continuous(sites: dict[str, Any], init: Init) -> dict[str, Any]:
     """The latent sites that make up the vector, after checks of all."""
     continuous = {}
     for name, site in sites.items():
-        if site["is_observed"]:
-            # Inference runs without validation, so let the distributions check the observations once.
-            site["fn"].log_prob(site["value"])
-        elif not site["fn"].support.is_discrete:
+        if site["is_observed"] or isinstance(site["fn"], Drawn):
+            continue
+        if not site["fn"].support.is_discrete:
             continuous[name] = site
             if not is_whole(site):
                 raise ValueError(
@@ -410,7 +491,7 @@ def _continuous(sites: dict[str, Any], init: Init) -> dict[str, Any]:
 
 def _initial_value(init: Init, site: Any) -> Tensor:
     name, fn = site["name"], site["fn"]
-    if fn.support.is_discrete:
+    if fn.support.is_discrete or isinstance(fn, Drawn):
         return fn.sample()
     default = _default_value(fn)
     if name not in init:
@@ -419,7 +500,7 @@ def _initial_value(init: Init, site: Any) -> Tensor:
     if value.numel() not in (1, default.numel()):
         raise ValueError(f"init[{name!r}] has shape {tuple(value.shape)}, not {tuple(default.shape)}.")
     value = value.reshape(default.shape) if value.numel() > 1 else value.reshape(()).expand(default.shape)
-    if not biject_to(fn.support).inv(value).isfinite().all():
+    if not onto_support(fn).inv(value).isfinite().all():
         raise ValueError(f"The starting value of {name!r} is outside its prior's support.")
     return value
 
@@ -427,10 +508,10 @@ def _initial_value(init: Init, site: Any) -> Tensor:
 def _default_value(fn: Any) -> Tensor:
     if isinstance(fn.support, StandardizedSupport):
         return fn.support.start.expand(fn.shape())
-    transform = biject_to(fn.support)
+    transform = onto_support(fn)
     try:
         # The median of a few draws is near the prior's middle, yet parts exchangeable components.
-        free = transform.inv(fn.sample(torch.Size([15]))).median(0).values
+        free = median(transform.inv(fn.sample(torch.Size([15]))))
     except NotImplementedError:
         free = torch.zeros(transform.inverse_shape(fn.shape()))  # An improper prior has no draws.
     # Vague priors such as Gamma(0.001, 0.001) have medians at the edge of floating point.

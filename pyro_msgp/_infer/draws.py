@@ -20,7 +20,7 @@ from pyro.poutine.util import site_is_subsample
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from .._core.handlers import sample_sites
+from .._core.handlers import Replay, sample_sites
 from .._core.isolation import seeded
 from .._core.parameter import Values
 from .._core.sites import LABEL
@@ -145,7 +145,7 @@ class _NoteMask(Messenger):
         msg["infer"] = msg["infer"] | {_MASK: msg["mask"]}
 
 
-class _Fill(Messenger):
+class _Fill(Replay):
     def __init__(self, at_mode: bool) -> None:
         super().__init__()
         self.at_mode = at_mode

@@ -2,16 +2,19 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
-import pyro
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._native.program import Program
+from .._native.language import NotCompilable
+from .._native.program import Interpreted, Program
 from .._native.recorder import compile_function
-from .._native.tape import MAX_NUMBERS, NotCompilable
+from .._native.tape import MAX_NUMBERS
 from .density import LogDensity
 
 ENGINES = ("auto", "native", "torch")
@@ -29,7 +32,7 @@ _MAX_ROUNDING = 0.05
 def is_small(density: LogDensity) -> bool:
     n_basis = sum(function.n_basis for function in density.functions)
     small = density.n_rows * n_basis <= MAX_VALUES and density.n_rows <= MAX_ROWS
-    return small and density.start.device.type == "cpu" and not density.bound.is_distributed
+    return small and density.device.type == "cpu" and not density.bound.is_distributed
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,9 @@ class Compiled:
     @classmethod
     def of(cls, density: LogDensity, z: Tensor, limit: int = MAX_NUMBERS) -> "Compiled":
         """From a run at ``z``, where the model must not fail. It raises ``NotCompilable``."""
-        if z.device.type != "cpu":
-            raise NotCompilable(f"it is on {z.device}")
-        with pyro.validation_enabled(False):
-            compiled = cls(density, compile_function(density, z, limit))
+        if density.device.type != "cpu":
+            raise NotCompilable(f"it is on {density.device}")
+        compiled = cls(density, compile_function(density, z, limit))
         compiled.check([z + 0.01 * torch.ones_like(z).cumsum(0).sin()])
         return compiled
 
@@ -58,24 +60,64 @@ class Compiled:
         kinds = {site["value"].dtype for site in self.density.sites.values() if site["value"].is_floating_point()}
         rounding = 100 * max(torch.finfo(kind).eps for kind in {torch.float64, *kinds})
         for z in points:
-            with pyro.validation_enabled(False):
-                (value, gradient), (expected, slope) = self(z), self.density.value_and_gradient(z)
+            (value, gradient), (expected, slope) = self(z), self.density.value_and_gradient(z)
             # Where torch fails in single precision, double precision may not.
             if math.isnan(expected) and (math.isnan(value) or rounding > 1e-10):
                 continue
             allowed = 1e-3 + rounding * (abs(expected) + self.density.n_rows)
-            gap = abs(value - expected)
-            same_value = gap <= allowed or gap <= min(4 * self._rounding_at(z), _MAX_ROUNDING)
-            if not same_value or (gradient - slope).norm() > 0.05 * slope.norm() + 1e3 * allowed:
+            gap, slope_gap = abs(value - expected), (gradient - slope).norm() - 0.05 * slope.norm() - 1e3 * allowed
+            if slope_gap <= 0 and (gap <= allowed or gap <= min(4 * self._rounding_at(z), _MAX_ROUNDING)):
+                continue
+            repeats = self.density.value_and_gradient(z)[0] == expected
+            in_value, in_slope = self._single_precision_at(z) if repeats else (0.0, 0.0)
+            if not (gap <= allowed + 4 * in_value and slope_gap <= 4 * in_slope):
                 raise NotCompilable(
                     f"at another point it gave {expected:.8g} and its recording {value:.8g}, or another gradient. "
                     "It may use random numbers or state outside torch"
                 )
 
+    def check_failures(self, points: Iterable[Tensor], least: float) -> None:
+        """Where native code gave no value, the model must have none above the ``least`` that a chain met."""
+        for z in points:
+            if math.isnan(self(z)[0]) and (expected := self.density.value_and_gradient(z)[0]) > least:
+                raise NotCompilable(f"its recording fails at a point where its log density is {expected:.8g}")
+
+    def _single_precision_at(self, z: Tensor) -> tuple[float, float]:
+        """How far float32, wherever the model uses it, moves the value and the gradient at some points near z."""
+        near = [(z + 0.01 * torch.ones_like(z).cumsum(0).mul(k).sin()).numpy() for k in range(8)]
+        pairs = [[program(point) for program in self._both_precisions] for point in near]
+        gaps = [(abs(exact[0] - rough[0]), np.linalg.norm(exact[1] - rough[1])) for exact, rough in pairs]
+        in_value, in_slope = np.nan_to_num(gaps).max(0)
+        return in_value, in_slope
+
+    @cached_property
+    def _both_precisions(self) -> list[Program]:
+        return [compile_function(self.density, self.density.start, rounded=each) for each in (False, True)]
+
     def _rounding_at(self, z: Tensor) -> float:
         """How far the value moves with the last digits of z, as it does under an ill-conditioned matrix."""
         values = [self(z * (1 + step * 1e-14))[0] for step in range(-4, 5)]
         return max(values) - min(values)
+
+
+def fall_back(engine: str, reason: NotCompilable) -> None:
+    """Say that the model is to run in torch; or refuse, if the user asked for native code."""
+    if engine == "native":
+        raise ValueError(f"The model cannot be compiled: {reason}.") from None
+    warnings.warn(
+        f"The model runs in torch, much more slowly, since {reason}. To accept that, pass engine='torch'.",
+        stacklevel=4,
+    )
+
+
+def interpreted(density: LogDensity) -> Program:
+    """The same value and gradient, from torch."""
+
+    def evaluate(point: np.ndarray) -> np.ndarray:
+        value, gradient = density.value_and_gradient(torch.from_numpy(point).to(density.start))
+        return np.append(value, gradient.cpu().numpy())
+
+    return Interpreted(evaluate, len(density.start), 1 + len(density.start))
 
 
 class Adaptive:

@@ -49,7 +49,7 @@ class ExactGP:
 
     @cached_property
     def targets(self) -> Tensor:
-        y = self.model.likelihood.as_regression(self.data.y)
+        y = self.model.likelihood.regression_targets(self.data)
         return y - y.mean(0)
 
     def refined(self, max_iter: int, monitor: Monitor) -> "ExactGP":

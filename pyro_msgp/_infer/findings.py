@@ -6,7 +6,7 @@ The limits are set so that a sound fit to independent rows fails about once in t
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,15 +15,18 @@ import torch
 from scipy import spatial, stats
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.dataset import Dataset
-from .._core.parameter import Values
+from .._core.parameter import Values, without_prefix
 from .._core.sites import elementwise, is_unbounded
 from .._model.function_prior import FunctionPrior
 from .._predict.posterior import Posterior
 from .._rkhs.features import WEIGHTS, by_output
 from .._rkhs.gram import SIGMA_RATIO
-from .._rkhs.kernel import LENGTHSCALE
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE
+from .._runtime.diagnosis import judge_transitions
 from .density import LogDensity
+from .outcome_size import ORDINARY, outcome_size
 
 _ROWS, _DRAWS = 5000, 100
 _SIGNIFICANT = 4.5
@@ -41,9 +44,9 @@ def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
     if posterior.likelihood.has_classes:
         return []
     posterior = replace(posterior.thinned(_DRAWS), doubt=None)
-    mean, _, noise = posterior.in_chunks(lambda X: torch.stack(posterior.moments(X)), data.X)
+    mean, _, noise = posterior.moments_of(data)
     variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
-    shortest = posterior.narrowest(lambda part: part.draws[LENGTHSCALE.name].median(0).values)
+    shortest = posterior.narrowest(lambda part: median(part.draws[LENGTHSCALE.name]))
     unit = torch.where(shortest.isfinite(), shortest, posterior.spread).cpu().numpy()
     remedies = (
         "Try a larger n_basis, a shorter lengthscale, or a kernel that suits it, such as a periodic one.",
@@ -108,7 +111,7 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
             "prior that keeps the kernel's variance low."
         )
     for prefix, _, part in posterior.parts():
-        bound, narrowest = part.family.rule.min_ratio, part.draws[SIGMA_RATIO.name].median(0).values.amin(-1)
+        bound, narrowest = part.family.rule.min_ratio, median(part.draws[SIGMA_RATIO.name]).amin(-1)
         if narrowest.min() < 1.01 * bound:
             found.append(
                 f"Basis function {prefix}{int(narrowest.argmin())}{whose} is stuck at the lower bound of the "
@@ -116,6 +119,13 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
                 "bound."
             )
     return found
+
+
+def at_the_most(counts: Tensor, most: int, setting: str) -> list[str]:
+    """A finding, if the draws press against the limit on their number."""
+    share = float((counts >= most - most // 50).double().mean())
+    finding = f"{share:.0%} of the draws are at the limit of {most}, so the data want more. Raise {setting}."
+    return [finding] if share > 0.2 else []
 
 
 def cancelling(posterior: Posterior, X: Tensor) -> Tensor:
@@ -134,7 +144,7 @@ def at_bounds(density: LogDensity, draws: Values) -> list[str]:
     for name in density.blocks:
         support, values = elementwise(density.sites[name]["fn"].support), draws[name].double()
         ends = [
-            torch.as_tensor(getattr(support, key)).to(values)
+            torch.as_tensor(getattr(support, key), dtype=values.dtype, device=values.device)
             for key in ("lower_bound", "upper_bound")
             if hasattr(support, key)
         ]
@@ -151,6 +161,45 @@ def at_bounds(density: LogDensity, draws: Values) -> list[str]:
                     "prior that reaches further."
                 )
     return found
+
+
+def funnels(density: LogDensity, draws: Values, statistics: Mapping[str, np.ndarray]) -> list[str]:
+    """Hierarchical sites, if the sampler was in trouble where their scale is small."""
+    transitions = judge_transitions(statistics)
+    if not (transitions.low_bfmi or transitions.divergences):
+        return []
+    found = []
+    for name, scales in density.scaled_by().items():
+        # A draw's rank among all, by the smallest of the scales.
+        ranks = stats.rankdata(draws[scales[0]].reshape(len(draws[name]), -1).amin(1).cpu()) / len(draws[name])
+        diverged = ranks[statistics["diverging"].ravel()]
+        if transitions.low_bfmi or np.median(diverged) < 0.25:
+            found.append(
+                f"The scale of {name!r} depends on {' and '.join(map(repr, scales))}, which makes a funnel whose "
+                "neck the chains are likely to have missed. Sample it in standardized form: "
+                f"pyro.poutine.reparam(model, config={{{name!r}: pyro.infer.reparam.LocScaleReparam(0)}})."
+            )
+    return found
+
+
+def in_other_units(density: LogDensity, function: FunctionPrior, posterior: Posterior, draws: Values) -> list[str]:
+    """A function that its prior has kept far smaller than its data ask."""
+    site = function.sites.get(VARIANCE.name)
+    if site is None or not function.unscoped.name or not site.is_latent or WEIGHTS.name in function.sites:
+        return []
+    plain = replace(density, reparams={}, jacobian=False)
+    with torch.enable_grad():
+        values = {name: value[0] for name, value in draws.items() if name not in density.labels}
+        z = plain.pack(plain.values(plain.start) | values)
+        size = outcome_size(plain, z, function)
+    fitted = float(posterior.thinned(_DRAWS).each_draw(function.probes).abs().max())
+    if size <= ORDINARY * max(1, float(site.start.sqrt()), fitted):
+        return []
+    return [
+        f"The data suggest that {function.name!r} is of size {size:.2g}, but its prior expects "
+        f"{float(site.start.sqrt()):.2g}, and it has stayed below {fitted:.2g}. Give it a kernel with a variance "
+        f"near {size**2:.2g}, or rescale the outcome."
+    ]
 
 
 def mirror_modes(density: LogDensity, draws: Values) -> list[str]:
@@ -190,3 +239,21 @@ def mirror_modes(density: LogDensity, draws: Values) -> list[str]:
                 "quantities that it does not change."
             ]
     return []
+
+
+def remarks_on(density: LogDensity, draws: Values) -> list[str]:
+    """What a driver has settled from the data, and which widths the data have not."""
+    found = []
+    for function in density.functions:
+        whose = f" of {function.name!r}" * bool(function.name)
+        if function.is_rescaled:
+            size = float(function.sites[VARIANCE.name].start.sqrt())
+            found.append(f"The default prior{whose} was scaled to a size of {size:.2g}, which the data ask for.")
+        for prefix, _, part in () if function.is_auto else function.placed:
+            if numbers := part.widths.uninformed(without_prefix(draws, function.prefix + prefix)):
+                which = "all basis functions" if len(numbers) == part.n_basis else f"basis functions {numbers}"
+                found.append(
+                    f"The widths of {which}{whose} are little more than their prior: the data do not determine "
+                    "them. Use fewer basis functions, or n_basis='auto'."
+                )
+    return found

@@ -144,9 +144,8 @@ class Minibatches:
             return getattr(argument, "iloc", argument)[rows]
 
         call = self.call
-        return BoundModel(
-            call.model, tuple(map(cut, call.args)), {key: cut(value) for key, value in call.kwargs.items()}
-        )
+        kwargs = {key: cut(value) for key, value in call.kwargs.items()}
+        return BoundModel(call.model, tuple(map(cut, call.args)), kwargs, call.substitutes)
 
 
 def _log_prob(site: Any) -> torch.Tensor:

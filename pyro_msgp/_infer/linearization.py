@@ -98,7 +98,7 @@ class Linearization:
         weights, scalars = by_output(posterior.weights)[0], posterior.draw(0)
 
         def roots(chunk: Dataset, values: Tensor) -> Tensor:
-            f = weights @ values + posterior.intercept.view(-1, 1)
+            f = weights @ values + posterior.intercept.view(-1, 1) + chunk.log_exposure
             return self.model.likelihood.fisher_roots(f, chunk, scalars) * math.sqrt(self.data.count / rows.count)
 
         total = information(slopes, weights, rows, roots, dtype)

@@ -10,14 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
 from .._runtime.checks import one_of, whole_number
 from .bound import bind
 from .density import BoundModel, Init, LogDensity, Model
 from .draws import completed
+from .edges import along_edges, with_possible_start
+from .jump.driver import with_chosen_sizes
 from .linearization import MAX_PARAMETERS
 from .optimize import NOT_FINITE, Descent, Maximizer, Optimizer
+from .outcome_size import rescaled_functions
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .result import HoldsResult, Result
 from .starts import handed_over
@@ -80,7 +84,7 @@ def run_map(
     """
     max_iter, (seed, later_seed) = whole_number("max_iter", max_iter), spawn_seeds(random_state, 2)
     with isolated(seed), progress_bar("MAP", None, verbose) as bar:
-        density, starts, search_bases = _begin(bind(model, args, kwargs), init, seed, for_sampling=False)
+        density, starts, search_bases = _begin(bind(model, args, kwargs), init, seed, False, verbose)
         density.require_all_rows("run_map")
         default = density.bound.tolerance(len(density.start), False)
         maximizer = _with(
@@ -93,6 +97,7 @@ def run_map(
             if search_bases
             else maximizer.run(starts)
         )
+        found = along_edges(maximizer, found, for_sampling=False)
         latent = {name: value[None] for name, value in maximizer.density.values(found.point).items()}
         result = Result.collect(
             "map",
@@ -143,7 +148,7 @@ def find_mode(
     hierarchy is often a spike where a scale has collapsed, which no chain would leave.
     """
     with progress_bar("Start", None, verbose) as bar:
-        density, starts, search_bases = _begin(bound, init, seed, for_sampling=True)
+        density, starts, search_bases = _begin(bound, init, seed, True, verbose)
         if density.subsampled:
             return density, density.start
         whitened = all(function.whiten for function in density.functions)
@@ -169,6 +174,7 @@ def find_mode(
                 break
             maximizer, best = rival, rival.run([z])
         best = best if maximizer.density.reparams else maximizer.finish(best)
+        best = along_edges(maximizer, best, for_sampling=True)
     return maximizer.density.holding([]), best.point
 
 
@@ -177,7 +183,7 @@ def rival_inits(init: Starts, bound: BoundModel) -> list[Init]:
     if isinstance(init, HoldsResult):
         return [handed_over(init.__msgp_result__(False).posterior, LogDensity.of(bound))]
     if isinstance(init, Result):
-        return [{name: init.samples[name].median(0).values for name in init.latent_names}]
+        return [{name: median(init.samples[name]) for name in init.latent_names}]
     if not isinstance(init, Mapping | Sequence | None) or not all(
         isinstance(each, Mapping) for each in _listed(init)
     ):
@@ -214,9 +220,13 @@ def _listed(init: Init | Sequence[Init] | None) -> list[Init]:
 
 
 def _begin(
-    bound: BoundModel, init: Starts, seed: int, for_sampling: bool
+    bound: BoundModel, init: Starts, seed: int, for_sampling: bool, verbose: bool | None
 ) -> tuple[LogDensity, list[Tensor], bool]:
     """The density, the possible ones of its rival starts, and whether its functions still need a good basis."""
+    if auto := bound.auto_functions():
+        if init is not None:
+            raise ValueError("With n_basis='auto' the start comes from a short run of jumps, so init is not used.")
+        bound, init = with_chosen_sizes(bound.prepared(True), auto, seed, verbose)
     bound, given = bound.prepared(for_sampling), rival_inits(init, bound)
     starts = given or bound.starts(seed)
     densities: list[LogDensity] = []
@@ -227,7 +237,15 @@ def _begin(
                 densities.append(LogDensity.of(bound, start, jacobian=for_sampling))
     if not densities:
         raise ValueError(NOT_FINITE)
-    return densities[0], [density.start for density in densities], starts is None
+    density, points = densities[0], [each.start for each in densities]
+    if not density.bound.is_known:
+        density = with_possible_start(density) if len(points) == 1 else density
+        if substitutes := rescaled_functions(density, density.functions):
+            bound = replace(bound, substitutes={**bound.substitutes, **substitutes})
+            densities = [LogDensity.of(bound, start, jacobian=for_sampling) for start in given or [{}]]
+            density = with_possible_start(densities[0])
+        points = [density.start, *(each.start for each in densities[1:])]
+    return density, points, starts is None
 
 
 def _try_greedy_bases(maximizer: Maximizer, best: Descent, seed: int) -> Descent:
@@ -235,7 +253,7 @@ def _try_greedy_bases(maximizer: Maximizer, best: Descent, seed: int) -> Descent
     density = maximizer.density
     for function in density.functions if math.isfinite(best.losses[-1]) else ():
         for name, reparam in fit_reparams(density, best.point, [function]).items():
-            if not maximizer.monitor.stopped and (proposal := reparam.greedy_start(best.point, seed)):
+            if not maximizer.monitor.stopped and (proposal := reparam.proposed_start(best.point, seed)):
                 z = density.pack(density.values(best.point) | proposal)
                 # In the reparam's coordinates, zero is the best weights for the new basis.
                 z[density.blocks[name].part] = 0

@@ -1,44 +1,56 @@
 """The No-U-Turn sampler."""
 
-import warnings
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._core.isolation import RandomState, isolated, spawn_seeds
-from .._native.sampler import N_STATISTICS, STATISTICS
-from .._native.tape import NotCompilable
+from .._core.parameter import Values
+from .._model.function_prior import FunctionPrior
+from .._native.language import NotCompilable
+from .._native.sampler import LP, N_STATISTICS, STATISTICS
+from .._rkhs.features import INTERCEPT
 from .._runtime.checks import one_of, whole_number
 from .bound import bind
-from .chain import Settings
+from .chain import RunLength, Settings
 from .curvature import laplace_covariance
-from .density import Differentiated, LogDensity, Model
+from .density import BoundModel, Differentiated, LogDensity, Model
 from .draws import values_at
-from .engine import ENGINES, Compiled, is_small
-from .map import Starts, find_mode
+from .engine import ENGINES, Compiled, fall_back, is_small
+from .jump import chains
+from .jump.driver import run_jumps
+from .map import Starts, find_mode, rival_inits
 from .optimize import one_blas_thread
-from .progress import progress_bar, warn_not_converged
-from .result import Result
-from .workers import count_workers, in_processes, in_threads, of_equal_length
+from .progress import deadline_after, progress_bar, warn_not_converged
+from .result import HoldsResult, Result
+from .workers import count_workers, in_processes, in_threads, most_draws
 
-MAX_DRAWN = 5 * 10**8
-"""The limit on chains × iterations × latent numbers."""
 _CHECKS = 12
+_DEEPEST = 30
+"""A billion steps for one draw."""
+
+
+NUM_WARMUP, NUM_SAMPLES = 400, 1000
 
 
 def run_nuts(
     model: Model,
     *args: object,
     num_chains: int = 4,
-    num_samples: int = 1000,
-    num_warmup: int = 400,
+    num_samples: int | None = None,
+    num_warmup: int | None = None,
     init: Starts = None,
     target_accept: float = 0.92,
     max_tree_depth: int = 10,
     engine: str = "auto",
+    time_limit: float | None = None,
     n_jobs: int | None = None,
     random_state: RandomState = None,
     verbose: bool | None = None,
@@ -49,16 +61,22 @@ def run_nuts(
     The chains start dispersed around the mode, with a dense mass matrix from the curvature there. A run that
     has not converged gives a ``ConvergenceWarning``. An interrupt returns the draws so far.
 
+    A function with ``n_basis="auto"`` is sampled by reversible jumps, in turn with NUTS for the other sites.
+
     Args:
         model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
         num_chains: The number of independent chains.
-        num_samples, num_warmup: The iterations of each chain that are kept, and that tune the sampler.
+        num_samples, num_warmup: The iterations of each chain that are kept, and that tune the sampler. By default
+            1,000 and 400; or with jumps 500 and 250, and up to four times as many, thinned, if the diagnosis
+            fails.
         init: Where the search for the mode starts; see ``run_map``.
         target_accept: Raise it toward 1 for smaller steps and fewer divergences.
         max_tree_depth: An iteration takes fewer than 2 to this power leapfrog steps.
         engine: "native" compiles the model to machine code, and raises a ``ValueError`` if it cannot. "torch"
             runs it as written. "auto" compiles, unless the model is large or on a GPU; if that fails, it warns
             and runs in torch.
+        time_limit: In seconds. Chains that reach it end early, with a warning. Collecting their draws takes
+            longer.
         n_jobs: How many chains run at once. By default one for each core, or one on a GPU. The draws are the same.
         random_state, verbose: As for ``run_map``. Each chain gets an independent seed.
 
@@ -71,58 +89,89 @@ def run_nuts(
         >>> result.samples["sigma"].shape
         torch.Size([30, 1, 1])
     """
-    num_chains, num_samples = whole_number("num_chains", num_chains), whole_number("num_samples", num_samples)
-    num_warmup = whole_number("num_warmup", num_warmup, 0)
-    max_tree_depth = whole_number("max_tree_depth", max_tree_depth)
-    engine = one_of("engine", engine, ENGINES)
+    engine, deadline = one_of("engine", engine, ENGINES), deadline_after(time_limit)
     if not 0 < target_accept < 1:
         raise ValueError(f"target_accept must lie between 0 and 1; got {target_accept!r}.")
-    seed, later_seed, *seeds = spawn_seeds(random_state, 2 + num_chains)
+    if whole_number("max_tree_depth", max_tree_depth) > _DEEPEST:
+        raise ValueError(f"max_tree_depth may be at most {_DEEPEST}; got {max_tree_depth}.")
+    RunLength(num_chains, 0, 1)
+    bound, (seed, later_seed, *seeds) = bind(model, args, kwargs), spawn_seeds(random_state, 2 + num_chains)
     with isolated(seed), one_blas_thread():
-        density, mode = find_mode(bind(model, args, kwargs), init, seed, verbose, may_compile=engine != "torch")
-        density.require_all_rows("run_nuts")
-        if not density.blocks:
-            # Everything is fixed or integrated out, so the draws are exact.
-            return Result.collect("nuts", density, {}, later_seed, (num_chains, num_samples))
-
-        if num_chains * (num_warmup + num_samples) * len(mode) > MAX_DRAWN:
-            raise ValueError(f"chains × iterations × {len(mode)} latent numbers may be at most {MAX_DRAWN:,}.")
-        workers = count_workers(n_jobs, num_chains, mode.device.type == "cpu")
-        settings = partial(
-            Settings,
-            num_warmup=num_warmup,
-            num_samples=num_samples,
-            target_accept=target_accept,
-            max_tree_depth=max_tree_depth,
+        auto = bound.auto_functions()
+        warmup, samples = (chains.NUM_WARMUP, chains.NUM_SAMPLES) if auto else (NUM_WARMUP, NUM_SAMPLES)
+        length = RunLength(
+            num_chains,
+            warmup if num_warmup is None else num_warmup,
+            samples if num_samples is None else num_samples,
         )
-
-        def run(runner: Callable[..., list[np.ndarray]], settings: Settings) -> np.ndarray:
-            with progress_bar("NUTS", num_chains * (num_warmup + num_samples), verbose) as bar:
-                chains = runner(settings, seeds, workers, bar)
-            return of_equal_length([chain[num_warmup:] for chain in chains], num_samples)
-
-        rows, engine = _sample(density, mode, engine, settings, run)
-        stats: dict[str, np.ndarray] = {
-            name: rows[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())
-        }
-        points = torch.from_numpy(rows[..., N_STATISTICS:]).flatten(0, 1).to(mode)
-        kept, latent = (len(rows), rows.shape[1]), values_at(density, points)
-        interrupted = kept != (num_chains, num_samples)
-        result = Result.collect(
-            "nuts", density, latent, later_seed, kept, stats=stats, interrupted=interrupted, engine=engine
+        settings = Settings(
+            np.zeros(0), np.zeros(0), length.num_warmup, length.num_samples, target_accept, max_tree_depth
         )
+        if auto:
+            may_grow = num_warmup is None and num_samples is None
+            run = chains.Run(length, later_seed, n_jobs, verbose, may_grow=may_grow, deadline=deadline)
+            result = run_jumps(bound.prepared(True), auto, run, settings, engine, _other_sites(init, bound, auto))
+        else:
+            density, mode = find_mode(bound, init, seed, verbose, may_compile=engine != "torch")
+            density.require_all_rows("run_nuts")
+            length.require_room(density.numbers_of_a_draw)
+            if not density.blocks:
+                # Everything is fixed or integrated out, so the draws are exact.
+                return Result.collect("nuts", density, {}, later_seed, (num_chains, length.num_samples))
+            workers = count_workers(n_jobs, num_chains, density.device.type == "cpu")
+
+            def run_with(runner: Callable[..., list[np.ndarray]], tuned: Settings) -> np.ndarray:
+                # Chains that wait for a core must get their share of the time too.
+                seconds = (deadline - time.monotonic()) / math.ceil(num_chains / workers)
+                with progress_bar("NUTS", num_chains * (length.num_warmup + length.num_samples), verbose) as bar:
+                    found = runner(replace(tuned, seconds=seconds), seeds, workers, bar)
+                return _of_equal_length(found, length, is_late=time.monotonic() > deadline - seconds / 2)
+
+            rows, engine = _sample(density, mode, engine, settings, run_with)
+            is_short = rows.shape[:2] != (num_chains, length.num_samples)
+            result = _collect(
+                density, rows, later_seed, interrupted=is_short and time_limit is None, engine=engine
+            )
     convergence = result.convergence()
-    result.diagnosis = convergence.with_findings(result.findings)
+    result.diagnosis = convergence.with_findings(result.findings).with_remarks(result.remarks)
     if not convergence.ok:
         warn_not_converged(str(result.diagnosis))
     return result
+
+
+def _other_sites(init: Starts, bound: BoundModel, auto: Sequence[FunctionPrior]) -> Values:
+    """Jumps start from no basis function, so only the other sites take starting values."""
+    if isinstance(init, HoldsResult):
+        raise ValueError("Jumps start from no basis function, so init cannot be a fitted estimator.")
+    given = dict(next(iter(rival_inits(init, bound)), {}))
+    own = {function.prefix + name for function in auto for name in function.family.parameters} - {INTERCEPT.name}
+    return {name: value for name, value in given.items() if not (isinstance(init, Result) and name in own)}  # type: ignore[misc]
+
+
+def _of_equal_length(found: list[np.ndarray], length: RunLength, is_late: bool) -> np.ndarray:
+    kept = [chain[length.num_warmup :] for chain in found]
+    if is_late and not any(map(len, kept)):
+        raise ValueError("time_limit was reached in the warm-up, before any draw. Raise it, or lower num_warmup.")
+    cause = "reached time_limit, so its seed will not repeat it," if is_late else "was interrupted"
+    count = most_draws([len(chain) for chain in kept], length.num_samples, cause)
+    return np.stack([chain[:count] for chain in kept if len(chain) >= count])
+
+
+def _collect(density: LogDensity, rows: np.ndarray, seed: int, **fields: Any) -> Result:
+    stats: dict[str, np.ndarray] = {
+        name: rows[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())
+    }
+    points = torch.from_numpy(rows[..., N_STATISTICS:]).flatten(0, 1).to(density.start)
+    return Result.collect(
+        "nuts", density, values_at(density, points), seed, (len(rows), rows.shape[1]), stats=stats, **fields
+    )
 
 
 def _sample(
     density: LogDensity,
     mode: Tensor,
     engine: str,
-    settings: Callable[..., Settings],
+    settings: Settings,
     run: Callable[..., np.ndarray],
 ) -> tuple[np.ndarray, str]:
     """The kept rows (chains, draws, ...), and the engine that made them."""
@@ -130,21 +179,18 @@ def _sample(
     def tuned(evaluate: Differentiated) -> Settings:
         covariance = laplace_covariance(density, mode, evaluate).cpu()
         scale = torch.linalg.cholesky(covariance).contiguous() if covariance.ndim == 2 else covariance.sqrt()
-        return settings(mode.cpu().numpy(), scale.numpy())
+        return replace(settings, mode=mode.cpu().numpy(), scale=scale.numpy())
 
     if engine == "native" or (engine == "auto" and is_small(density)):
         try:
             compiled = Compiled.of(density, mode)
-            rows = run(partial(in_threads, compiled.program), tuned(compiled))
+            failures: list[np.ndarray] = []
+            rows = run(partial(in_threads, compiled.program, failures), tuned(compiled))
+            compiled.check_failures(map(torch.from_numpy, failures), rows[..., LP].min() - 10)
             compiled.check(torch.from_numpy(_spread_over(rows[..., N_STATISTICS:].reshape(-1, len(mode)))))
             return rows, "native"
         except NotCompilable as reason:
-            if engine == "native":
-                raise ValueError(f"The model cannot be compiled: {reason}.") from None
-            warnings.warn(
-                f"The model runs in torch, much more slowly, since {reason}. To accept that, pass engine='torch'.",
-                stacklevel=3,
-            )
+            fall_back(engine, reason)
     return run(partial(in_processes, density), tuned(density.value_and_gradient)), "torch"
 
 

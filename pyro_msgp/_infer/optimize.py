@@ -21,7 +21,8 @@ from .progress import Monitor
 
 NOT_FINITE = (
     "The model's log density or its gradient is not finite at the starting values. Check the data for values that "
-    "the likelihood rules out, and the priors for values far from the data's scale."
+    "the likelihood rules out, and the priors for values far from the data's scale. An observation that is masked "
+    "may be NaN, but a NaN among the inputs of its row spoils the gradient: replace it, say by torch.nan_to_num."
 )
 
 

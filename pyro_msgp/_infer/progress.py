@@ -1,9 +1,12 @@
 """Progress bars, the user's callback, and the warning that a run ended too soon."""
 
+import math
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Real
 
 from tqdm import tqdm
 
@@ -15,6 +18,15 @@ _PATIENCE = 2.0
 class _Bar(tqdm):
     # tqdm's monitor thread would outlive the fit.
     monitor_interval = 0
+
+
+def deadline_after(time_limit: float | None) -> float:
+    """On the clock of ``time.monotonic``."""
+    if time_limit is None:
+        return math.inf
+    if not (isinstance(time_limit, Real) and time_limit > 0):
+        raise ValueError(f"time_limit must be a positive number of seconds, or None; got {time_limit!r}.")
+    return time.monotonic() + time_limit
 
 
 def progress_bar(title: str, total: int | None, verbose: bool | None) -> tqdm:

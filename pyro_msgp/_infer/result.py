@@ -3,38 +3,47 @@
 import json
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import pyro
 import torch
+from numpy.typing import ArrayLike
 from pyro.params.param_store import StateDict
 from torch import Tensor
 
 from .. import __version__
+from .._core.cells import some_rows
 from .._core.isolation import isolated, stored_params
-from .._core.parameter import Values
+from .._core.parameter import Values, with_prefix
 from .._core.sites import LABEL
 from .._families.foreign import has_function
+from .._families.sums import SumFamily
+from .._model.auto_prior import AutoPrior
 from .._model.function_prior import FunctionPrior, site_prefix
-from .._predict.noise import NOISE
-from .._predict.posterior import Posterior
+from .._predict.lasting import PRESENT, Lasting, along_basis
+from .._predict.local_scale import local_lengthscale_draws, median_and_spread
+from .._predict.posterior import LOG_POSTERIOR, N_BASIS, Posterior
 from .._predict.summary import summary_html
 from .._rkhs.features import WEIGHTS
-from .._runtime.arviz_data import Axis, InferenceData, inference_data, labelled
-from .._runtime.diagnosis import Diagnosis, judge_chains, judge_optimizer
+from .._runtime.arviz_data import EVERY_BASIS, Axis, InferenceData, inference_data, labelled
+from .._runtime.diagnosis import LOCAL_SCALE, Diagnosis, judge_chains, judge_optimizer
 from .._runtime.files import FilePath, write_tree
 from .codec import encode, posterior_to_tree
 from .density import LogDensity, is_deterministic
 from .draws import complete, counted_entries, is_factor, is_kept, match_basis_functions, over_draws, replay
-from .findings import at_bounds, in_basis, mirror_modes
+from .findings import at_bounds, at_the_most, funnels, in_basis, in_other_units, mirror_modes, remarks_on
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 MAX_POINTWISE = 10**8
 """The limit on draws × observations, for the groups that hold a number for each."""
 PRIOR_DRAWS = 1000
+_SCALE_PROBES = 12
 
 _SAVED = "method", "draws", "num_chains", "losses", "converged", "engine", "stats", "seed", "params"
 
@@ -46,7 +55,7 @@ class Result:
     """What ``run_map``, ``run_svi`` and ``run_nuts`` return.
 
     Attributes:
-        method: "map", "svi" or "nuts".
+        method: "map", "svi", "nuts", or "jump" where a number of basis functions was sampled too.
         samples: Site values with the draws along the first dimension, chain after chain, ready for
             ``Predictive(model, result.samples)``. MAP has one draw. The user's own deterministic sites are
             left to ``to_arviz``, since ``Predictive`` would hold them fixed.
@@ -82,7 +91,51 @@ class Result:
     """What a file keeps of the model: the names of the "latent" and "deterministic" sites, and their "axes"."""
 
     def __post_init__(self) -> None:
-        self.samples = {name: value for name, value in self.draws.items() if name not in self._deterministic}
+        hidden = {LOG_POSTERIOR, *self._deterministic}
+        self.samples = {name: value for name, value in self.draws.items() if name not in hidden}
+        self._lasting: dict[str, Lasting] = {}
+
+    def basis_table(self, name: str | None = None, min_probability: float = 0.5) -> "DataFrame":
+        """A row for each basis function that lasts across the draws, of the function with this ``name``.
+
+        Where their number was sampled, those are the ones found again in a share of at least ``min_probability``
+        of the draws. That share is the column "probability". The others are medians over those draws, in your
+        units: "center"; "sigma", a variance, with its 90% interval; the same as a standard deviation, "width", and
+        as a full width at half maximum, "fwhm"; and "height". Each has a "_std", half its central 68% interval.
+        With several inputs or outputs, their names follow in brackets. "r_hat" is the worst of the row.
+        """
+        from pandas import concat
+
+        if not 0 < min_probability <= 1:
+            raise ValueError(f"min_probability must be above 0 and at most 1; got {min_probability!r}.")
+        posterior = self.function(name)
+        if isinstance(posterior.family, SumFamily):
+            parts = {
+                prefix.rstrip("."): Lasting.of(part, self.num_chains).table()
+                for prefix, _, part in posterior.parts()
+            }
+            if not parts:
+                raise ValueError("No part of this kernel has basis functions with centers.")
+            return concat(parts, names=["part"])
+        return Lasting.of(posterior, self.num_chains, min_probability).table()
+
+    def local_lengthscale(self, X: ArrayLike, name: str | None = None, return_std: bool = False) -> Any:
+        """How far the function with this ``name`` runs along each input before it bends, near the rows ``X``.
+
+        It is an array (n, d) of posterior medians. ``return_std`` adds half their central 68% intervals.
+        """
+        posterior = self.function(name)
+        found = median_and_spread(posterior, posterior.read(X).detach()).cpu().numpy()
+        return tuple(found) if return_std else found[0]
+
+    def function(self, name: str | None) -> Posterior:
+        functions = self.each_function()
+        return functions[choose_function(name, functions)]
+
+    def lasting(self, name: str) -> Lasting:
+        if name not in self._lasting:
+            self._lasting[name] = Lasting.of(self.function(name), self.num_chains)
+        return self._lasting[name]
 
     def save(self, path: FilePath) -> None:
         """Write the draws and their diagnosis to one file at ``path``, which ``load`` reads.
@@ -194,18 +247,38 @@ class Result:
 
     def each_function(self) -> dict[str, Posterior]:
         return {
-            key: each for name, posterior in self.posteriors.items() for key, each in posterior.apart(name).items()
+            key: each for name, posterior in self._named.items() for key, each in posterior.apart(name).items()
         }
+
+    @property
+    def _named(self) -> dict[str, Posterior]:
+        """With the likelihood's further functions, which an estimator keeps inside its one posterior."""
+        return (self.posterior.further_functions if "" in self.posteriors else {}) | self.posteriors
+
+    @property
+    def _varying(self) -> dict[str, Posterior]:
+        return {name: posterior for name, posterior in self._named.items() if posterior.varies}
+
+    @property
+    def _unchecked(self) -> list[str]:
+        """Where basis functions come and go, a function is judged by its values, its local scale and their
+        number."""
+        return [
+            site_prefix(name) + key
+            for name, posterior in self._varying.items()
+            for key in (*posterior.family.parameters, PRESENT)
+        ]
 
     def judged(self) -> Diagnosis:
         if self.diagnosis is None:
-            self.diagnosis = self.convergence().with_findings(self.findings)
+            self.diagnosis = self.convergence().with_findings(self.findings).with_remarks(self.remarks)
         return self.diagnosis
 
     def convergence(self) -> Diagnosis:
         if self.method in ("map", "svi"):
             return judge_optimizer(self.method, self.converged)
-        return judge_chains(labelled(self.groups(self.draws), self._axes())[0])
+        groups = self.groups(self.draws, self.shown(self.draws, lasting=False))
+        return judge_chains(labelled(groups, self._axes(lasting=False))[0], self._unchecked)
 
     @cached_property
     def findings(self) -> Sequence[str]:
@@ -214,42 +287,67 @@ class Result:
         with isolated(self.seed, self.store), torch.no_grad():
             found = self.density.bound.findings(self.posteriors) + at_bounds(self.density, self.draws)
             for function in self._functions:
-                found += in_basis(function, self.posteriors[function.name])
+                posterior = self._named[function.name]
+                if isinstance(function, AutoPrior):
+                    found += at_the_most(posterior.used.sum(1), function.most, "n_basis")
+                    continue
+                found += in_basis(function, posterior)
+                found += [] if self._varying else in_other_units(self.density, function, posterior, self.draws)
+            found += funnels(self.density, self.draws, self.stats)
             return found + (
                 mirror_modes(self.density, self.draws) if self.method == "nuts" and self.n_draws >= 30 else []
             )
 
+    @cached_property
+    def remarks(self) -> Sequence[str]:
+        return [] if self.density is None else remarks_on(self.density, self.draws)
+
     @torch.no_grad()
-    def groups(self, draws: Values) -> Groups:
+    def groups(self, draws: Values, shown: Values | None = None) -> Groups:
         # The ArviZ groups that need no run of the model.
         predictions = {}
         for function in self._functions:
             posterior = function.posterior(draws)
             values = posterior.each_draw(function.probes)
             predictions[function.predictions_name] = values.unflatten(0, (-1, *posterior.plates))
+            if posterior.varies:
+                few = function.probes[some_rows(function.probes, _SCALE_PROBES)]
+                predictions[function.prefix + LOCAL_SCALE] = local_lengthscale_draws(posterior, few)
         observed = {name: self._observations(name).cpu().numpy().copy() for name in self.observed}
+        # Every basis function of every draw, one after another, from which the plots rebuild the function.
+        every = {
+            f"{site_prefix(name)}every_{key}": posterior.draws[key].movedim(dim, 1)[posterior.used].cpu().numpy()
+            for name, posterior in self._varying.items()
+            for key, dim in along_basis(posterior).items()
+        }
         return {
-            "posterior": by_chain(self.shown(draws), self.num_chains),
+            "posterior": by_chain(self.shown(draws) if shown is None else shown, self.num_chains),
             "predictions": by_chain(predictions, self.num_chains),
             "sample_stats": {name: values.copy() for name, values in self.stats.items()},
             "observed_data": observed,
+            EVERY_BASIS: every,
         }
 
-    def all_groups(self) -> Groups:
-        # Those that it can give without a ``density``.
-        return self.groups(self.draws)
-
-    def shown(self, draws: Values) -> Values:
-        # Without the sites that only serve the computation, and with each function's width deviation.
-        hidden, added = set(), {}
-        posteriors = self.posteriors | {function.name: function.posterior(draws) for function in self._functions}
+    def shown(self, draws: Values, lasting: bool = True) -> Values:
+        # Without the sites that only serve the computation, and with each function's width deviation. Where the
+        # number of basis functions varies, it has the ``lasting`` ones of its own draws, or none.
+        hidden, added = {LOG_POSTERIOR}, {}
+        posteriors = self._named | {function.name: function.posterior(draws) for function in self._functions}
         for name, posterior in posteriors.items():
             prefix = site_prefix(name)
             hidden |= {prefix + key for key, parameter in posterior.parameters.items() if not parameter.shown}
-            added[f"{prefix}width_deviation"] = posterior.width_deviation().view(-1, *posterior.plates)
+            if not posterior.varies:
+                if name in self.posteriors or name in [function.name for function in self._functions]:
+                    added[f"{prefix}width_deviation"] = posterior.width_deviation().view(-1, *posterior.plates)
+                continue
+            hidden |= {prefix + key for key in along_basis(posterior)}
+            added[prefix + N_BASIS] = draws[prefix + N_BASIS].long()
+            if lasting and (found := self.lasting(name)).present.size:
+                own = {key: found.posterior.draws[key] for key in along_basis(posterior)}
+                added |= with_prefix(own | {PRESENT: torch.from_numpy(found.present)}, prefix)
         return {name: value for name, value in draws.items() if name not in hidden} | added
 
-    def _axes(self) -> dict[str, tuple[Axis, ...]]:
+    def _axes(self, lasting: bool = True) -> dict[str, tuple[Axis, ...]]:
         if self.sites is not None:
             return self.sites["axes"]
         axes = {name: _plate_axes(site, self.observed.get(name)) for name, site in self._sites.items()}
@@ -265,22 +363,28 @@ class Result:
                 *axes[function.prefix + WEIGHTS.name][:-1],
                 ("row", function.probe_rows),
             )
+            few = [function.probe_rows[k] for k in some_rows(function.probes, _SCALE_PROBES).tolist()]
+            features = "feature", function.feature_names or range(function.n_features)
+            if function.is_auto:
+                axes[function.prefix + LOCAL_SCALE] = ("scale_row", few), features
+        for name in self._varying if lasting else ():
+            found, prefix = self.lasting(name).posterior, site_prefix(name)
+            axes |= {prefix + key: own for key, own in found.axes().items() if key in along_basis(found)}
+            axes[prefix + PRESENT] = (("basis", range(found.n_basis)),)
         return axes
 
     def as_data(self, groups: Mapping[str, Mapping[str, np.ndarray]], findings: Sequence[str]) -> InferenceData:
         # The plots need each function's kind of kernel and basis.
-        kinds = {name: posterior.family for name, posterior in self.posteriors.items()}
-        if "" in kinds and self.posterior.noise_family:
-            kinds[NOISE] = self.posterior.noise_family
-        families = json.dumps({name: family.describe() for name, family in kinds.items()})
+        families = json.dumps({name: posterior.family.describe() for name, posterior in self._named.items()})
         attrs: dict[str, str | int] = {"inference_library": "pyro_msgp", "inference_library_version": __version__}
         attrs |= {"method": self.method, "functions": families, "findings": json.dumps(findings)}
+        attrs |= {"remarks": json.dumps(self.remarks), "unchecked": json.dumps(self._unchecked)}
         attrs |= {} if self.converged is None else {"converged": int(self.converged)}
         return inference_data(groups, self._axes(), attrs)
 
     @property
     def _functions(self) -> list[FunctionPrior]:
-        return [] if self.density is None else [f for f in self.density.functions if f.name in self.posteriors]
+        return [] if self.density is None else [f for f in self.density.functions if f.name in self._named]
 
     def _observations(self, name: str) -> Tensor:
         value, kept = self._sites[name]["value"], self.observed[name]
@@ -309,6 +413,16 @@ class HoldsResult(Protocol):
 
     def __msgp_result__(self, with_model: bool) -> Result:
         """Its fit. That has a model to run only on request, and if the estimator has kept its rows."""
+
+
+def choose_function(name: str | None, names: Collection[str]) -> str:
+    if not names:
+        raise ValueError("This fit holds no MultiscaleFunction or MultiscaleModel.")
+    if name is None and (len(names) == 1 or "" in names):
+        return min(names)
+    if name is None or name not in names:
+        raise ValueError(f"Say which function: name must be one of {list(names)}; got {name!r}.")
+    return name
 
 
 def may_be_pointwise(n_draws: int, n_observations: int) -> bool:

@@ -37,9 +37,7 @@ class Scoring:
     @classmethod
     def of(cls, model: MultiscaleModel, data: Dataset, density: LogDensity) -> "Scoring | None":
         """None unless it is a sum with constant Gaussian noise, whose weights are integrated out."""
-        suits = (
-            type(model) is MultiscaleModel and isinstance(model.function, SumPrior) and not model.noise_function
-        )
+        suits = type(model) is MultiscaleModel and isinstance(model.function, SumPrior) and not model.further
         found = cls(Linearization(model, data, density))
         return found if suits and model.is_gaussian and model.collapsed and len(found.axes) else None
 

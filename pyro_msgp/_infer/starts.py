@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from .._core.cells import cell_centers
+from .._core.cells import cell_centers, median
 from .._core.dataset import SAMPLE, Dataset
 from .._core.parameter import Values, with_prefix, without_prefix
 from .._model.function_prior import FunctionPrior
 from .._model.greedy import MANY_ROWS, further_values, greedy_basis, match_priors
 from .._model.model import MultiscaleModel
+from .._model.periods import likely_periods
 from .._model.sum_prior import SumPrior
 from .._objectives.gaussian_noise import collapse
 from .._objectives.likelihoods import NOISE_STD
@@ -53,8 +54,9 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     From plain starts, a fit in many dimensions explains everything as noise.
     """
     function = model.function
+    periods = likely_periods(function, _as_regression(model, data, seed), seed)
     if not function.family.decays:
-        return {}
+        return periods
     # Telling the inputs that matter from the others takes more rows as d grows.
     # A long fit to many rows repays a better start.
     quick = function.n_features <= (SEVERAL if data.count <= 2000 else 3)
@@ -62,16 +64,16 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     # The parts of a sum differ in scale, and the finest shows only among many rows.
     few = data.few(max(count, 500) if isinstance(function, SumPrior) else count, seed, function.device)
     few = few if few.weight is None else few[few.weight > 0]
-    exact = ExactGP(model, few)
+    exact = ExactGP(model, few, periods)
     try:
         density = exact.density
     except torch.linalg.LinAlgError:
-        return {}
+        return periods
     maximizer = Maximizer(
         density, max_iter=100, tol=0.3 if quick else 1.0, patience=math.inf, window=5 if quick else 20
     )
     if not density.blocks or not maximizer.is_possible(density.start):
-        return {}
+        return periods
     found = maximizer.run([density.start])
     for rivals in (_rescaled, _shortened, _sharpened, _sharpened):
         if starts := rivals(replace(exact, values=density.values(found.point))):
@@ -187,19 +189,15 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
     found = {name: function.spread.new_tensor(value) for name, value in posterior.medians().items()}
     family, kernel = function.family, function.family.kernel_at(found)
     if isinstance(function, SumPrior):
-        found = {name: value.median(0).values.to(function.device) for name, value in posterior.draws.items()}
+        found = {name: median(value).to(function.device) for name, value in posterior.draws.items()}
     else:
         found = match_priors(function, found | family.as_latent(family.basis_in(found), kernel))
-    if found[WEIGHTS.name].shape == function.weight_shape:
-        found[WHITE_WEIGHTS.name] = found[WEIGHTS.name] @ family.feature_map(function.filled(found)).precision_tril
-
-    sites = {
-        name: density.sites[function.prefix + name] for name in found if function.prefix + name in density.blocks
-    }
+    start = with_prefix(found | function.white_start(found), function.prefix)
+    sites = {name: density.sites[name] for name in start if name in density.blocks}
     return {
-        function.prefix + name: found[name]
+        name: start[name]
         for name, site in sites.items()
-        if found[name].shape == site["value"].shape and site["fn"].support.check(found[name]).all()
+        if start[name].shape == site["value"].shape and site["fn"].support.check(start[name]).all()
     }
 
 
@@ -219,7 +217,7 @@ def _wide_start(model: MultiscaleModel) -> Values:
 
 def _as_regression(model: MultiscaleModel, data: Dataset, seed: int) -> Dataset:
     few = data.few(MANY_ROWS, seed, model.function.device)
-    return replace(few, y=model.likelihood.as_regression(few.y))
+    return replace(few, y=model.likelihood.regression_targets(few), exposure=None)
 
 
 def _fit_weights(model: MultiscaleModel, data: Dataset, start: Values) -> Values:
@@ -233,7 +231,7 @@ def _fit_weights(model: MultiscaleModel, data: Dataset, start: Values) -> Values
             values = model.likelihood.sample(model.other_sites, data.X) | {INTERCEPT.name: intercept}
             weights = model.collapse(feature_map, data, values).posterior()[0]
             return {WHITE_WEIGHTS.name: weights.view(function.weight_shape) @ feature_map.precision_tril}
-        data, noise_std = replace(data, y=model.likelihood.as_regression(data.y)), start[NOISE_STD.name]
+        data, noise_std = replace(data, y=model.likelihood.regression_targets(data)), start[NOISE_STD.name]
         weights = collapse(feature_map, data, noise_std, "evidence", intercept).posterior()[0]
     except torch.linalg.LinAlgError:
         return {}

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,15 +17,19 @@ from torch import Tensor
 from .._core.handlers import sample_sites
 from .._core.isolation import RandomState, forget_params, isolated, seeded, spawn_seeds
 from .._core.parameter import Values
+from .._model.auto_prior import UNSCORED
 from .._runtime.checks import one_of, whole_number
+from .._runtime.memory import require_room
 from .bound import bind
 from .density import BoundModel, LogDensity, Model
 from .draws import complete, completed, over_draws, stack
+from .edges import with_possible_start
 from .guides import GUIDES, Minibatches, StandardizedGuide
 from .map import Starts, find_mode, rival_inits
 from .optimize import one_blas_thread
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .result import Result
+from .supports import RespectSupports
 
 MAX_ITER = 10_000
 _WINDOW = 150
@@ -74,11 +79,14 @@ def run_svi(
     max_iter, num_samples = whole_number("max_iter", max_iter), whole_number("num_samples", num_samples)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     seed, later_seed = spawn_seeds(random_state, 2)
+    require_room(num_samples, num_samples=num_samples)
     bound = bind(model, args, kwargs)
     evaluate = None
     with isolated(seed), one_blas_thread():
         if callable(guide) and not isinstance(guide, type):
-            density = LogDensity.of(bound, next(iter(rival_inits(init, bound)), None))
+            if bound.auto_functions():
+                raise ValueError(UNSCORED)
+            density = with_possible_start(LogDensity.of(bound, next(iter(rival_inits(init, bound)), None)))
             loss, draw = _own_guide(density, BoundModel(guide, args, kwargs), batch_size)
         else:
             kind = guide if isinstance(guide, type) else one_of("guide", guide, GUIDES)
@@ -94,6 +102,8 @@ def run_svi(
                 start = init_to_value(values=density.values(mode))
                 own = kind(poutine.block(density.bound, hide=density.discrete), init_loc_fn=start)
                 loss, draw = _own_guide(density, BoundModel(own), batch_size)
+
+        require_room(num_samples * density.numbers_of_a_draw, num_samples=num_samples)
 
         def one_draw() -> Values:
             with seeded(0):
@@ -116,13 +126,18 @@ def run_svi(
 
 
 def _possible_draws(density: LogDensity, draw: Callable[[int], Values], count: int) -> Values:
-    """A normal guide's tails can reach points where the model's factorizations fail. Those are drawn again."""
+    """A guide's tails can reach points where the model is impossible. Others are repeated in their place."""
     draws = draw(count)
-    if not any(
-        function.family.rule.may_fail or function.family.rule.is_numerical for function in density.functions
+    if (
+        not density.bound.is_known
+        and not density.subsampled
+        and (possible := _are_inside(density, draws, count)) is not None
     ):
+        draws = {name: value[possible.to(value.device)] for name, value in draws.items()}
+    elif any(function.family.rule.may_fail or function.family.rule.is_numerical for function in density.functions):
+        draws = over_draws(density, partial(complete, density), draws, count, skip_failures=True)
+    else:
         return draws
-    draws = over_draws(density, partial(complete, density), draws, count, skip_failures=True)
     found = len(next(iter(draws.values()), ()))
     if not found:
         raise ValueError("The model fails at every draw from the guide.")
@@ -135,11 +150,27 @@ def _possible_draws(density: LogDensity, draw: Callable[[int], Values], count: i
     return {name: value[torch.arange(count, device=value.device) % found] for name, value in draws.items()}
 
 
+def _are_inside(density: LogDensity, draws: Values, count: int) -> Tensor | None:
+    """(count,): whether each leaves every value within its support. None if all do."""
+
+    plain = replace(density, reparams={})
+
+    def inside(draw: Values) -> Values:
+        least = [margin.min().double().cpu() for margin in plain.margins(plain.pack(draw)) if margin.numel()]
+        return {"inside": torch.stack([*least, torch.ones((), dtype=torch.float64, device="cpu")]).min() >= 0}
+
+    if not any(margin.requires_grad for margin in plain.margins(density.start.clone().requires_grad_())):
+        return None
+    found = over_draws(density, inside, draws, count)["inside"]
+    return None if found.all() else found
+
+
 def _own_guide(
     density: LogDensity, guide: BoundModel, batch_size: int | None
 ) -> tuple[Callable[[], Tensor], Callable[[int], Values]]:
     """The loss, and the way to draw, for a guide over the model's own sites."""
     model: Model = density.bound if batch_size is None else Minibatches(density, batch_size)
+    model = RespectSupports()(model)
     elbo = (TraceEnum_ELBO if density.discrete else Trace_ELBO)(max_plate_nesting=density.plate_nesting)
     loss = partial(elbo.differentiable_loss, config_enumerate(model) if density.discrete else model, guide)
     return loss, partial(draw_from_guide, density, guide)
@@ -191,7 +222,10 @@ def _has_settled(losses: list[float]) -> bool:
     """Whether the last window's median loss is within a standard error of the one before, or above it."""
     last, before = np.array(losses[-_WINDOW:]), np.array(losses[-2 * _WINDOW : -_WINDOW])
     if np.isnan(last).mean() > 0.5:
-        raise ValueError("The model's log density is not finite at most of the guide's draws.")
+        raise ValueError(
+            "The model's log density is not finite at most of the guide's draws. If the data put a hard limit on "
+            "a latent site, as they do on the end of a Uniform, a guide cannot follow it: use run_nuts."
+        )
     if not len(before):
         return False
     # Differences between successive losses measure the noise without the trend.

@@ -18,6 +18,7 @@ from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._model.function_prior import FunctionPrior, pooled_white
 from .._model.greedy import MANY_ROWS, greedy_basis, match_priors
+from .._model.periods import likely_periods
 from .._rkhs.features import COMMON_WEIGHTS, OUTPUT_SPREAD, WHITE_WEIGHTS, row_products, solve_transposed
 from .._rkhs.kernel import LENGTHSCALE
 from .density import LogDensity
@@ -78,24 +79,23 @@ class WeightReparam:
     def shift_at(self, z: Tensor) -> Tensor:
         return self.shift + self.coupling @ z[self.coupled]
 
-    def greedy_start(self, z: Tensor, seed: int) -> Values:
-        """A greedy basis for the function, from this stand-in for its data."""
+    def proposed_start(self, z: Tensor, seed: int) -> Values:
+        """Periods and a greedy basis for the function, from this stand-in for its data."""
         function = self.function
-        if function.n_outputs or not function.may_place_centers or not self.precision.any():
+        if function.n_outputs or not self.precision.any():
             return {}
         # A row with next to no curvature would get a wild target.
         precision = self.precision.clamp(min=0.05 * self.precision.mean())
         data = Dataset(self.rows, self.shift_at(z) / precision, weight=precision).few(
             MANY_ROWS, seed, function.device
         )
-        lengthscale = function.sites[LENGTHSCALE.name]
-        kernel = function.family.kernel_at(
-            {LENGTHSCALE.name: (0.3 if lengthscale.is_latent else 1) * lengthscale.start.double()}
-        )
-        start = {
-            key: value.to(function.dtype)
-            for key, value in match_priors(function, greedy_basis(function, data, kernel, seed)).items()
-        }
+        start = likely_periods(function, data, seed)
+        if function.may_place_centers:
+            lengthscale = function.sites[LENGTHSCALE.name]
+            shorter = {LENGTHSCALE.name: (0.3 if lengthscale.is_latent else 1) * lengthscale.start.double()}
+            kernel = function.family.kernel_at(start | shorter)
+            start |= match_priors(function, greedy_basis(function, data, kernel, seed))
+        start = {key: value.to(function.dtype) for key, value in start.items()}
         return {function.prefix + key: value for key, value in start.items() if function.sites[key].accepts(value)}
 
 

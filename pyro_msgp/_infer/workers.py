@@ -3,55 +3,69 @@
 Native chains run in threads. Those that call torch need processes, since Pyro's handlers belong to a whole one.
 """
 
-import itertools
 import threading
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import joblib
 import numpy as np
-import pyro
 import torch
 from joblib import Parallel, delayed
 from pyro.params.param_store import StateDict
 from tqdm import tqdm
 
 from .._core.isolation import isolated, stored_params
-from .._native.program import Interpreted, Program
-from .._native.sampler import DONE, N_COUNTERS, N_STATISTICS, STOP
+from .._native.program import Program
+from .._native.sampler import N_STATISTICS
+from .._native.vectors import Progress
 from .chain import Chain, Settings
 from .density import LogDensity
+from .engine import interpreted
 from .optimize import one_blas_thread
 
 
-def in_threads(program: Program, settings: Settings, seeds: list[int], n_jobs: int, bar: tqdm) -> list[np.ndarray]:
-    """Each chain's rows, warm-up included: all of them, or fewer after an interrupt."""
-    rows, counters = itertools.starmap(np.zeros, _layout(settings, len(seeds)))
+def in_threads(
+    program: Program, failures: list[np.ndarray], settings: Settings, seeds: list[int], n_jobs: int, bar: tqdm
+) -> list[np.ndarray]:
+    """Each chain's rows, warm-up included: all of them, or fewer after an interrupt.
 
-    def run(k: int) -> None:
-        Chain(program.for_thread(), settings, seeds[k], rows[k], counters[k]).run()
+    ``failures`` gets points at which the program gave no finite value.
+    """
+    rows, progress = np.zeros(_shape(settings, len(seeds))), [Progress() for _ in seeds]
+    chains = [Chain(program.for_thread(), settings, *each) for each in zip(seeds, rows, progress, strict=True)]
+    side_by_side([chain.run for chain in chains], progress, n_jobs, bar)
+    failures += [chain.nuts.sampler.failed_at for chain in chains if chain.nuts.sampler.has_failed]
+    return [part[: each.done] for part, each in zip(rows, progress, strict=True)]
 
-    side_by_side(run, list(counters), n_jobs, bar)
-    return _done(rows, counters)
 
+def side_by_side(runs: Sequence[Callable[[], None]], progress: Sequence[Progress], n_jobs: int, bar: tqdm) -> bool:
+    """Run chains in threads. Each counts its draws in its ``progress``. It is False after an interrupt."""
 
-def side_by_side(run: Callable[[int], None], counters: list[np.ndarray], n_jobs: int, bar: tqdm) -> None:
-    """Run chain k, which counts its draws in ``counters[k]`` and is stopped through them, in a thread."""
-    with ThreadPoolExecutor(n_jobs) as pool, _shown(counters, bar):
+    def in_thread(run: Callable[[], None]) -> None:
+        # Under some builds of BLAS the limit belongs to the process, and under others to each thread.
+        with one_blas_thread():
+            run()
+
+    with one_blas_thread(), ThreadPoolExecutor(n_jobs) as pool, shown(progress, bar):
         try:
-            chains = [pool.submit(run, k) for k in range(len(counters))]
+            chains = [pool.submit(in_thread, run) for run in runs]
             while wait(chains, 0.1).not_done:
                 pass
             for chain in chains:
                 chain.result()
-        finally:
-            for each in counters:
-                each[STOP] = 1
+            return True
+        except BaseException:
+            for each in progress:
+                each.stop = True
+            raise
+    return False
 
 
 def count_workers(n_jobs: int | None, num_chains: int, on_cpu: bool = True) -> int:
@@ -59,21 +73,18 @@ def count_workers(n_jobs: int | None, num_chains: int, on_cpu: bool = True) -> i
     return min(num_chains, joblib.effective_n_jobs((-1 if on_cpu else 1) if n_jobs is None else n_jobs))
 
 
-def of_equal_length(chains: list[np.ndarray], wanted: int) -> np.ndarray:
-    """The chains as one array. Of interrupted ones, take those and that length which keep the most draws."""
-    lengths = [len(chain) for chain in chains]
+def most_draws(lengths: list[int], wanted: int, cause: str = "was interrupted") -> int:
+    """Of chains that may have been cut short: the length at which those that reach it hold the most draws."""
     length = max(sorted(lengths), key=lambda n: n * sum(other >= n for other in lengths))
     if length == 0:
         raise KeyboardInterrupt("Sampling was interrupted during warm-up, before its first draw.")
-
-    kept = np.stack([chain[:length] for chain in chains if len(chain) >= length])
     if min(lengths) < wanted:
         warnings.warn(
-            f"Sampling was interrupted when its chains had {lengths} of {wanted} draws. The result holds "
-            f"{len(kept)} chain(s) of {length}.",
+            f"Sampling {cause} when its chains had {lengths} of {wanted} draws. The result holds "
+            f"{sum(each >= length for each in lengths)} chain(s) of {length}.",
             stacklevel=5,
         )
-    return kept
+    return length
 
 
 def in_processes(
@@ -85,18 +96,38 @@ def in_processes(
     interrupt ends them before they can return anything.
     """
     job = _Job(density, settings, stored_params(density.param_names))
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        paths = [Path(folder, name) for name in ("rows.npy", "counters.npy")]
-        rows, counters = (
-            np.lib.format.open_memmap(path, "w+", dtype, shape)
-            for path, (shape, dtype) in zip(paths, _layout(settings, len(seeds)), strict=True)
-        )
-        # joblib starts no processes from a thread.
-        n_jobs = n_jobs if threading.current_thread() is threading.main_thread() else 1
-        with _shown(list(counters), bar):
-            parallel = Parallel(n_jobs, backend="loky", max_nbytes=None)
-            parallel(delayed(job.run)(seed, paths, k) for k, seed in enumerate(seeds))
-        return _done(rows, counters)
+    # joblib starts no processes from a thread.
+    n_jobs = n_jobs if threading.current_thread() is threading.main_thread() else 1
+    with TemporaryDirectory() as folder:
+        files = _Files(Path(folder, "rows.npy"), Path(folder, "progress.npy"))
+        np.save(files.rows, np.zeros(_shape(settings, len(seeds))))
+        np.save(files.progress, np.zeros((len(seeds), Progress.words), np.int64))
+        try:
+            with shown([_Watched(files.progress, k) for k in range(len(seeds))], bar):
+                parallel = Parallel(n_jobs, backend="loky", max_nbytes=None)
+                parallel(delayed(job.run)(seed, files, k) for k, seed in enumerate(seeds))
+        except BaseException as error:
+            # Its frames would keep the files mapped, and Windows removes no file that is.
+            traceback.clear_frames(error.__traceback__)
+            raise
+        counts = [Progress.over(words).done for words in np.load(files.progress)]
+        return [part[:count] for part, count in zip(np.load(files.rows), counts, strict=True)]
+
+
+class _Files(NamedTuple):
+    rows: Path
+    progress: Path
+
+
+class _Watched(NamedTuple):
+    """The progress of a chain in another process. It is read, not mapped."""
+
+    path: Path
+    chain: int
+
+    @property
+    def done(self) -> int:
+        return Progress.over(np.load(self.path)[self.chain]).done
 
 
 @dataclass(frozen=True)
@@ -106,37 +137,25 @@ class _Job:
     store: StateDict
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
-    def run(self, seed: int, paths: list[Path], k: int) -> None:
-        rows, counters = (np.load(path, mmap_mode="r+")[k] for path in paths)
-        program = Interpreted(self._evaluate, len(self.settings.mode), counters[STOP:])
-        # Without validation, a parameter that overflows is a divergence and not an exception.
-        unchecked = pyro.validation_enabled(False)
-        with isolated(seed, self.store), unchecked, _default_dtype(self.default_dtype), one_blas_thread():
-            Chain(program, self.settings, seed, rows, counters).run()
-
-    def _evaluate(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = self.density.value_and_gradient(torch.from_numpy(point).to(self.density.start))
-        return value, gradient.cpu().numpy()
+    def run(self, seed: int, files: _Files, k: int) -> None:
+        rows, words = (np.load(path, mmap_mode="r+")[k] for path in files)
+        with isolated(seed, self.store), _default_dtype(self.default_dtype), one_blas_thread():
+            Chain(interpreted(self.density), self.settings, seed, rows, Progress.over(words)).run()
 
 
-def _layout(settings: Settings, count: int) -> list[tuple[tuple[int, ...], type]]:
-    shape = count, settings.num_warmup + settings.num_samples, N_STATISTICS + len(settings.mode)
-    return [(shape, np.float64), ((count, N_COUNTERS), np.int64)]
-
-
-def _done(rows: np.ndarray, counters: np.ndarray) -> list[np.ndarray]:
-    return [np.array(part[:count]) for part, count in zip(rows, counters[:, DONE], strict=True)]
+def _shape(settings: Settings, count: int) -> tuple[int, int, int]:
+    return count, settings.num_warmup + settings.num_samples, N_STATISTICS + len(settings.mode)
 
 
 @contextmanager
-def _shown(counters: list[np.ndarray], bar: tqdm) -> Iterator[None]:
+def shown(progress: Sequence[Progress | _Watched], bar: tqdm) -> Iterator[None]:
     """Show the chains' progress, until they end or the user interrupts them."""
     done = threading.Event()
 
     def show() -> None:
         while not done.wait(0.25):
-            bar.update(sum(int(each[DONE]) for each in counters) - bar.n)
-        bar.update(sum(int(each[DONE]) for each in counters) - bar.n)
+            bar.update(sum(each.done for each in progress) - bar.n)
+        bar.update(sum(each.done for each in progress) - bar.n)
 
     watcher = threading.Thread(target=show, daemon=True)
     watcher.start()

@@ -16,22 +16,26 @@ from .._core.handlers import (
     announce_values,
     density_only,
     is_intervened,
+    is_predicting,
     is_simulating,
     is_supplied,
     memo,
     outside_rows,
+    substitute_for,
 )
 from .._core.inputs import read_inputs
 from .._core.isolation import RECORDING
-from .._core.parameter import Priors, Values
+from .._core.parameter import Priors
 from .._core.sites import over_plates, report, sample
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import column_names, whole_number
+from .auto_prior import MAX_INPUTS, AutoPrior
+from .free_values import FreeValues
 from .function_prior import FunctionPrior, Sizes, pooled_white
 from .prior import MultiscalePrior, WhitenReparam
-from .residual import TrainingRows
+from .residual import LeftOut, TrainingRows, Waves
 from .sum_prior import function_prior
 
 
@@ -50,17 +54,19 @@ class MultiscaleFunction:
         X: Rows (n, d) that set the scaling and the default priors. Sites and values take its device, and are
             float32 if it is a float32 tensor. The algebra is always float64.
         n_basis: m. By default the number of ``centers`` given, or 50. For a sum of kernels it is that of each
-            part, or a dict by their labels.
+            part, or a dict by their labels. With "auto", for up to three inputs, ``run_nuts`` samples m as the
+            site "<name>.n_basis", and ``run_map`` and ``run_svi`` choose it.
         kernel: "gaussian", "matern12", "matern32", "matern52" or "rational_quadratic"; a kernel, whose values
             become the medians of the default priors; or a ``pyro.contrib.gp`` kernel or covariance function.
             Kernels can be added and multiplied; see docs/sums.md.
-            One lengthscale is shared among the dimensions. With a name, f is expected to be of order 1.
+            One lengthscale is shared among the dimensions. With a name, f is expected to be of order 1;
+            ``run_map``, ``run_svi`` and ``run_nuts`` rescale that prior if the data are in far other units.
         basis: "axis" for Gaussians with a width in every dimension; "rotated" for full covariances; "tied" for
             σᵢ = lengthscale²; "kernel" for copies of the kernel; "spline", "wrapped" or "polynomial"; a class of
             basis; or a basis, from whose centers and widths inference starts.
         priors: Distributions, or values to hold fixed, for any of "weights", "centers", "lengthscale",
-            "variance", the kernel's and the basis's others, and "sigma" or "log_width". By default each center
-            has a prior around its own part of ``X``; ``{"centers": "exchangeable"}`` gives
+            "variance", the kernel's and the basis's others, "sigma" or "log_width", and with "auto" "n_basis".
+            By default each center has a prior around its own part of ``X``; ``{"centers": "exchangeable"}`` gives
             them all one broad prior.
         centers: (m, d). Where the centers start, and their default priors lie; by default k-means of X.
         zero_mean: Whether to subtract the function's mean over the rows of ``X``, so that it does not compete
@@ -104,24 +110,33 @@ class MultiscaleFunction:
         options: dict[str, Any] = {"zero_mean": zero_mean, "whiten": whiten, "pooled": pooled}
         options["n_outputs"] = None if n_outputs is None else whole_number("n_outputs", n_outputs)
         self._prior = function_prior(name, rows, names, n_basis, kernel, basis, priors, centers, **options)
+        if self._prior.is_auto and self._prior.n_features > MAX_INPUTS:
+            raise ValueError(f"n_basis='auto' takes 1 to {MAX_INPUTS} inputs, and X has {self._prior.n_features}.")
         self._rows = TrainingRows(rows.detach().to(torch.float64, copy=True), self._prior.spread)
 
     def __repr__(self) -> str:
-        return f"MultiscaleFunction({self.name!r}, n_basis={self._prior.n_basis})"
+        size = "auto" if self._prior.is_auto else self._prior.n_basis
+        return f"MultiscaleFunction({self.name!r}, n_basis={size!r})"
 
-    def __call__(self, X: ArrayLike, *, residual: bool = False) -> Tensor:
+    def __call__(self, X: ArrayLike, *, residual: bool | None = None) -> Tensor:
         """f at the rows of ``X`` (..., n, d): (n,) or (n, k), with leading dimensions inside further plates.
 
         Under inference or ``Predictive``, all calls in one run of the model evaluate the same function. The
         rightmost plate is that of the data, so a plate over independent functions needs ``dim=-2`` or less.
         Outside inference every call is a new draw; ``sample`` gives one to keep.
 
-        ``residual`` adds a draw of what the basis cannot carry, so that far from the data f varies as the GP's
-        prior does. It is 0 at the rows that built the function, and elsewhere the site "<name>.residual".
+        A basis falls to nothing away from its centers, and so would the variance of f. So under ``Predictive``,
+        rows beyond those that built the function get the variance that the basis leaves out. ``residual=False``
+        switches that off. ``residual=True`` adds it under inference too, with its exact covariance, as the site
+        "<name>.residual".
         """
-        rows = self._prior.read(X, batched=True)
+        rows, function = self._prior.read(X, batched=True), self._prior
         draw = self._draw(rows.shape[-2])
-        values = draw.at(rows) + (self._residual(draw.feature_map, rows) if residual else 0)
+        values = draw.at(rows)
+        if residual and not function.is_auto:
+            values = values + self._residual(draw.feature_map, rows)
+        elif residual is not False and is_predicting() and function.is_supplied():
+            values = values + self._beyond_the_rows(draw, rows)
         return values.mT if self._prior.n_outputs else values
 
     def sample(self) -> Callable[[ArrayLike], Tensor]:
@@ -152,17 +167,37 @@ class MultiscaleFunction:
         drawn[self._rows] = rows, values
         return values
 
+    def _beyond_the_rows(self, draw: "Draw", rows: Tensor) -> Tensor | int:
+        function, offsets = self._prior, self._rows.offsets(rows)
+        if offsets is None or function.family.extrapolates:
+            return 0
+        rows, offsets = draw.aligned(rows), draw.aligned(offsets)
+        weights = draw.weights if function.n_outputs else draw.weights[..., None, :]
+        # Every call in one run of the model sees the same waves.
+        key, drawn = (self, Waves), memo()
+        if key not in drawn:
+            drawn[key] = Waves.draw(weights.shape[:-1], function.probes[0])
+        left = LeftOut.of(function, draw.feature_map, weights, rows)
+        return _for_rows(function, left.at(rows, offsets, cast(Waves, drawn[key])))
+
     def _draw(self, n_rows: int | None) -> "Draw":
         drawn = memo()
         if self not in drawn:
-            with outside_rows(n_rows, self._prior.output_plates):
+            # Later calls share this draw, so it needs its graph even if this call does not.
+            with outside_rows(n_rows, self._prior.output_plates), torch.enable_grad():
                 drawn[self] = sample_function(self._prior)
         return cast(Draw, drawn[self])
 
 
 def sample_function(function: FunctionPrior) -> "Draw":
-    feature_map = function.sample_features()
-    weights = sample_weights(function, feature_map)
+    function = substitute_for(function.key) or function
+    if isinstance(function, FreeValues):
+        return cast(Draw, function.draw())
+    if isinstance(function, AutoPrior):
+        feature_map, weights = function.sample_padded()
+    else:
+        feature_map = function.sample_features()
+        weights = sample_weights(function, feature_map)
     if function.zero_mean_over is None:
         return Draw(function, feature_map, weights)
     means = function.zero_mean_values(feature_map)[1]
@@ -219,20 +254,9 @@ class Draw:
         values = self.at(self.function.read(X, batched=True))
         return values.mT if self.function.n_outputs else values
 
-    def values(self) -> Values:
-        """All that its family needs to evaluate it again."""
-        own = self.feature_map.kernel.get_params() | self.feature_map.basis.get_params()
-        return (
-            own
-            | {WEIGHTS.name: self.weights}
-            | ({} if self.intercept is None else {INTERCEPT.name: self.intercept})
-        )
-
     def at(self, rows: Tensor) -> Tensor:
         """(..., n), or (..., k, n)."""
-        if 2 < rows.ndim == self.weights.ndim - bool(self.function.n_outputs):
-            # Inputs that were sampled in the plate over the rows have used up the dimension that sites leave free.
-            rows = rows[..., None, :, :]
+        rows = self.aligned(rows)
         if self.function.n_outputs:
             values = self.feature_map.evaluate_outputs(self.weights, rows)
             if self.function.name:
@@ -245,7 +269,12 @@ class Draw:
         values = announce_values(self.function.key, self.feature_map, rows, self._without_intercept(rows))
         if self.intercept is not None:
             values = values + self.intercept[..., None]
-        return over_rows(values).to(self.function.dtype)
+        return over_rows(values).to(self.function.value_dtype)
+
+    def aligned(self, rows: Tensor) -> Tensor:
+        """Inputs that were sampled in the plate over the rows have used up the dimension that sites leave free."""
+        sampled = 2 < rows.ndim == self.weights.ndim - bool(self.function.n_outputs)
+        return rows[..., None, :, :] if sampled else rows
 
     def _without_intercept(self, rows: Tensor) -> Tensor:
         over = self.function.zero_mean_over
@@ -258,8 +287,8 @@ class Draw:
 def _for_rows(function: FunctionPrior, values: Tensor) -> Tensor:
     """``over_rows`` for values (..., k, n), where a function without outputs has k = 1."""
     if function.n_outputs is None:
-        return over_rows(values[..., 0, :]).to(function.dtype)
-    return (values.squeeze(-3) if values.ndim > 3 else values).to(function.dtype)
+        return over_rows(values[..., 0, :]).to(function.value_dtype)
+    return (values.squeeze(-3) if values.ndim > 3 else values).to(function.value_dtype)
 
 
 def over_rows(values: Tensor) -> Tensor:

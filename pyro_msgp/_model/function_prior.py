@@ -14,18 +14,19 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._core.cells import cell_centers, count_distinct, some_rows
-from .._core.handlers import density_only, is_intervened, memo
+from .._core.handlers import density_only, is_intervened, is_supplied, memo
 from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Priors, Scales, Values
 from .._core.sites import Label, Site, check_keys, make_site, report
 from .._core.units import spread
 from .._families.catalog import find_family
-from .._predict.posterior import Posterior
+from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import CENTERS, SIGMA, Basis, BasisLike
 from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, OUTPUT_SPREAD, WEIGHTS, WHITE_WEIGHTS, FeatureMap
-from .._rkhs.kernel import LENGTHSCALE, VARIANCE, KernelLike
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel, KernelLike
 from .._rkhs.widths import Widths
 from .._runtime.checks import Names, one_of, whole_number
+from .._runtime.memory import require_room
 
 DEFAULT_N_BASIS = 50
 
@@ -37,8 +38,8 @@ _PROBES = 100
 """The number of training rows at which diagnostics look at the function."""
 
 
-Sizes = int | Mapping[str, int] | None
-"""``n_basis``. For a sum of kernels it may be given for each part, by its label."""
+Sizes = int | str | tuple[int] | Mapping[str, int] | None
+"""``n_basis``, or "auto", or an ``UpTo``. For a sum of kernels it may be given for each part, by its label."""
 
 
 def site_prefix(name: str) -> str:
@@ -69,6 +70,12 @@ class FunctionPrior:
 
     dtype: torch.dtype
     n_basis: int
+    is_auto = False
+    """Whether the number of basis functions is unknown too."""
+    is_rescaled = chosen_size = False
+    """Whether a driver has settled its scale, or that number, from the data."""
+    unscoped: Self
+    """Of one that came from ``under``: the same as the model has it."""
 
     def __init__(
         self,
@@ -94,7 +101,7 @@ class FunctionPrior:
         self.name, self.prefix, self.feature_names = name, site_prefix(name), feature_names
         self.kernel_given, self.n_outputs, self.whiten = not isinstance(kernel, str), n_outputs, whiten
         self.n_features, self.dtype, self.device = X.shape[1], (part_of or X).dtype, X.device
-        self.key, self.output_plates = object(), set[str]()
+        self.key, self.output_plates, self.value_dtype = object(), set[str](), self.dtype
 
         X = X.detach().double()
         self.spread, self.zero_mean_over = spread(X), X.clone() if zero_mean else None
@@ -104,9 +111,14 @@ class FunctionPrior:
         if pooled and (n_outputs is None or not whiten or WEIGHTS.name in self.priors):
             raise ValueError("pooled=True needs n_outputs, and whitened weights under the GP's own prior.")
         self.sites: dict[str, Site] = {}
+        self.pools = pooled
         self._build(X, n_basis, kernel, basis, centers, trend)
         if part_of is not None:
             return
+        if n_outputs:
+            # Each output has its own curvature in the weights, and a few arrays of values.
+            size = self.n_basis**2 + len(X)
+            require_room(10 * n_outputs * size, n_outputs=n_outputs, n_basis=self.n_basis, rows=len(X))
         self.add(
             WEIGHTS if WEIGHTS.name in self.priors else WHITE_WEIGHTS, self.spread.new_zeros(self.weight_shape)
         )
@@ -117,6 +129,10 @@ class FunctionPrior:
     @property
     def weight_shape(self) -> tuple[int, ...]:
         return (self.n_basis,) if self.n_outputs is None else (self.n_outputs, self.n_basis)
+
+    @property
+    def prior_keys(self) -> list[str]:
+        return [*self.family.prior_keys, *self._other_keys]
 
     @property
     def is_pooled(self) -> bool:
@@ -167,6 +183,18 @@ class FunctionPrior:
         if not self.kernel_given:
             self.add(VARIANCE, size.square())
 
+    def scaled(self, size: Tensor) -> Self:
+        """A copy that expects a function of this size."""
+        changed = copy.copy(self)
+        changed.sites, changed.is_rescaled = dict(self.sites), True
+        changed.scale_to(size)
+        return changed
+
+    @property
+    def has_default_size(self) -> bool:
+        """Whether the user has said nothing of how large the function is."""
+        return not (self.is_rescaled or self.kernel_given or {VARIANCE.name, WEIGHTS.name} & self.priors.keys())
+
     def with_width_prior(self, std: float) -> Self:
         changed = copy.copy(self)
         changed.widths = self.widths.with_prior_std(std)
@@ -176,6 +204,7 @@ class FunctionPrior:
     def under(self, prefix: str) -> Self:
         """The same function, as a trace has it if handlers have lengthened the names of its sites."""
         seen = copy.copy(self)
+        seen.unscoped = self
         seen.prefix, seen.name = prefix, prefix.removesuffix(".")
         seen.predictions_name = prefix + self.predictions_name.removeprefix(self.prefix)
         return seen
@@ -191,6 +220,8 @@ class FunctionPrior:
         if not density_only():
             for key, value in family.report(values).items():
                 self.report(family.parameters[key], value)
+        if self.chosen_size:
+            self.report(Parameter(N_BASIS), self.spread.new_tensor(self.n_basis))
         feature_map = memo()[self.key] = family.feature_map(values)
         return feature_map
 
@@ -202,6 +233,20 @@ class FunctionPrior:
         for parameter in (OUTPUT_SPREAD, COMMON_WEIGHTS, WHITE_WEIGHTS):
             drawn[parameter.name] = self.sites[parameter.name].sample()
         return pooled_white(drawn)
+
+    def shortest_lengthscale(self, kernel: Kernel) -> Tensor:
+        """(..., d), among the parts that read each input."""
+        found, values = torch.full_like(self.spread, math.inf), kernel.get_params()
+        for prefix, columns, _ in self.placed:
+            own = values[prefix + LENGTHSCALE.name]
+            own = own.expand(*own.shape[:-1], len(columns))
+            whole = own.new_full((*own.shape[:-1], self.n_features), math.inf)
+            found = found.minimum(whole.index_copy(-1, torch.tensor(columns, device=self.device), own))
+        return found
+
+    def is_supplied(self) -> bool:
+        """Whether a handler gives it its weights, as ``Predictive`` does from a fit."""
+        return any(is_supplied(self.prefix + p.name) for p in (WEIGHTS, WHITE_WEIGHTS))
 
     def current_pooling(self) -> Values:
         return cast(Values, memo().setdefault((self.key, OUTPUT_SPREAD.name), {}))
@@ -217,6 +262,19 @@ class FunctionPrior:
             for key, site in self.sites.items()
         }
         return {key: value.double() for key, value in own.items()} | self._held()
+
+    def white_start(self, values: Values) -> Values:
+        """Those of a draw's values from which its latent sites can start, with the weights whitened."""
+        if values[WEIGHTS.name].shape == self.weight_shape:
+            tril = self.family.feature_map(self.filled(values)).precision_tril
+            values = values | {WHITE_WEIGHTS.name: values[WEIGHTS.name] @ tril}
+        return {
+            name: values[name].to(self.dtype)
+            for name, site in self.sites.items()
+            if name in values
+            and values[name].shape == site.start.shape
+            and site.accepts(values[name].to(self.dtype))
+        }
 
     def report(self, parameter: Parameter, value: Tensor) -> None:
         # After ``poutine.do``, the values in the trace are not those of the function.
@@ -245,6 +303,8 @@ class FunctionPrior:
     def posterior(self, draws: Mapping[str, Tensor]) -> Posterior:
         """From the draws of a model that it is part of."""
         own, declared = own_draws(draws, self.prefix), self.family.parameters
+        if self.chosen_size:
+            own.pop(N_BASIS, None)
         count, *plates = own[WEIGHTS.name].shape[: -len(self.weight_shape)]
         for key in own.keys() & declared.keys() if plates else ():
             event = own[key].shape[own[key].ndim - self._rank(declared[key]) :]
@@ -301,7 +361,7 @@ class FunctionPrior:
         self._check_start()
 
     def _check_keys(self) -> None:
-        check_keys(self.priors, [*self.family.prior_keys, *self._other_keys])
+        check_keys(self.priors, self.prior_keys)
 
     def _sample_values(self) -> Values:
         family = self.family

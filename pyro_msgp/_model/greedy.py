@@ -9,7 +9,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from .._core.cells import some_rows
+from .._core.cells import median, some_rows
 from .._core.dataset import Dataset
 from .._core.isolation import seeded
 from .._core.parameter import Values
@@ -113,7 +113,7 @@ def _grid(
     places = X[some_rows(X, max(_PLACES, 2 * function.n_basis), seed)]
     own = typical = family.kernel.lengthscale.square().expand(1, X.shape[1])
     if present is not None and function.widths.is_free:
-        typical = family.feature_map(present).basis.sigma.median(0, keepdim=True).values
+        typical = median(family.feature_map(present).basis.sigma)[None]
     scales = X.new_tensor(_SCALES if function.widths.is_free else (1.0,))
     options = scales[:, None].square() * typical
     options = options if narrow else options[(options > 1.02 * family.rule.min_ratio * own).all(1) | (scales == 1)]

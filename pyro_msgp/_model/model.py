@@ -4,10 +4,10 @@ import contextlib
 import copy
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
-from typing import Self, cast
+from functools import reduce
+from typing import Any, Self, cast
 
 import pyro
 import pyro.distributions as dist
@@ -19,9 +19,8 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal
 
 from .._core.cells import count_distinct
-from .._core.dataset import Dataset
+from .._core.dataset import Dataset, require_exposed
 from .._core.handlers import (
-    announce_values,
     density_only,
     imposed_value,
     is_simulating,
@@ -36,13 +35,15 @@ from .._core.sites import Label, Site, check_keys, factor, make_site, report, sa
 from .._objectives.gaussian_noise import OBJECTIVES, Collapsed, collapse, exact_log_evidence, penalty
 from .._objectives.laplace import Laplace, laplace
 from .._objectives.likelihoods import NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
-from .._predict.noise import NOISE, NOISE_PREFIX, log_noise_factor, noise_parameters
+from .._predict.further import further_parameters
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, BasisLike
 from .._rkhs.family import Family
 from .._rkhs.features import COEFFICIENTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap, solve_transposed
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import Names, column_names, one_of
+from .._runtime.memory import require_room
+from .auto_prior import is_auto
 from .function import Draw, over_rows, sample_function, weights_prior
 from .function_prior import FunctionPrior, Sizes
 from .prior import PrecisionNormal
@@ -60,11 +61,14 @@ class MultiscaleModel:
         trend: "constant", or "linear" to add a ``LinearKernel`` whose label is "trend".
         noise: "constant"; or "varying", for Gaussian noise whose deviation is noise_std · exp(g(x)). The function
             g has mean zero over ``X``, and its sites and ``priors`` begin with "noise.".
-        n_noise_basis: The number of basis functions of g. By default 4, or 2 for each input if that is more.
+        n_noise_basis: The number of basis functions of g. By default 4, or 2 for each input if that is more;
+            or "auto" if ``n_basis`` is.
         y: The training targets (n,), which scale the default priors. If they are left out, the model takes the
             ones that it is called with, and until then expects targets of order 1.
+        exposure: That of those targets, (n,), if they are counts.
         likelihood: "gaussian" (site "noise_std"); "student_t" ("noise_std" is its scale, and "df"); "poisson"
-            (f is the log rate); "bernoulli" (log odds); "categorical" (a function for each class, on one
+            (f is the log rate); "negative_binomial" (the same, and "concentration");
+            "bernoulli" (log odds); "categorical" (a function for each class, on one
             basis); or a function from f to a Pyro distribution, which may sample parameters of its own.
         priors: As for ``MultiscaleFunction``, and "intercept" and the likelihood's. An intercept of 0 is none.
         collapsed: Whether to integrate out the weights, and the intercept if its prior is normal. Inference
@@ -97,10 +101,16 @@ class MultiscaleModel:
         whiten: bool = True,
         trend: str = "constant",
         noise: str = "constant",
-        n_noise_basis: int | None = None,
+        n_noise_basis: Sizes = None,
+        exposure: ArrayLike | None = None,
     ) -> None:
-        self.likelihood, own_weights = find_likelihood(likelihood), WEIGHTS.name in check_keys(priors)
-        self.collapsed = self.is_gaussian and not own_weights if collapsed is None else collapsed
+        self.likelihood, own_weights = find_likelihood(likelihood, noise), WEIGHTS.name in check_keys(priors)
+        auto = is_auto(n_basis) or is_auto(n_noise_basis)
+        self.collapsed = self.is_gaussian and not (own_weights or auto) if collapsed is None else collapsed
+        if auto and (self.collapsed or objective.lower() != "evidence"):
+            raise ValueError(
+                "Sampling the number of basis functions needs the objective 'evidence', and explicit weights."
+            )
         if self.collapsed and own_weights:
             raise ValueError("Weights with a prior or value of your own need collapsed=False.")
         self.objective, self.is_exact = self._checked(objective), False
@@ -108,8 +118,11 @@ class MultiscaleModel:
         names = column_names(X) if feature_names is None else tuple(feature_names)
         self._X = read_inputs(X, len(names) if names else None, names).detach().to(torch.float64, copy=True)
         y = None if y is None else self._targets(y, self._X).detach().clone()
-        self.noise_function = self._noise_function(noise, n_noise_basis, names, check_keys(priors))
-        noise_keys = [NOISE_PREFIX + key for key in self.noise_family.prior_keys] if self.noise_family else []
+        size = "auto" if n_noise_basis is None and is_auto(n_basis) else n_noise_basis
+        self.further = {
+            name: self._further(name, size, names, check_keys(priors)) for name in self.likelihood.functions
+        }
+        further_keys = [each.prefix + key for each in self.further.values() for key in each.prior_keys]
         self.function = function_prior(
             "",
             self._X,
@@ -121,16 +134,23 @@ class MultiscaleModel:
             centers,
             whiten=whiten,
             n_outputs=self.likelihood.n_outputs(y),
-            other_keys=[p.name for p in (INTERCEPT, *self.likelihood.parameters)] + noise_keys,
+            other_keys=[p.name for p in (INTERCEPT, *self.likelihood.parameters)] + further_keys,
             trend=trend,
         )
-        self._data = None if y is None else Dataset(self._X, y)
+        if self.collapsed and (k := self.function.n_outputs):
+            # Laplace's approximation couples all classes, in each row and in the weights. Its gradient holds
+            # several arrays of each size.
+            m, n = self.function.n_basis, len(self._X)
+            require_room(6 * k**2 * (n + (m + 1) ** 2), **{"classes in y": k}, n_basis=m, rows=n)
+        self._data = None if y is None else Dataset(self._X, y, exposure=self._exposure(exposure, self._X))
         self._y_given, self._several_data = y is not None, False
-        self._scale_to(self._X.new_tensor([-1.0, 1.0]) + (self.likelihood.name == "poisson") if y is None else y)
+        typical = self._X.new_tensor([-1.0, 1.0]) + self.likelihood.has_counts
+        self._scale_to(self._data or Dataset(self._X[:2], typical))
 
     def __repr__(self) -> str:
         return (
-            f"MultiscaleModel(n_basis={self.function.n_basis}, likelihood={self.likelihood.name!r}, "
+            f"MultiscaleModel(n_basis={'auto' if self.function.is_auto else self.function.n_basis!r}, "
+            f"likelihood={self.likelihood.name!r}, "
             f"collapsed={self.collapsed}, objective={self.objective!r})"
         )
 
@@ -140,15 +160,21 @@ class MultiscaleModel:
         y: ArrayLike | None = None,
         known_std: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
     ) -> None:
         """Run the model on rows ``X`` (n, d), with targets ``y`` (n,) or without.
 
         With Gaussian noise, ``known_std`` (n,) adds each row's known noise to the fitted noise. ``sample_weight``
-        (n,) multiplies each row's log likelihood, as a ``poutine.mask`` or ``scale`` over the rows does.
+        (n,) multiplies each row's log likelihood, as a ``poutine.mask`` or ``scale`` over the rows does. For
+        counts, ``exposure`` (n,) multiplies each row's rate.
         """
         rows = X.X if isinstance(X, Dataset) else self.function.read(X)
         with outside_rows(len(rows), self.function.output_plates) as amounts:
-            data = X if isinstance(X, Dataset) else self.read(rows, y, known_std, sample_weight, amounts=amounts)
+            data = (
+                X
+                if isinstance(X, Dataset)
+                else self.read(rows, y, known_std, sample_weight, exposure, amounts=amounts)
+            )
             # ``Predictive`` masks the density: then draws are wanted, not the evidence.
             if self.collapsed and data is not None and pyro.poutine.get_mask() is not False:
                 return self._score(data)
@@ -158,17 +184,16 @@ class MultiscaleModel:
                 draw, values = sample_function(self.function), self._sample_others()
                 draw = replace(draw, intercept=values[INTERCEPT.name])
         if data is None:
-            return self._observe(rows, None, self._known_std(known_std, rows), draw, values)
-        # The handlers over the rows apply again here.
+            # No target is read from these rows.
+            new = Dataset(
+                rows, rows[:, 0], self._known_std(known_std, rows), exposure=self._exposure(exposure, rows)
+            )
+            return self._observe(new, None, draw, values)
         data = data.to(self.function.device)
-        weight = (
-            data.weight
-            if not amounts
-            else None
-            if sample_weight is None
-            else self._weight(sample_weight, rows, [])
-        )
-        return self._observe(data.X, data.y, data.known_std, draw, values, weight)
+        if amounts:
+            # The handlers over the rows apply again here.
+            data = replace(data, weight=self._weight(sample_weight, rows, []))
+        return self._observe(data, data.y, draw, values)
 
     # What inference and the estimators ask of a model.
 
@@ -179,22 +204,24 @@ class MultiscaleModel:
     @property
     def is_plain(self) -> bool:
         """Whether it has one kernel and constant noise."""
-        return self.noise_function is None and not isinstance(self.function, SumPrior)
+        return not self.further and not isinstance(self.function, SumPrior)
 
     @property
-    def noise_family(self) -> Family | None:
-        return self.noise_function.family if self.noise_function else None
+    def families(self) -> dict[str, Family]:
+        """Of the likelihood's further functions."""
+        return {name: function.family for name, function in self.further.items()}
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        own = self.function.family.parameters | noise_parameters(self.noise_family)
+        own = self.function.family.parameters | further_parameters(self.families)
         return own | {p.name: p for p in self.likelihood.parameters}
 
     @property
     def sites(self) -> dict[str, Site]:
         """Those that inference sees, fixed ones included."""
         sites = self.function.sites | self.other_sites
-        sites |= with_prefix(self.noise_function.sites, NOISE_PREFIX) if self.noise_function else {}
+        for function in self.further.values():
+            sites |= with_prefix(function.sites, function.prefix)
         if self.collapsed or not self.function.whiten:
             sites.pop(WHITE_WEIGHTS.name, None)
         if self.collapsed and self._intercept_prior is not None:
@@ -229,6 +256,7 @@ class MultiscaleModel:
         y: ArrayLike | None = None,
         known_std: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
+        exposure: ArrayLike | None = None,
         *,
         amounts: Sequence[Tensor] = (),
     ) -> Dataset | None:
@@ -242,6 +270,7 @@ class MultiscaleModel:
             y = read_targets(y, X, check=False).to(X)
             y = torch.where(weight > 0, y, y[weight.argmax()[None]])
         data = Dataset(X, self._targets(y, X), self._known_std(known_std, X), weight, self.function.feature_names)
+        data = data if exposure is None else replace(data, exposure=self._exposure(exposure, X))
         if density_only():
             return data
         known = self._data is not None and torch.equal(data.y, self._data.y) and torch.equal(X, self._data.X)
@@ -250,38 +279,36 @@ class MultiscaleModel:
             # Test rows and minibatches must not move the priors.
             if self._data is None or (not self._y_given and torch.equal(X, self._X)):
                 self._data, known = Dataset(X.detach().clone(), data.y.detach().clone()), True
-                self._scale_to(self._data.y if weight is None or not weight.any() else self._data.y[weight > 0])
+                seen = replace(self._data, exposure=data.exposure)
+                self._scale_to(seen if weight is None or not weight.any() else seen[weight > 0])
         if known and self._data is not None:
-            self._data = replace(self._data, known_std=data.known_std, weight=weight)
+            self._data = replace(self._data, known_std=data.known_std, weight=weight, exposure=data.exposure)
         return data
 
     def collapse(self, feature_map: FeatureMap, data: Dataset, values: Values) -> Collapsed | Laplace:
         """Integrate out the weights, and the intercept unless it is among the ``values``."""
         offset, std = self._intercept(values)
         if self.is_gaussian:
-            factor = self._noise_factor(values, data.X)
+            factor = self._noise_factor(values, data.X) if self.further else None
             return collapse(feature_map, data, values[NOISE_STD.name], self.objective, offset, std, factor)
         if feature_map.precision_tril.ndim > 2:
             raise NotImplementedError("Laplace's approximation takes one draw at a time; use collapsed=False.")
-        derivatives = partial(
-            self.likelihood.derivatives,
-            y=data.y.to(offset),
-            values=values,
-            weight=1.0 if data.weight is None else data.weight.to(offset),
-        )
+        y, shift = data.y.to(offset), 0.0 if data.exposure is None else data.exposure.to(offset).log()
+        weight = 1.0 if data.weight is None else data.weight.to(offset)
+
+        def derivatives(f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return self.likelihood.derivatives(f + shift, y, values, weight)
+
         return laplace(feature_map, data, derivatives, self.objective, offset.reshape(-1), std)
 
     @property
-    def samples_intercept(self) -> bool:
-        return self.other_sites[INTERCEPT.name].is_latent and INTERCEPT.name in self.sites
+    def has_normal_intercept(self) -> bool:
+        """Or a fixed one."""
+        return self._intercept_prior is not None or not self.other_sites[INTERCEPT.name].is_latent
 
     def intercept_prior(self) -> tuple[Tensor, Tensor | None]:
         """Its mean and standard deviation, or its fixed value."""
         site = self.other_sites[INTERCEPT.name]
-        if self.samples_intercept:
-            raise ValueError(
-                "Here the intercept is integrated out, so its prior must be a normal, or a fixed value."
-            )
         return self._intercept({} if site.is_latent else {INTERCEPT.name: site.start})
 
     def intercept_std(self, held: float) -> Tensor:
@@ -289,10 +316,10 @@ class MultiscaleModel:
         return held * self.size if self._intercept_prior is None else self._intercept_prior.scale.max()
 
     def posterior(self, draws: Values) -> Posterior:
-        posterior = self.function.posterior(draws)
-        return replace(
-            posterior, likelihood=self.likelihood, objective=self.objective, noise_family=self.noise_family
-        )
+        return self.with_likelihood(self.function.posterior(draws))
+
+    def with_likelihood(self, posterior: Posterior) -> Posterior:
+        return replace(posterior, likelihood=self.likelihood, objective=self.objective, further=self.families)
 
     @torch.no_grad()
     def posterior_at(self, data: Dataset, latent: Values) -> tuple[Posterior, float]:
@@ -324,26 +351,25 @@ class MultiscaleModel:
             )
         return objective
 
-    def _noise_function(
-        self, noise: str, n_basis: int | None, names: Names, priors: Priors
-    ) -> FunctionPrior | None:
-        if one_of("noise", noise, ("constant", "varying")) == "constant":
-            return None
-        if not self.is_gaussian:
-            raise ValueError("noise='varying' needs the Gaussian likelihood.")
-        own = without_prefix(priors, NOISE_PREFIX)
+    def _further(self, name: str, n_basis: Sizes, names: Names, priors: Priors) -> FunctionPrior:
+        own = without_prefix(priors, f"{name}.")
         if n_basis is None and isinstance(own.get(CENTERS.name), str | Distribution | None):
             n_basis = count_distinct(self._X, max(4, 2 * self._X.shape[1]))
-        return FunctionPrior(NOISE, self._X, names, n_basis, "gaussian", "axis", own, None, zero_mean=True)
+        return function_prior(name, self._X, names, n_basis, "gaussian", "axis", own, None, zero_mean=True)
 
-    def _noise_factor(self, values: Values, X: Tensor) -> Tensor | None:
-        """exp(g) at the rows, (..., n)."""
-        if (function := self.noise_function) is None:
+    def _noise_factor(self, values: Mapping[str, Any], X: Tensor) -> Tensor:
+        """What multiplies ``noise_std`` in each row, with the batch shape of the sites."""
+        X, draws = X.to(self.function.device, torch.float64), {name: values[name] for name in self.further}
+        functions = {name: draw.at(X).reshape(*draw.weights.shape[:-1], -1) for name, draw in draws.items()}
+        return self.likelihood.at_rows({NOISE_STD.name: X.new_ones(())}, functions)[NOISE_STD.name]
+
+    def _exposure(self, exposure: ArrayLike | None, X: Tensor) -> Tensor | None:
+        self.likelihood.check_exposure(exposure)
+        if exposure is None:
             return None
-        X = X.to(function.device, torch.float64)
-        g = log_noise_factor(function.family, values, X)
-        feature_map = function.family.feature_map(without_prefix(values, NOISE_PREFIX))
-        return announce_values(function.key, feature_map, X, g).exp()
+        found = read_amounts(exposure, X, "exposure", check=not density_only()).to(X)
+        require_exposed(None if density_only() else found)
+        return found
 
     def _targets(self, y: ArrayLike, X: Tensor) -> Tensor:
         y = read_targets(y, X, check=not density_only()).to(X)
@@ -365,8 +391,9 @@ class MultiscaleModel:
             parts.append(read_amounts(sample_weight, X, "sample_weight", check=not density_only()))
         return reduce(operator.mul, (part.to(X) for part in parts)) if parts else None
 
-    def _scale_to(self, y: Tensor) -> None:
-        (level, self.size), function = self.likelihood.scale(y), self.function
+    def _scale_to(self, data: Dataset) -> None:
+        (level, self.size), function = self.likelihood.scale(data.y), self.function
+        level = level if data.exposure is None else level - data.exposure.mean().log()
         function.scale_to(self.size)
         starts = self.likelihood.typical(self.size) | {INTERCEPT.name: level.expand(function.weight_shape[:-1])}
         self.other_sites = {
@@ -383,11 +410,11 @@ class MultiscaleModel:
         prior = None if INTERCEPT.name in values else self._intercept_prior
         return (values[INTERCEPT.name], None) if prior is None else (prior.loc, prior.scale.max())
 
-    def _sample_others(self, with_intercept: bool = False) -> Values:
-        """The likelihood's parameters, and the intercept unless it is integrated out."""
-        values = self.likelihood.sample(self.other_sites, self._X)
-        if self.noise_function is not None:
-            values |= with_prefix(sample_function(self.noise_function).values(), NOISE_PREFIX)
+    def _sample_others(self, with_intercept: bool = False) -> dict[str, Any]:
+        """The likelihood's parameters and a ``Draw`` of each function, and the intercept unless it is integrated
+        out."""
+        values: dict[str, Any] = self.likelihood.sample(self.other_sites, self._X)
+        values |= {name: sample_function(function) for name, function in self.further.items()}
         if with_intercept or not self.collapsed or self._intercept_prior is None:
             values[INTERCEPT.name] = self.other_sites[INTERCEPT.name].sample()
         return values
@@ -403,7 +430,7 @@ class MultiscaleModel:
         feature_map, values = self.function.sample_features(), self._sample_others(has_intercept)
         if values_only():
             return None
-        if not self.is_exact or self.noise_function:
+        if not self.is_exact or self.further:
             return factor("log_objective", self.collapse(feature_map, data, values).log_objective)
         # The same number, at a tenth of the cost.
         data, (offset, std) = data.to(self.function.device), self._intercept(values)
@@ -460,19 +487,13 @@ class MultiscaleModel:
             )
         return self._data
 
-    def _observe(
-        self,
-        X: Tensor,
-        y: Tensor | None,
-        known_std: Tensor | None,
-        draw: Draw,
-        values: Values,
-        weight: Tensor | None = None,
-    ) -> None:
-        mean, cost = draw.at(X), None
-        values = values | {p.name: over_rows(values[p.name][..., None]) for p in self.likelihood.parameters}
-        if (factor_of_row := self._noise_factor(values, X)) is not None:
-            values[NOISE_STD.name] = values[NOISE_STD.name] * over_rows(factor_of_row)
+    def _observe(self, data: Dataset, y: Tensor | None, draw: Draw, values: dict[str, Any]) -> None:
+        X, known_std, weight, cost = data.X, data.known_std, data.weight, None
+        mean = draw.at(X)
+        functions = {name: values[name].at(X) for name in self.further}
+        values = {name: value for name, value in values.items() if name not in self.further}
+        values |= {p.name: over_rows(values[p.name][..., None]) for p in self.likelihood.parameters}
+        values = self.likelihood.at_rows(values, functions)
         if self.is_gaussian and (known_std is not None or self.objective != "evidence"):
             variance = values[NOISE_STD.name].square() + (0 if known_std is None else known_std.square())
             if self.objective != "evidence":
@@ -490,4 +511,5 @@ class MultiscaleModel:
             report("mean", mean.mT if outputs else mean, outputs, Label(per_row=True))
             if cost is not None:
                 factor("penalty", -0.5 * cost)
-            pyro.sample("obs", cast(TorchDistribution, self.likelihood.distribution(mean, values)), obs=y)
+            f = mean if data.exposure is None else mean + data.log_exposure
+            pyro.sample("obs", cast(TorchDistribution, self.likelihood.distribution(f, values)), obs=y)

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from functools import cached_property
 from typing import Self
 
 import pyro
@@ -12,6 +11,7 @@ from pyro.distributions import TorchDistribution
 from pyro.infer.reparam.reparam import Reparam, ReparamMessage, ReparamResult
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal, constraints, register_kl
+from torch.distributions.utils import lazy_property
 
 from .._core.distributions import BaseDistribution, Shape
 from .._families.catalog import kernel_for
@@ -162,13 +162,13 @@ class MultiscalePrior(PrecisionNormal):
     def entropy(self) -> Tensor:
         return torch.where(self._permitted, super().entropy(), math.nan)
 
-    @cached_property
-    def precision_tril(self) -> Tensor:  # type: ignore[override]
+    @lazy_property
+    def precision_tril(self) -> Tensor:
         """R, with G = RRᵀ."""
         tril = self._log_norm.exp()[..., None] * self._correlation_tril
         return torch.where(self._permitted[..., None, None], tril, math.nan)
 
-    @cached_property
+    @lazy_property
     def _correlation_tril(self) -> Tensor:
         # The jitter is the size of the factorization's own rounding. It lets basis functions coincide.
         jitter = 10 * self.event_shape[0] * torch.finfo(self.loc.dtype).eps

@@ -18,6 +18,7 @@ from .._rkhs.basis import CENTERS, Basis, BasisLike
 from .._rkhs.features import WEIGHTS
 from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel, KernelLike
 from .._runtime.checks import Names, whole_number
+from .auto_prior import AutoPrior, is_auto
 from .function_prior import DEFAULT_N_BASIS, MAX_BASIS, FunctionPrior, Sizes
 
 _HEADROOM, _LEFT = 0.7, 1e-4
@@ -29,7 +30,13 @@ def function_prior(
 ) -> FunctionPrior:
     """Of whichever kind the kernel and the ``trend`` call for."""
     is_sum = as_sum(kernel, options.get("trend", "constant"), X, names) is not None
-    return (SumPrior if is_sum else FunctionPrior)(name, X, names, n_basis, kernel, *others, **options)
+    if is_sum and is_auto(n_basis):
+        raise ValueError(
+            "Sampling the number of basis functions needs one plain kernel, and no trend. In a model of your own, "
+            "add several functions; or give n_basis a number."
+        )
+    kind = AutoPrior if is_auto(n_basis) else FunctionPrior
+    return (SumPrior if is_sum else kind)(name, X, names, n_basis, kernel, *others, **options)
 
 
 class SumPrior(FunctionPrior):
@@ -93,7 +100,9 @@ class SumPrior(FunctionPrior):
         self.family, self.parts, self.cell = family, {}, self.spread
         exchangeable = isinstance(self.priors.get(CENTERS.name), str) and self.priors.pop(CENTERS.name)
         self._check_keys()
-        sizes = dict(n_basis) if isinstance(n_basis, Mapping) else dict.fromkeys(family.located, n_basis)
+        sizes: dict[str, Any] = (
+            dict(n_basis) if isinstance(n_basis, Mapping) else dict.fromkeys(family.located, n_basis)
+        )
         if unknown := sizes.keys() - family.parts.keys():
             raise ValueError(f"n_basis has {min(unknown)!r}, but the kernel's parts are {list(family.parts)}.")
         if centers is not None and (family.is_structured or not family.located):

@@ -5,11 +5,11 @@ _SAME_NAME = (
     "floor ceil trunc sigmoid i0"
 )
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_LOGIC = {"and": "a and b", "or": "a or b", "xor": "(a != 0) != (b != 0)", "not": "not a"}
+_LOGIC = {"and": "a != 0 and b != 0", "or": "a != 0 or b != 0", "xor": "(a != 0) != (b != 0)", "not": "not a"}
 
 FORMULAS = {
     **{name: f"{name}(a)" for name in _SAME_NAME.split()},
-    **{name: f"{name}(a, b)" for name in ("atan2", "hypot", "fmod", "remainder", "logaddexp")},
+    **{name: f"{name}(a, b)" for name in ("atan2", "hypot", "fmod", "remainder", "floor_divide", "logaddexp")},
     **{f"special_{name}": f"{name}(a)" for name in ("erfcx", "ndtri", "log_ndtr", "i1", "i0e", "i1e")},
     **{name: f"a {sign} b" for name, sign in _COMPARISONS.items()},
     **{f"{kind}_{name}": formula for name, formula in _LOGIC.items() for kind in ("logical", "bitwise")},
@@ -56,6 +56,7 @@ FORMULAS = {
     "silu_backward": "a * sigmoid(b) * (1 + b * (1 - sigmoid(b)))",
 }
 
+DIVISIONS = {None: "a / b", "trunc": "trunc(a / b)", "floor": "floor_divide(a, b)"}
 POWERS = {2: "a * a", 3: "a * a * a", 0.5: "sqrt(a)", -0.5: "1 / sqrt(a)", -1: "1 / a", -2: "1 / (a * a)"}
 
 SCANS = {"sum": "a + b", "max": "larger(a, b)", "min": "smaller(a, b)"}

@@ -2,11 +2,10 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
-import numpy as np
-
+from .language import NotCompilable, address_of
 from .translate import source_of, translate
 
 _LOCK = threading.Lock()
@@ -16,8 +15,8 @@ _ENGINES: list[object] = []
 
 
 def addresses(sources: Iterable[str], scope: Mapping[str, object], *, vectorize: bool) -> dict[str, int]:
-    """The address of the function in each source."""
-    with _LOCK:
+    """The address of the function in each source. It raises ``NotCompilable``."""
+    with _LOCK, unless_unavailable():
         new = {f"f{k}": source for k, source in enumerate(sorted(set(sources) - _ADDRESSES.keys()))}
         if new:
             find = _compile(translate(new, scope), vectorize)
@@ -26,31 +25,35 @@ def addresses(sources: Iterable[str], scope: Mapping[str, object], *, vectorize:
 
 
 def native(function: Callable[..., None], vectorize: bool = False) -> Callable[..., None]:
-    """``function`` of arrays, as machine code that runs without the interpreter's lock."""
-    source = source_of(function)
+    """``function`` of arrays and records, as machine code that runs without the interpreter's lock."""
+    with unless_unavailable():
+        source = source_of(function)
     address = addresses([source], function.__globals__, vectorize=vectorize)[source]
-    pointers = [ctypes.c_void_p] * function.__code__.co_argcount
-    compiled = ctypes.CFUNCTYPE(None, *pointers)(address)
+    kinds = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
+    compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(kinds))(address)
 
-    def run(*arrays: np.ndarray) -> None:
-        compiled(*(array.ctypes.data for array in arrays))
+    def run(*values: object) -> None:
+        compiled(
+            *(address_of(value, kind, name) for value, (name, kind) in zip(values, kinds.items(), strict=True))
+        )
 
     return run
 
 
-def exported(module: ModuleType, name: str, signature: str = "") -> int:
-    """The address of a function in one of SciPy's Cython modules, which may have one for each type."""
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    capsules = (module.__pyx_capi__.get(prefix + name) for prefix in ("", "__pyx_fuse_0", "__pyx_fuse_1"))
-    capsule = next(each for each in capsules if each and name_of(each).decode().startswith(signature))
-    return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
+@contextmanager
+def unless_unavailable() -> Iterator[None]:
+    """LLVM may fail to load, memory may not be executable, or the package may have come without its source."""
+    try:
+        yield
+    except (ImportError, OSError, RuntimeError) as error:
+        raise NotCompilable(f"it cannot be compiled on this machine ({type(error).__name__}: {error})") from error
 
 
 def _compile(text: str, vectorize: bool) -> Callable[[str], int]:
     # Loading LLVM would slow the import of the package.
     from llvmlite import binding as llvm
 
+    llvm.check_jit_execution()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(
@@ -70,6 +73,11 @@ def _compile(text: str, vectorize: bool) -> Callable[[str], int]:
         passes.add_simplify_cfg_pass()
     passes.run(module, builder)
     engine = llvm.create_mcjit_compiler(module, machine)
+    # A call of a symbol that is missing would crash the process.
+    for function in module.functions:
+        name = function.name
+        if function.is_declaration and not name.startswith("llvm.") and not llvm.address_of_symbol(name):
+            raise NotCompilable(f"it needs the C function {name}, which LLVM cannot find on this machine")
     engine.finalize_object()
     _ENGINES.append(engine)
     return engine.get_function_address

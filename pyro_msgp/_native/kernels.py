@@ -8,14 +8,15 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from scipy.linalg import cython_blas, cython_lapack
-
 from . import scalars
-from .jit import addresses, exported
-from .translate import Floats, Ints, bits, call, source_of
+from .jit import addresses
+from .language import Exported, Floats, Ints, bits, call
+from .translate import source_of
 
-DGEMM, DGEMV, DTRSM, DCOPY = (exported(cython_blas, name) for name in ("dgemm", "dgemv", "dtrsm", "dcopy"))
-DPOTRF, DGESV = (exported(cython_lapack, name) for name in ("dpotrf", "dgesv"))
+DGEMM, DGEMV, DTRSM, DCOPY = (
+    Exported("scipy.linalg.cython_blas", name) for name in ("dgemm", "dgemv", "dtrsm", "dcopy")
+)
+DPOTRF, DGESV = (Exported("scipy.linalg.cython_lapack", name) for name in ("dpotrf", "dgesv"))
 LETTERS = "abcdef"
 """The names of a formula's arguments."""
 

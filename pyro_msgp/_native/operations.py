@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .formulas import FORMULAS, POWERS, SCANS
+from .formulas import DIVISIONS, FORMULAS, POWERS, SCANS
 from .kernels import LETTERS
-from .tape import ONE, ZERO, NotCompilable, Operand, Places, Tape
+from .language import NotCompilable
+from .tape import ONE, ZERO, Operand, Places, Tape
 
 Dims = int | Sequence[int] | None
 Rule = Callable[..., Places | Sequence[Places]]
@@ -134,7 +135,7 @@ RULES |= {
     "add": lambda t, a, b, alpha: t.map("a + b", a, _scaled(t, b, alpha)),
     "sub": lambda t, a, b, alpha: t.map("a - b", a, _scaled(t, b, alpha)),
     "rsub": lambda t, a, b, alpha: t.map("a - b", b, _scaled(t, a, alpha)),
-    "div": lambda t, a, b, mode=None: t.map(f"{mode}(a / b)" if mode else "a / b", a, b),
+    "div": lambda t, a, b, mode=None: t.map(DIVISIONS[mode], a, b),
     "round.default": lambda t, a: t.map("rint(a)", a),
     "masked_fill": lambda t, a, mask, value: _where(t, mask, value, a),
     "clone": lambda t, a, *_: a,
@@ -165,7 +166,7 @@ def _sum(tape: Tape, x: Operand, dims: Dims = None, keep: bool = False, *_: obje
 
 def _mean(tape: Tape, x: Places, dims: Dims = None, keep: bool = False, *_: object) -> Places:
     total = _sum(tape, x, dims, keep)
-    return tape.map("a / b", total, x.size // total.size)
+    return tape.map("a / b", total, x.size // max(1, total.size))
 
 
 def _fold(formula: str, tape: Tape, x: Places, dims: Dims = None, keep: bool = False, *_: object) -> Places:

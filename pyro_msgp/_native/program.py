@@ -4,68 +4,95 @@ import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from . import kernels
 from .jit import native
+from .kernels import run
+from .language import Floats, Ints, Record, in_python
 from .tape import BITS, Instruction, Places, Tape
 
 POINT = 8
 """Where the point starts in a workspace. The value follows it, and then the gradient."""
 
-Evaluate = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
+class Program(Record):
+    """It reads its ``point`` and writes its ``results``. Each thread needs its own; see ``for_thread``."""
 
-class Program:
-    """Calling it is for one thread at a time. Others run ``code`` on a copy of ``workspace``."""
+    code: Ints
+    workspace: Floats
+    point: Floats
+    results: Floats
 
-    def __init__(self, code: np.ndarray, workspace: np.ndarray, size: int) -> None:
-        self.code, self.workspace, self.size = code, workspace, size
-        self.error: BaseException | None = None
+    def __init__(self, code: np.ndarray, workspace: np.ndarray, size: int, n_results: int) -> None:
+        point, results = workspace[POINT:][:size], workspace[POINT + size :][:n_results]
+        super().__init__(code=code, workspace=workspace, point=point, results=results)
 
     def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        """Where the function fails they are NaN and zeros."""
-        numbers = self.workspace[POINT : POINT + 2 * self.size + 1]
-        numbers[: self.size] = point
-        self._run(self.code, self.workspace)
-        self.raise_any_error()
-        if not np.isfinite(numbers).all():
-            return math.nan, np.zeros(self.size)
-        return float(numbers[self.size]), numbers[self.size + 1 :].copy()
+        """For a function with its gradient. Where it fails they are NaN and zeros."""
+        results = self.at(point)
+        if not (np.isfinite(results).all() and np.isfinite(point).all()):
+            return math.nan, np.zeros(len(point))
+        return float(results[0]), results[1:].copy()
+
+    def at(self, point: np.ndarray) -> np.ndarray:
+        """Its ``results``, which the next run overwrites."""
+        self.point[:] = point
+        self.run()
+        return self.results
+
+    def run(self) -> None:
+        _runner()(self.code, self.workspace)
+
+    def raise_any_error(self) -> None:
+        """After native code has run it."""
+
+    def for_thread(self) -> "Program":
+        return Program(self.code, _aligned(self.workspace), len(self.point), len(self.results))
+
+
+@in_python(lambda program: program.run())
+def execute(program: Program) -> None:
+    run(program.code, program.workspace)
+
+
+@cache
+def _runner() -> Callable[..., None]:
+    return native(run)
+
+
+class Interpreted(Program):
+    """A Python function as a program. For native code, its one instruction calls back into Python."""
+
+    def __init__(self, function: Callable[[np.ndarray], ArrayLike], size: int, n_results: int) -> None:
+        self.error: BaseException | None = None
+
+        def instruction(*_: int) -> None:
+            # An exception cannot pass through native code, so it is kept for later.
+            try:
+                self.results[0] = math.nan
+                if self.error is None:
+                    self.run()
+            except BaseException as error:
+                self.error = error
+
+        self.function = function
+        self._callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(instruction)
+        code = np.array([ctypes.cast(self._callback, ctypes.c_void_p).value, 2, 0], np.int64)
+        super().__init__(code, np.zeros(POINT + size + n_results), size, n_results)
+
+    def run(self) -> None:
+        self.results[:] = self.function(self.point.copy())
 
     def raise_any_error(self) -> None:
         if self.error is not None:
             raise self.error
 
-    def for_thread(self) -> "Program":
-        return Program(self.code, _aligned(self.workspace), self.size)
-
-    @cached_property
-    def _run(self) -> Callable[..., None]:
-        return native(kernels.run)
-
-
-class Interpreted(Program):
-    """A program whose one instruction calls back into Python."""
-
-    def __init__(self, evaluate: Evaluate, size: int, stop: np.ndarray) -> None:
-        """An exception cannot pass through native code. It is kept, and sets ``stop[0]``."""
-        workspace = np.concatenate([np.arange(POINT), np.zeros(2 * size + 1)])
-
-        def instruction(*_: int) -> None:
-            try:
-                workspace[POINT + size] = math.nan
-                workspace[POINT + size], workspace[POINT + size + 1 :] = evaluate(workspace[POINT:][:size].copy())
-            except BaseException as error:
-                self.error, stop[0] = error, 1
-
-        self._callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(instruction)
-        super().__init__(np.array([ctypes.cast(self._callback, ctypes.c_void_p).value, 2, 0]), workspace, size)
-
     def for_thread(self) -> Program:
-        return self
+        return Interpreted(self.function, len(self.point), len(self.results))
 
 
 def link(tape: Tape, point: Places, results: Places) -> Program:
@@ -109,7 +136,10 @@ def link(tape: Tape, point: Places, results: Places) -> Program:
         located = starts[places >> BITS] + (places & (1 << BITS) - 1)
         code += [(found[kernel.source], length, starts[block], *before), located, after]
     return Program(
-        np.concatenate([np.array(part, np.int64) for part in [*code, [0]]]), _aligned(workspace), len(point)
+        np.concatenate([np.array(part, np.int64) for part in [*code, [0]]]),
+        _aligned(workspace),
+        len(point),
+        len(results),
     )
 
 

@@ -16,10 +16,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._core.isolation import RECORDING
+from . import kernels
+from .jit import native
+from .language import NotCompilable
 from .operations import MOVES, RULES, VARYING_INDEX, move
 from .program import Program, link
-from .stand_ins import STAND_INS
-from .tape import MAX_NUMBERS, NotCompilable, Places, Tape
+from .stand_ins import ALIASES, STAND_INS
+from .tape import MAX_NUMBERS, Places, Tape
 
 _SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like", "is_same_size", "_unsafe_view"}
 _SHAPE_ONLY |= {"new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"}
@@ -36,29 +39,53 @@ _PLUMBING = (
     __package__,
     "pyro_msgp._core.",
     "pyro_msgp._infer.",
-    "pyro_msgp._jump.",
 )
 
 
-def compile_function(function: Callable[[Tensor], Tensor], point: Tensor, limit: int = MAX_NUMBERS) -> Program:
-    """The value () and the gradient of a function of one float64 vector. It raises ``NotCompilable``."""
+def compile_function(
+    function: Callable[[Tensor], Tensor], point: Tensor, limit: int = MAX_NUMBERS, rounded: bool = False
+) -> Program:
+    """The value () and the gradient of a function of one float64 vector. It raises ``NotCompilable``.
+
+    All its work is in double precision, unless it is ``rounded`` wherever the function's own is in single.
+    """
 
     def with_gradient(z: Tensor) -> list[Tensor]:
         value = function(z)
         return [value, torch.autograd.grad(value, z, materialize_grads=True)[0] if value.requires_grad else 0 * z]
 
-    return _compile(with_gradient, function, point, limit)
+    return _compile(with_gradient, function, point, _Recorder(limit, rounded))
 
 
 def compile_values(function: Callable[[Tensor], Tensor], point: Tensor) -> Program:
     """The same for a function that gives a vector, and without a gradient."""
-    return _compile(lambda z: [function(z)], function, point, MAX_NUMBERS)
+    return _compile(lambda z: [function(z)], function, point, _Recorder(MAX_NUMBERS, False))
 
 
 def _compile(
-    results_at: Callable[[Tensor], list[Tensor]], function: Callable[[Tensor], Tensor], point: Tensor, limit: int
+    results_at: Callable[[Tensor], list[Tensor]],
+    function: Callable[[Tensor], Tensor],
+    point: Tensor,
+    recorder: "_Recorder",
 ) -> Program:
-    z, recorder = point.detach().clone().requires_grad_(), _Recorder(limit)
+    native(kernels.run)  # On a machine that cannot compile, this is the clearest error.
+    try:
+        return _record(results_at, function, point, recorder)
+    except NotCompilable:
+        raise
+    except (
+        Exception
+    ) as error:  # If the function itself is at fault, it raises this again when it is run as written.
+        raise NotCompilable(recorder.problem or f"recording it raised {type(error).__name__}: {error}") from error
+
+
+def _record(
+    results_at: Callable[[Tensor], list[Tensor]],
+    function: Callable[[Tensor], Tensor],
+    point: Tensor,
+    recorder: "_Recorder",
+) -> Program:
+    z = point.detach().clone().requires_grad_()
     inputs = recorder.tape.block(len(z))
     recorder.write(z, inputs)
     with _recording(), recorder, _Exits(recorder):
@@ -95,9 +122,9 @@ class _Mode(TorchDispatchMode):
 class _Recorder(_Mode):
     """It keeps the places of each storage that depends on the point. Views and work in place then need no care."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, rounded: bool) -> None:
         super().__init__()
-        self.tape = Tape(limit)
+        self.tape, self.rounded = Tape(limit), rounded
         self.storages: dict[int, tuple[Places, object]] = {}
         self.problem = ""
         self.checks = 0
@@ -157,7 +184,7 @@ class _Recorder(_Mode):
             return work()
         except NotCompilable as error:
             self.refuse(str(error))
-        except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        except Exception as error:
             self.refuse(f"it uses {name} in a form that has no native version ({error})")
         return None
 
@@ -188,7 +215,8 @@ class _Recorder(_Mode):
                 places = self.tape.map("a != 0" if result.dtype == torch.bool else "trunc(a)", places)
             result, places = [result], [places]
         for tensor, part in zip(result, places, strict=True):
-            self.write(tensor, part)
+            rounds = self.rounded and tensor.dtype == torch.float32 and tensor.numel()
+            self.write(tensor, self.tape.map("single(a)", part) if rounds else part)
 
     def _view(self, x: Tensor) -> Places:
         whole = self.storages[_key(x)][0]
@@ -209,7 +237,7 @@ class _Exits(TorchFunctionMode):
         if function in _FROM_LISTS and self.recorder.follows([x for x in args if isinstance(x, list | tuple)]):
             self.recorder.refuse(f"it copies latent values with {function.__name__}, which loses their gradient")
         if function in STAND_INS and self.recorder.follows(args) and not {"out", "dtype"} & set(kwargs or ()):
-            function = STAND_INS[function]
+            function, kwargs = STAND_INS[function], {ALIASES.get(key, key): x for key, x in (kwargs or {}).items()}
         return function(*args, **kwargs or {})
 
 
@@ -236,7 +264,7 @@ def _key(x: Tensor) -> int:
 def _where() -> str:
     """The innermost line of the function's own code. In the backward pass there is none."""
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is _compile.__code__:
+        if frame.f_code is _record.__code__:
             break
         if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
             (entry,) = traceback.extract_stack(frame, 1)

@@ -1,20 +1,17 @@
-"""The transitions of the No-U-Turn sampler, with multinomial draws and dual averaging, as native code.
+"""The transitions of the No-U-Turn sampler, with multinomial draws and dual averaging.
 
-The momentum p is standard normal, and moves the point by S·p, where SSᵀ is the metric's covariance. ``n`` holds a
-chain's integers and ``x`` its floats, at the positions named below; vectors of d numbers follow them:
-
-    state   the point, Sᵀ·gradient, the log density, the energy, and p
-    tree    its proposal (a state without p), its log weight, the sum of its p, and p at its first and last end
+They run as native code on a compiled program, and as Python on a model in torch. The momentum p is standard
+normal, and moves the point by S·p, where SSᵀ is the metric's covariance.
 """
 
-from .kernels import DGEMV, run
-from .program import POINT
-from .scalars import INF, PI, cos, exp, log, logaddexp, smaller, sqrt
-from .translate import Floats, Ints, call
+import numpy as np
 
-SIZE, DENSE, MAX_DEPTH, ADAPT, DONE, UNTIL, STOP, RANDOM, STEPS, DIVERGED, UNIT, PLAIN, TRANSPOSED = range(13)
-N_COUNTERS = 16
-STEP_SIZE, TARGET, COUNT, CENTER, SHORTFALL, AVERAGE, STEP, FIRST_ENERGY, ACCEPTED, VECTORS = range(10)
+from .kernels import DGEMV
+from .language import Floats, Ints, Matrix, Record, call, in_python
+from .program import Program, execute
+from .scalars import INF, exp, log, logaddexp, sqrt
+from .vectors import Progress, Random, add, copy, dot, gather, multiply, normal, scatter, uniform
+
 STATISTICS = {
     "diverging": bool,
     "energy": float,
@@ -23,164 +20,242 @@ STATISTICS = {
     "tree_depth": int,
     "n_steps": int,
     "acceptance_rate": float,
+    "reached_max_treedepth": bool,
 }
 """A row of draws starts with these. The point follows."""
-N_STATISTICS = len(STATISTICS)
+DIVERGING, ENERGY, LP, STEP_SIZE, TREE_DEPTH, N_STEPS, ACCEPTANCE, CUT_SHORT, N_STATISTICS = range(9)
 _MAX_ERROR = 1000.0
 
 
-def floats_needed(d: int, max_depth: int) -> int:
-    """For the two ends of the trajectory, and a tree for each level."""
-    return VECTORS + 2 * (3 * d + 2) + (max_depth + 2) * (5 * d + 3)
+class State(Record):
+    point: Floats
+    slope: Floats
+    """Sᵀ·gradient"""
+    momentum: Floats
+    log_density: float
+    energy: float
+
+    def __init__(self, size: int) -> None:
+        super().__init__(point=np.zeros(size), slope=np.zeros(size), momentum=np.zeros(size))
 
 
-def advance(n: Ints, x: Floats, scale: Floats, rows: Floats, code: Ints, w: Floats) -> None:
-    """Go on from the point at ``VECTORS`` until ``UNTIL`` rows are done, or ``STOP`` is set."""
-    d = n[SIZE]
-    one, other, tree = x[VECTORS:], x[VECTORS + 3 * d + 2 :], x[VECTORS + 6 * d + 4 :]
-    evaluate(n, one, scale, code, w)
-    while n[DONE] < n[UNTIL]:
-        energy = -one[2 * d]
-        for i in range(d):
-            p = normal(n)
-            one[2 * d + 2 + i] = p
-            energy += 0.5 * p * p
-        one[2 * d + 1] = energy
-        copy(3 * d + 2, one, other)
-        plant(d, one, tree, 0.0)
-        x[FIRST_ENERGY], x[ACCEPTED], x[STEP], n[STEPS], n[DIVERGED] = energy, 0.0, x[STEP_SIZE], 0, 0
+class Tree(Record):
+    """A stretch of a trajectory."""
+
+    proposal: State
+    log_weight: float
+    total: Floats
+    """The sum of its momenta. Those at its two ends follow."""
+    first: Floats
+    last: Floats
+
+    def __init__(self, size: int) -> None:
+        super().__init__(proposal=State(size), total=np.zeros(size), first=np.zeros(size), last=np.zeros(size))
+
+
+class Tuning(Record):
+    """Dual averaging of the log step size."""
+
+    target: float
+    count: int
+    center: float
+    shortfall: float
+    average: float
+
+
+class Metric(Record):
+    size: int
+    is_dense: bool
+    scale: Floats
+    """S, row after row, or its diagonal."""
+    operands: Ints
+    """For BLAS, which takes all by reference, and sees the transpose: "T", "N", the size, and 1."""
+    factors: Floats
+    """Likewise: 1 and 0."""
+
+    def __init__(self, scale: np.ndarray) -> None:
+        operands, factors = np.array([*b"TN", len(scale), 1], np.int64), np.array([1.0, 0.0])
+        super().__init__(
+            size=len(scale), is_dense=scale.ndim == 2, scale=scale.ravel(), operands=operands, factors=factors
+        )
+
+
+class Sampler(Record):
+    program: Program
+    places: Ints
+    """Of the numbers that it moves, in the program's point. The others stay as they are."""
+    size: int
+    metric: Metric
+    random: Random
+    progress: Progress
+    rows: Matrix
+    until: int
+    max_depth: int
+    step_size: float
+    adapts: bool
+    tuning: Tuning
+    ahead: State
+    """The chain's state, and then one end of the trajectory from it."""
+    behind: State
+    trees: list[Tree]
+    """The trajectory so far, and one for each level of the part being grown."""
+    scratch: Floats
+    failed_at: Floats
+    """The last point at which the program gave no finite value, if it ``has_failed``."""
+    has_failed: bool
+    # Of the present trajectory:
+    step: float
+    first_energy: float
+    n_steps: int
+    accepted: float
+    diverged: bool
+
+
+def advance(sampler: Sampler) -> None:
+    """Go on from the point of ``ahead``, until so many rows are done or it is stopped."""
+    state, tree, progress = sampler.ahead, sampler.trees[0], sampler.progress
+    evaluate(sampler, state)
+    while progress.done < sampler.until:
+        begin_trajectory(sampler)
         depth, going = 0, True
-        while going and depth < n[MAX_DEPTH]:
-            if uniform(n) < 0.5:
-                x[STEP] = -x[STEP]
-                for i in range(d):
-                    tree[3 * d + 3 + i], tree[4 * d + 3 + i] = tree[4 * d + 3 + i], tree[3 * d + 3 + i]
-            going = grow(n, x, one if x[STEP] > 0 else other, tree[5 * d + 3 :], depth, scale, code, w)
-            if going:
-                going = join(n, tree, True)
+        while going and depth < sampler.max_depth:
+            if uniform(sampler.random) < 0.5:
+                turn_around(sampler)
+            end = sampler.ahead if sampler.step > 0 else sampler.behind
+            going = grow(sampler, end, 1, depth) and join(sampler, 0, True)
             depth += 1
-        if n[STOP]:
+        if progress.stop:
             return
-        copy(2 * d + 2, tree, one)
-        row, acceptance = rows[n[DONE] * (N_STATISTICS + d) :], x[ACCEPTED] / n[STEPS]
-        row[0], row[1], row[2], row[3] = n[DIVERGED], one[2 * d + 1], one[2 * d], x[STEP_SIZE]
-        row[4], row[5], row[6] = depth, n[STEPS], acceptance
-        copy(d, one, row[N_STATISTICS:])
-        if n[ADAPT]:
-            tune(x, acceptance)
-        n[DONE] += 1
+        copy_state(sampler.size, tree.proposal, state)
+        row, acceptance = sampler.rows[progress.done], sampler.accepted / sampler.n_steps
+        row[DIVERGING], row[ENERGY], row[LP] = sampler.diverged, state.energy, state.log_density
+        row[STEP_SIZE], row[TREE_DEPTH], row[N_STEPS] = sampler.step_size, depth, sampler.n_steps
+        row[ACCEPTANCE], row[CUT_SHORT] = acceptance, going
+        copy(sampler.size, state.point, row[N_STATISTICS:])
+        if sampler.adapts:
+            sampler.step_size = tuned(sampler.tuning, acceptance)
+        progress.done += 1
 
 
-def grow(n: Ints, x: Floats, end: Floats, tree: Floats, depth: int, scale: Floats, code: Ints, w: Floats) -> bool:
-    """Take 2 to the power ``depth`` steps from ``end``, as a new ``tree``. False if they turn back or diverge."""
-    d = n[SIZE]
-    if depth == 0:
-        leapfrog(n, end, x[STEP], scale, code, w)
-        error = end[2 * d + 1] - x[FIRST_ENERGY]
-        n[STEPS] += 1
-        if not (error <= _MAX_ERROR and error > -INF):
-            n[DIVERGED] = 1
-            return False
-        x[ACCEPTED] += exp(smaller(-error, 0))
-        plant(d, end, tree, -error)
-        return not n[STOP]
-    if not grow(n, x, end, tree, depth - 1, scale, code, w):
-        return False
-    if not grow(n, x, end, tree[5 * d + 3 :], depth - 1, scale, code, w):
-        return False
-    return join(n, tree, False)
-
-
-def plant(d: int, state: Floats, tree: Floats, log_weight: float) -> None:
-    copy(2 * d + 2, state, tree)
-    tree[2 * d + 2] = log_weight
-    for k in range(3):
-        copy(d, state[2 * d + 2 :], tree[(2 + k) * d + 3 :])
-
-
-def join(n: Ints, near: Floats, favor_far: bool) -> bool:
-    """Add the next tree to this one. False if they turn back, as a whole or across the seam."""
-    d = n[SIZE]
-    far = near[5 * d + 3 :]
-    total = logaddexp(near[2 * d + 2], far[2 * d + 2])
-    if uniform(n) < exp(far[2 * d + 2] - (near[2 * d + 2] if favor_far else total)):
-        copy(2 * d + 2, far, near)
-    near[2 * d + 2] = total
-    a, b = near[2 * d + 3 :], far[2 * d + 3 :]
-    going = (
-        onward(d, a, b, a[d:], b[2 * d :])
-        and onward(d, a, b[d:], a[d:], b[d:])
-        and onward(d, a[2 * d :], b, a[2 * d :], b[2 * d :])
-    )
+def begin_trajectory(sampler: Sampler) -> None:
+    state, d = sampler.ahead, sampler.size
     for i in range(d):
-        a[i] += b[i]
-    copy(d, b[2 * d :], a[2 * d :])
+        state.momentum[i] = normal(sampler.random)
+    state.energy = 0.5 * dot(d, state.momentum, state.momentum) - state.log_density
+    copy_state(d, state, sampler.behind)
+    copy(d, state.momentum, sampler.behind.momentum)
+    plant(d, state, sampler.trees[0], 0.0)
+    sampler.step, sampler.first_energy = sampler.step_size, state.energy
+    sampler.n_steps, sampler.accepted, sampler.diverged = 0, 0.0, False
+
+
+def turn_around(sampler: Sampler) -> None:
+    tree = sampler.trees[0]
+    sampler.step = -sampler.step
+    copy(sampler.size, tree.first, sampler.scratch)
+    copy(sampler.size, tree.last, tree.first)
+    copy(sampler.size, sampler.scratch, tree.last)
+
+
+def grow(sampler: Sampler, end: State, level: int, depth: int) -> bool:
+    """Take 2 to the power ``depth`` steps from ``end``, as a new tree. False if they turn back or diverge."""
+    if depth > 0:
+        both = grow(sampler, end, level, depth - 1) and grow(sampler, end, level + 1, depth - 1)
+        return both and join(sampler, level, False)
+    leapfrog(sampler, end)
+    error = end.energy - sampler.first_energy
+    sampler.n_steps += 1
+    if not (error <= _MAX_ERROR and error > -INF):
+        sampler.diverged = True
+        if not abs(end.log_density) < INF:
+            sampler.has_failed = True
+            copy(sampler.size, end.point, sampler.failed_at)
+        return False
+    sampler.accepted += exp(min(-error, 0.0))
+    plant(sampler.size, end, sampler.trees[level], -error)
+    return not sampler.progress.stop
+
+
+def plant(d: int, state: State, tree: Tree, log_weight: float) -> None:
+    copy_state(d, state, tree.proposal)
+    tree.log_weight = log_weight
+    copy(d, state.momentum, tree.total)
+    copy(d, state.momentum, tree.first)
+    copy(d, state.momentum, tree.last)
+
+
+def join(sampler: Sampler, level: int, favor_far: bool) -> bool:
+    """Add the next tree to this one. False if they turn back, as a whole or across the seam."""
+    d, near, far = sampler.size, sampler.trees[level], sampler.trees[level + 1]
+    log_weight = logaddexp(near.log_weight, far.log_weight)
+    if uniform(sampler.random) < exp(far.log_weight - (near.log_weight if favor_far else log_weight)):
+        copy_state(d, far.proposal, near.proposal)
+    near.log_weight = log_weight
+    going = (
+        onward(d, near.total, far.total, near.first, far.last)
+        and onward(d, near.total, far.first, near.first, far.first)
+        and onward(d, near.last, far.total, near.last, far.last)
+    )
+    add(d, 1.0, far.total, near.total)
+    copy(d, far.last, near.last)
     return going
 
 
 def onward(d: int, a: Floats, b: Floats, first: Floats, last: Floats) -> bool:
     """Whether both ends still move along a + b."""
-    one, other = 0.0, 0.0
-    for i in range(d):
-        one += (a[i] + b[i]) * first[i]
-        other += (a[i] + b[i]) * last[i]
-    return one > 0 and other > 0
+    return dot(d, a, first) + dot(d, b, first) > 0 and dot(d, a, last) + dot(d, b, last) > 0
 
 
-def leapfrog(n: Ints, state: Floats, step: float, scale: Floats, code: Ints, w: Floats) -> None:
-    d = n[SIZE]
-    slope, p = state[d:], state[2 * d + 2 :]
-    for i in range(d):
-        p[i] += 0.5 * step * slope[i]
-    multiply(n, scale, n[PLAIN:], p, slope, w)
-    for i in range(d):
-        state[i] += step * slope[i]
-    evaluate(n, state, scale, code, w)
-    energy = -state[2 * d]
-    for i in range(d):
-        p[i] += 0.5 * step * slope[i]
-        energy += 0.5 * p[i] * p[i]
-    state[2 * d + 1] = energy
+def leapfrog(sampler: Sampler, state: State) -> None:
+    d, step = sampler.size, sampler.step
+    add(d, 0.5 * step, state.slope, state.momentum)
+    scale(sampler.metric, False, state.momentum, sampler.scratch)
+    add(d, step, sampler.scratch, state.point)
+    evaluate(sampler, state)
+    add(d, 0.5 * step, state.slope, state.momentum)
+    state.energy = 0.5 * dot(d, state.momentum, state.momentum) - state.log_density
 
 
-def evaluate(n: Ints, state: Floats, scale: Floats, code: Ints, w: Floats) -> None:
-    d = n[SIZE]
-    copy(d, state, w[POINT:])
-    run(code, w)
-    state[2 * d] = w[POINT + d]
-    multiply(n, scale, n[TRANSPOSED:], w[POINT + d + 1 :], state[d:], w)
+def evaluate(sampler: Sampler, state: State) -> None:
+    program = sampler.program
+    scatter(sampler.size, state.point, sampler.places, program.point)
+    execute(program)
+    state.log_density = program.results[0]
+    gather(sampler.size, program.results[1:], sampler.places, sampler.scratch)
+    scale(sampler.metric, True, sampler.scratch, state.slope)
 
 
-def multiply(n: Ints, scale: Floats, letter: Ints, vector: Floats, out: Floats, w: Floats) -> None:
-    if n[DENSE]:
-        call(DGEMV, letter, n[SIZE:], n[SIZE:], w[1:], scale, n[SIZE:], vector, n[UNIT:], w, out, n[UNIT:])
+def copy_state(d: int, source: State, target: State) -> None:
+    """Without the momentum."""
+    copy(d, source.point, target.point)
+    copy(d, source.slope, target.slope)
+    target.log_density, target.energy = source.log_density, source.energy
+
+
+def tuned(tuning: Tuning, acceptance: float) -> float:
+    """The next step size, with the constants of Hoffman and Gelman (2014)."""
+    tuning.count += 1
+    tuning.shortfall += (tuning.target - acceptance - tuning.shortfall) / (tuning.count + 10)
+    log_step = tuning.center - sqrt(tuning.count) / 0.05 * tuning.shortfall
+    tuning.average += exp(-0.75 * log(tuning.count)) * (log_step - tuning.average)
+    return exp(log_step)
+
+
+def scale(metric: Metric, transposed: bool, vector: Floats, out: Floats) -> None:
+    if metric.is_dense:
+        scale_densely(metric, transposed, vector, out)
     else:
-        for i in range(n[SIZE]):
-            out[i] = scale[i] * vector[i]
+        multiply(metric.size, metric.scale, vector, out)
 
 
-def tune(x: Floats, acceptance: float) -> None:
-    """Dual averaging of the log step size, with the constants of Hoffman and Gelman (2014)."""
-    x[COUNT] += 1
-    x[SHORTFALL] += (x[TARGET] - acceptance - x[SHORTFALL]) / (x[COUNT] + 10)
-    log_step = x[CENTER] - sqrt(x[COUNT]) / 0.05 * x[SHORTFALL]
-    x[AVERAGE] += exp(-0.75 * log(x[COUNT])) * (log_step - x[AVERAGE])
-    x[STEP_SIZE] = exp(log_step)
+def _scale_by_numpy(metric: Metric, transposed: bool, vector: np.ndarray, out: np.ndarray) -> None:
+    matrix = metric.scale.reshape(metric.size, -1)
+    np.matmul(matrix.T if transposed else matrix, vector, out)
 
 
-def normal(n: Ints) -> float:
-    return sqrt(-2 * log(uniform(n))) * cos(2 * PI * uniform(n))
-
-
-def uniform(n: Ints) -> float:
-    """SplitMix64, strictly between 0 and 1."""
-    n[RANDOM] += 0x9E3779B97F4A7C15
-    z = n[RANDOM]
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
-    z = (z ^ z >> 27) * 0x94D049BB133111EB
-    return (((z ^ z >> 31) >> 12) + 0.5) / 4503599627370496
-
-
-def copy(count: int, source: Floats, target: Floats) -> None:
-    for i in range(count):
-        target[i] = source[i]
+@in_python(_scale_by_numpy)
+def scale_densely(metric: Metric, transposed: bool, vector: Floats, out: Floats) -> None:
+    letter, size, unit = metric.operands[int(transposed) :], metric.operands[2:], metric.operands[3:]
+    call(
+        DGEMV, letter, size, size, metric.factors, metric.scale, size, vector, unit, metric.factors[1:], out, unit
+    )

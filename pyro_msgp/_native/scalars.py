@@ -6,23 +6,20 @@ library's cannot be vectorized.
 
 import math
 
-from scipy.special import cython_special
-
-from .jit import exported
-from .translate import Foreign, bits, from_bits
+from .language import Exported, Foreign, bits, from_bits, single  # noqa: F401
 
 INF, NAN, PI = math.inf, math.nan, math.pi
 
-fabs, sqrt, floor, ceil, trunc, rint = (
-    Foreign(f"llvm.{name}.f64") for name in ("fabs", "sqrt", "floor", "ceil", "trunc", "rint")
-)
-sin, cos, tan, asin, acos, atan, atan2 = map(Foreign, ("sin", "cos", "tan", "asin", "acos", "atan", "atan2"))
+fabs, sqrt = Foreign("llvm.fabs.f64", abs), Foreign("llvm.sqrt.f64", math.sqrt)
+floor, ceil, trunc, rint = (Foreign(f"llvm.{name}.f64") for name in ("floor", "ceil", "trunc", "rint"))
+cos = Foreign("cos", math.cos)
+sin, tan, asin, acos, atan, atan2 = map(Foreign, ("sin", "tan", "asin", "acos", "atan", "atan2"))
 sinh, cosh, tanh, asinh, acosh, atanh = map(Foreign, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
 power, expm1, erf, erfc, lgamma, fmod, hypot = map(
     Foreign, ("pow", "expm1", "erf", "erfc", "lgamma", "fmod", "hypot")
 )
 psi, erfinv, erfcx, ndtri, log_ndtr, i0, i1, i0e, i1e, gammainc, gammaincc = (
-    Foreign(exported(cython_special, name, "double (double"))
+    Foreign(Exported("scipy.special.cython_special", name, "double (double"))
     for name in ("psi", "erfinv", "erfcx", "ndtri", "log_ndtr", "i0", "i1", "i0e", "i1e", "gammainc", "gammaincc")
 )
 
@@ -90,6 +87,14 @@ def logaddexp(a: float, b: float) -> float:
 def remainder(a: float, b: float) -> float:
     rest = fmod(a, b)
     return rest + b if rest != 0 and (rest < 0) != (b < 0) else rest
+
+
+def floor_divide(a: float, b: float) -> float:
+    """As in Python and torch, where 1 // 0.1 is 9, although 1 / 0.1 rounds to 10."""
+    rest = fmod(a, b)
+    quotient = (a - rest) / b - (rest != 0 and (rest < 0) != (b < 0))
+    whole = floor(quotient) + (quotient - floor(quotient) > 0.5)
+    return a / b if b == 0 else whole
 
 
 def trigamma(x: float) -> float:

@@ -5,10 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+_SQUARINGS = 64
+ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+"""torch also takes NumPy's names for arguments."""
+
 
 def _cumprod(x: Tensor, dim: int) -> Tensor:
     """By doubling, which is right at zeros too."""
-    result, reach = torch.atleast_1d(x).movedim(dim, 0), 1
+    result, reach = torch.atleast_1d(x if x.is_floating_point() else x.long()).movedim(dim, 0), 1
     while reach < len(result):
         result, reach = torch.cat([result[:reach], result[reach:] * result[:-reach]]), 2 * reach
     return result.movedim(0, dim).reshape(x.shape)
@@ -28,14 +32,15 @@ def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
 
 
 def _matrix_exp(A: Tensor) -> Tensor:
-    """A series for exp(A / 2²⁰) − I, squared 20 times. It is NaN beyond the norm at which that is exact."""
-    small = A.double() / 2**20
-    excess = small / 7
-    for k in range(6, 0, -1):
-        excess = (small + small @ excess) / k
-    for _ in range(20):
+    """A series for exp(A / 2⁶⁴) − I, squared 64 times. Kept apart from I, so small a matrix loses no digits.
+
+    It is NaN beyond a norm of 10¹⁵, where the series is no longer exact.
+    """
+    small = A.double() / 2.0**_SQUARINGS
+    excess = small + small @ (small + small @ (small + small @ small / 4) / 3) / 2
+    for _ in range(_SQUARINGS):
         excess = 2 * excess + excess @ excess
-    exact = small.detach().abs().sum(-1, keepdim=True) < 0.05
+    exact = small.detach().abs().sum(-1, keepdim=True) < 1e-4
     return (excess.where(exact, torch.nan) + torch.eye(A.shape[-1], device=A.device)).to(A)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import kernels
 from .kernels import Kernel, kernel_of
+from .language import NotCompilable
 
 Places = np.ndarray
 """Each is the number of a block, shifted by ``BITS``, plus an offset in it. Constants have the even blocks."""
@@ -28,10 +29,6 @@ _LONG = 24
 _FEW = 12
 """Up to this many long rows, our loops multiply faster than BLAS."""
 _NEUTRAL = {"a + b": (ZERO, ZERO), "a - b": (-1, ZERO), "a * b": (ONE, ONE), "a / b": (-1, ONE)}
-
-
-class NotCompilable(Exception):
-    """Its message says why, as a clause about "it", the function."""
 
 
 class Instruction(NamedTuple):

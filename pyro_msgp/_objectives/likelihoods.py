@@ -39,6 +39,12 @@ DF = Parameter(
     lambda scales: Truncated(dist.LogNormal(scales.given.log(), 0.5), scales.given.new_tensor(2.1)),
     positive=True,
 )
+CONCENTRATION = Parameter(
+    "concentration", (), lambda scales: dist.LogNormal(scales.given.log(), 1.5), positive=True
+)
+NOISE = "noise"
+"""The function of noise that varies."""
+NOISE_PREFIX = f"{NOISE}."
 
 
 class Likelihood:
@@ -46,6 +52,8 @@ class Likelihood:
 
     name: str
     parameters: tuple[Parameter, ...] = ()
+    functions: tuple[str, ...] = ()
+    """The names of its latent functions besides f. Each has mean zero, and no units."""
     output_dim = "output"
     """What ArviZ data call the axis of its outputs."""
     link = "identity"
@@ -54,6 +62,14 @@ class Likelihood:
     @property
     def has_classes(self) -> bool:
         return self.link in ("logistic", "softmax")
+
+    @property
+    def has_counts(self) -> bool:
+        return self.link in ("exp", "rate")
+
+    def at_rows(self, values: Values, functions: Values) -> Values:
+        """Its parameters in each row, given the values of its ``functions`` there."""
+        return values
 
     def n_outputs(self, y: Tensor | None) -> int | None:
         """The number of functions, or None for one without a dimension of its own."""
@@ -77,6 +93,10 @@ class Likelihood:
         if known_std is not None and self.name != "gaussian":
             raise ValueError("known_std needs the Gaussian likelihood.")
 
+    def check_exposure(self, exposure: object) -> None:
+        if exposure is not None and not self.has_counts:
+            raise ValueError("exposure needs the likelihood 'poisson' or 'negative_binomial'.")
+
     def distribution(self, f: Tensor, values: Values) -> Distribution:
         """Of the targets, for ``f`` of shape (..., n), or (..., k, n) with several functions."""
         raise NotImplementedError
@@ -84,6 +104,9 @@ class Likelihood:
     def as_regression(self, y: Tensor) -> Tensor:
         """Numbers that are roughly f plus noise, (n,) or (n, k), from which to find starting values."""
         return y
+
+    def regression_targets(self, data: Dataset) -> Tensor:
+        return self.as_regression(data.y) - data.log_exposure
 
     def derivatives(
         self, f: Tensor, y: Tensor, values: Values, weight: Tensor | float
@@ -153,6 +176,15 @@ class Gaussian(Likelihood):
         return ((1 if data.weight is None else data.weight) / variance).sqrt().expand(1, 1, len(data))
 
 
+class VaryingGaussian(Gaussian):
+    """The noise's deviation is ``noise_std`` · exp(g(x))."""
+
+    functions = (NOISE,)
+
+    def at_rows(self, values: Values, functions: Values) -> Values:
+        return values | {NOISE_STD.name: values[NOISE_STD.name] * functions[NOISE].exp()}
+
+
 class StudentT(Gaussian):
     name, parameters = "student_t", (NOISE_STD, DF)
 
@@ -220,6 +252,27 @@ class Poisson(LogNormalPoisson):
         level = torch.special.ndtr((f - mean) / spread.sqrt()).clamp(max=1 - 1e-16)
         quantiles = special.gammaincinv((1 / spread).cpu().numpy(), level.cpu().numpy())
         return mean + (spread * torch.from_numpy(quantiles).to(f)).log()
+
+
+class NegativeBinomial(Poisson):
+    """Counts with the mean μ = exp(f), and the variance μ + μ²/concentration."""
+
+    name, parameters = "negative_binomial", (CONCENTRATION,)
+
+    def typical(self, size: Tensor) -> Values:
+        return {CONCENTRATION.name: size.new_tensor(5.0)}
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        concentration = values[CONCENTRATION.name]
+        return dist.NegativeBinomial(concentration, logits=f - concentration.log(), validate_args=False)
+
+    def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        rate = mean.exp()
+        return rate, rate.square() * variance, rate + rate.square() * (1 + variance) / values[CONCENTRATION.name]
+
+    def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
+        # The product of the two gamma factors is taken as one with its variance.
+        return super().log_predictive(mean, variance + (1 + variance) / values[CONCENTRATION.name], y, values)
 
 
 class Bernoulli(Likelihood):
@@ -343,10 +396,14 @@ class _Record(Messenger):
         self.values[str(msg["name"])] = cast(Tensor, msg["value"])
 
 
-LIKELIHOODS = {kind.name: kind for kind in (Gaussian, StudentT, Poisson, Bernoulli, Categorical)}
+LIKELIHOODS = {kind.name: kind for kind in (Gaussian, StudentT, Poisson, NegativeBinomial, Bernoulli, Categorical)}
 
 
-def find_likelihood(likelihood: LikelihoodLike | Likelihood) -> Likelihood:
+def find_likelihood(likelihood: LikelihoodLike | Likelihood, noise: str = "constant") -> Likelihood:
+    if one_of("noise", noise, ("constant", "varying")) == "varying":
+        if find_likelihood(likelihood).name != Gaussian.name:
+            raise ValueError("noise='varying' needs the Gaussian likelihood.")
+        return VaryingGaussian()
     if isinstance(likelihood, Likelihood):
         return likelihood
     if isinstance(likelihood, type) and issubclass(likelihood, Distribution):

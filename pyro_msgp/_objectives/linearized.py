@@ -13,6 +13,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.dataset import Dataset
 from .._rkhs.basis import Expansion
 from .._rkhs.features import FeatureMap
@@ -57,7 +58,7 @@ class Slopes:
 
     @cached_property
     def _origin(self) -> Tensor:
-        return self.nudged.basis.centers[0].median(0, keepdim=True).values
+        return median(self.nudged.basis.centers[0])[None]
 
 
 def _flushed(values: Tensor, dtype: torch.dtype) -> Tensor:

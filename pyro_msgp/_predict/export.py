@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.parameter import Values
 from .._families.series import LinearKernel
 from .._families.sums import SumFamily
+from .._objectives.likelihoods import CONCENTRATION, NOISE, Gaussian
 from .._objectives.linearized import NUDGE
 from .._rkhs.basis import Layer
 from .._rkhs.features import INTERCEPT, WEIGHTS, by_output
@@ -27,7 +29,15 @@ def mean_formulas(posterior: Posterior) -> Formulas | None:
     if posterior.likelihood.link != "identity" or _basis(posterior) is None:
         return None
     return formulas_of(
-        replace(posterior, objective="evidence", precision_tril=None, floor=None, doubt=None, noise_family=None),
+        replace(
+            posterior,
+            objective="evidence",
+            precision_tril=None,
+            floor=None,
+            doubt=None,
+            further={},
+            likelihood=Gaussian(),
+        ),
         "identity",
     )
 
@@ -43,11 +53,11 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
             "and a built-in likelihood. Use save and load instead."
         )
     weights, count = by_output(posterior.weights).mT, posterior.n_draws
-    noise = (
-        posterior.noise_scale * posterior.noise_variances()[:, 0]
-        if link == "identity"
-        else weights.new_zeros(count)
-    )
+    noise = weights.new_zeros(count)
+    if link == "identity":
+        noise = posterior.noise_scale * posterior.noise_variances()[:, 0]
+    elif CONCENTRATION.name in posterior.draws:
+        noise = 1 / posterior.draws[CONCENTRATION.name]
     arrays = {
         "centers": basis[0].centers,
         "precision": basis[0].slopes,
@@ -70,7 +80,7 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
     floor = {name: _array(value) for name, value in parts.items() if value is not None} or None
     parts = _doubt(posterior.doubt, scale) if isinstance(posterior.doubt, BasisDoubt) else {}
     doubt = {name: _array(value) for name, value in parts.items()} or None
-    varying = posterior.noise_function and formulas_of(posterior.noise_function, "identity")
+    varying = formulas_of(posterior.further_functions[NOISE], "identity") if posterior.further else None
     others: dict[str, Any] = {
         "floor": floor,
         "doubt": doubt,
@@ -161,7 +171,7 @@ def _doubt(doubt: BasisDoubt, scale: float) -> Values:
     """E(x) is linear in the products of each basis value with each pair of [z, 1], for z = (x − origin)/unit."""
     nudged = doubt.slopes.nudged
     centers, precision = nudged.basis.centers, cast(Tensor, nudged.gaussian_precision())
-    (m, d), middle = centers.shape[1:], centers[0].median(0).values
+    (m, d), middle = centers.shape[1:], median(centers[0])
     precision = precision if precision.ndim == 4 else torch.diag_embed(precision)
 
     # The exponent is a quadratic form in [z, 1].

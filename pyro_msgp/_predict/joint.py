@@ -12,11 +12,11 @@ from torch import Tensor
 from .._core.dataset import row_chunks
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import INTERCEPT, WEIGHTS
+from .._runtime.memory import require_room
 from .posterior import Moments, Posterior
 
 MAX_JOINT = 5000
 """The limit on points for a covariance matrix, and on distinct points for joint samples."""
-MAX_SAMPLED = 10**8
 _WAVES = 256
 
 
@@ -59,10 +59,9 @@ def batched_covariance(posterior: Posterior, X: Tensor) -> tuple[Tensor, Tensor]
     return mean.view(X.shape[:2]), total
 
 
-def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: bool) -> Tensor:
-    """Joint draws (n, count) of y, or of its mean. Nothing but the result has that size."""
-    if count * len(X) > MAX_SAMPLED:
-        raise ValueError(f"n_samples × rows may be at most {MAX_SAMPLED:,}. Take fewer, or use sample_functions.")
+def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: bool, offset: Tensor) -> Tensor:
+    """Joint draws (n, count) of y, or of its mean, for f + ``offset``. Nothing but the result has that size."""
+    require_room(5 * count * (len(X) + posterior.n_basis), n_samples=count, rows=len(X))
     X, place = X.unique(dim=0, return_inverse=True)
     _check_size(len(X))
     root, likelihood = _root(_beyond_weights(posterior, X)), posterior.likelihood
@@ -75,7 +74,7 @@ def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: b
         f = likelihood.from_normal(f, normal.mean, normal.variance) if normal else f
         values = some.scalars(some.draws, X[place])
         values[NOISE_STD.name] = values[NOISE_STD.name] * posterior.noise_scale**0.5
-        given = likelihood.distribution(f[:, place], values)
+        given = likelihood.distribution(f[:, place] + offset, values)
         result[:, part] = (given.sample() if include_noise else given.mean).mT
     return result
 
@@ -139,6 +138,7 @@ class SampledFunction:
 
 
 def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
+    require_room(count * (posterior.n_features + 1) * (_WAVES + 5 * posterior.n_basis), n_samples=count)
     chosen, functions = choose_draws(posterior, count), []
     for k in range(count):
         draw = replace(chosen, draws={name: value[k : k + 1] for name, value in chosen.draws.items()})

@@ -24,14 +24,21 @@ _STEPS, _WINDOW = 7, 3.0
 _GROWTH = 1.5
 _CORRELATION = math.exp(-1 / 8)
 _CRITICAL = (6 - 8 * _CORRELATION + 2 * _CORRELATION**4) / (2 - 2 * _CORRELATION)
-_VALUES = 2**19
-"""Of basis functions, at a time."""
+_ROWS, _VALUES = 2**12, 2**19
+"""Rows, and values of basis functions, at a time."""
 
 
 def local_lengthscale(posterior: Posterior, X: Tensor, levels: tuple[float, ...]) -> Tensor:
     """These quantiles (levels, n, d) of its posterior, from ``DRAWS`` draws."""
-    draws = local_lengthscale_draws(posterior.thinned(DRAWS), X)
-    return torch.cat([part.quantile(part.new_tensor(levels), 0) for part in draws.split(2**12, 1)], 1)
+    posterior = posterior.thinned(DRAWS)
+    parts = (local_lengthscale_draws(posterior, rows) for rows in X.split(_ROWS))
+    return torch.cat([part.quantile(part.new_tensor(levels), 0) for part in parts], 1)
+
+
+def median_and_spread(posterior: Posterior, X: Tensor) -> Tensor:
+    """(2, n, d). The second is half the width of the central 68% interval."""
+    low, middle, high = local_lengthscale(posterior, X, (0.16, 0.5, 0.84))
+    return torch.stack([middle, (high - low) / 2])
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.dataset import Dataset, row_chunks
 from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Values, with_prefix, without_prefix
@@ -25,8 +26,8 @@ from .._runtime.checks import Names, as_table
 from .._runtime.encoding import Encoding
 from .basis_doubt import BasisDoubt
 from .floor import VarianceFloor
+from .further import further_at, further_parameters
 from .kernel_doubt import KernelDoubt
-from .noise import NOISE_PREFIX, log_noise_factor, noise_parameters
 
 N_BASIS, LOG_POSTERIOR = "n_basis", "log_posterior"
 """Among draws that differ in their number of basis functions. Those beyond it have no weight."""
@@ -72,8 +73,8 @@ class Posterior:
     """Added to the sharpened log odds: () or (k,)."""
     floor: VarianceFloor | None = None
     doubt: BasisDoubt | KernelDoubt | None = None
-    noise_family: Family | None = None
-    """Of the log deviation of noise that varies, whose draws are among the others."""
+    further: dict[str, Family] = field(default_factory=dict)
+    """Of the likelihood's ``functions``, whose draws are among the others."""
     encoding: Encoding | None = None
     """If it was fitted to a table. All else here is about the encoded columns."""
 
@@ -81,7 +82,7 @@ class Posterior:
     def parameters(self) -> dict[str, Parameter]:
         return (
             self.family.parameters
-            | noise_parameters(self.noise_family)
+            | further_parameters(self.further)
             | {parameter.name: parameter for parameter in self.likelihood.parameters}
         )
 
@@ -127,9 +128,16 @@ class Posterior:
         return self.family.kernel_at(self.draws).variance
 
     @property
-    def noise_function(self) -> "Posterior | None":
-        own = without_prefix(self.draws, NOISE_PREFIX)
-        return Posterior(self.noise_family, own, self.feature_names, self.spread) if self.noise_family else None
+    def further_functions(self) -> dict[str, "Posterior"]:
+        return {
+            name: Posterior(family, without_prefix(self.draws, f"{name}."), self.feature_names, self.spread)
+            for name, family in self.further.items()
+        }
+
+    @property
+    def varies(self) -> bool:
+        """Whether its draws differ in their number of basis functions."""
+        return N_BASIS in self.draws
 
     def parts(self) -> list[tuple[str, list[int], "Posterior"]]:
         """Itself; or of a sum, each part that has centers, with its prefix and the columns that it reads.
@@ -215,19 +223,24 @@ class Posterior:
         counts = self.draws.get(N_BASIS, self.weights.new_full((self.n_draws,), self.n_basis))
         return torch.arange(self.n_basis, device=counts.device) < counts[:, None]
 
-    def labelled(self) -> "Posterior":
-        """The draws in which a basis function's number means something.
-
-        That is all of them or, if their number varies, the most probable one of the commonest size.
-        """
-        if N_BASIS not in self.draws:
-            return self
+    def typical_draw(self) -> tuple[int, int]:
+        """Where it ``varies``: the most probable draw of the commonest size, and that size."""
         counts = self.draws[N_BASIS]
-        commonest = int(counts.long().bincount().argmax())
-        best = int(torch.where(counts == commonest, self.draws[LOG_POSTERIOR], -math.inf).argmax())
+        commonest = int(counts.cpu().long().bincount().argmax())
+        scores = self.draws.get(LOG_POSTERIOR, counts)
+        return int(torch.where(counts == commonest, scores, -math.inf).argmax()), commonest
+
+    def labelled(self) -> "Posterior":
+        """Draws in which a basis function's number means something, and which are the whole function.
+
+        That is all of them or, if their number varies, the ``typical_draw``.
+        """
+        if not self.varies:
+            return self
+        best, count = self.typical_draw()
         draws = {name: value[best : best + 1] for name, value in self.draws.items() if name in self.parameters}
-        draws |= {p.name: self.draws[p.name].median()[None] for p in self.likelihood.parameters}
-        return replace(self, draws=self.family.select(draws, list(range(commonest)), dim=1))
+        draws |= {p.name: median(self.draws[p.name])[None] for p in self.likelihood.parameters}
+        return replace(self, draws=self.family.select(draws, list(range(count)), dim=1))
 
     def thinned(self, most: int) -> "Posterior":
         step = math.ceil(self.n_draws / most)
@@ -237,11 +250,17 @@ class Posterior:
 
     def to(self, device: torch.device) -> "Posterior":
         """For one that has only draws."""
-        family = self.family.with_kernel(
-            {name: value.to(device) for name, value in self.family.kernel.get_params().items()}
-        )
+
+        def moved(family: Family) -> Family:
+            return family.with_kernel(
+                {name: value.to(device) for name, value in family.kernel.get_params().items()}
+            )
+
         draws = {name: value.to(device) for name, value in self.draws.items()}
-        return replace(self, family=family, draws=draws, spread=self.spread.to(device))
+        further = {name: moved(family) for name, family in self.further.items()}
+        return replace(
+            self, family=moved(self.family), draws=draws, spread=self.spread.to(device), further=further
+        )
 
     def medians(self, hidden: bool = False) -> dict[str, np.ndarray]:
         """Of the parameters that are shown, or of the ``hidden`` ones too, in the ``labelled`` draws."""
@@ -294,7 +313,9 @@ class Posterior:
                 axes |= {
                     self.family.prefix(label) + p.name: tuple(known[axis] for axis in p.axes) for p in shaping
                 }
-        return axes | (with_prefix(self.noise_function.axes(), NOISE_PREFIX) if self.noise_function else {})
+        for name, function in self.further_functions.items():
+            axes |= with_prefix(function.axes(), f"{name}.")
+        return axes
 
     def in_chunks(self, function: Callable[[Tensor], Tensor], X: Tensor) -> Tensor:
         """``function`` of the rows, a few at a time, so that memory grows with neither rows nor draws."""
@@ -320,6 +341,12 @@ class Posterior:
 
     def moments(self, X: Tensor) -> Moments:
         return self.moments_given(self._components(X))
+
+    def moments_of(self, data: Dataset) -> Moments:
+        """At its rows, with their exposure."""
+        parts = (data[rows].to(self.device) for rows in self._chunks(len(data)))
+        found = [torch.stack(self.moments_given(_exposed(self._components(part.X), part))) for part in parts]
+        return Moments(*torch.cat(found, -1))
 
     def components(self, X: Tensor) -> list[Component]:
         """Before any calibration."""
@@ -369,9 +396,7 @@ class Posterior:
         """The draws' scalar sites as columns, and the noise at each row of ``X``. A kernel machine has none."""
         found = {NOISE_STD.name: draws[WEIGHTS.name].new_zeros(len(draws[WEIGHTS.name]))} | draws
         found = {key: value[:, None] for key, value in found.items() if value.ndim == 1}
-        if self.noise_family is not None and X is not None:
-            found[NOISE_STD.name] = found[NOISE_STD.name] * log_noise_factor(self.noise_family, draws, X).exp()
-        return found
+        return found if X is None else self.likelihood.at_rows(found, further_at(self.further, draws, X))
 
     def noise_variances(self, X: Tensor | None = None) -> Tensor:
         """(draws, n), or (draws, 1) if it is constant or there are no rows. The noise must not depend on f."""
@@ -405,7 +430,7 @@ class Posterior:
             return p.gather(0, y.long()[None])[0].clamp(min=1e-300).log()
         identity = likelihood.link == "identity" and self.floor is not None
         extra, parts = self.shortfall(X, self.moments_given(components)) if identity else 0.0, []
-        for mean, variance, values in map(self.calibrated, components):
+        for mean, variance, values in map(self.calibrated, _exposed(components, data)):
             if likelihood.name == "gaussian":
                 known = 0 if data.known_std is None else data.known_std.square()
                 total = variance + extra + self.noise_scale * values[NOISE_STD.name].square() + known
@@ -431,3 +456,7 @@ class Posterior:
 
     def _chunks(self, n_rows: int) -> Iterator[slice]:
         return row_chunks(n_rows, self.groups[0][1][WEIGHTS.name].numel(), self.device)
+
+
+def _exposed(components: Iterable[Component], data: Dataset) -> Iterator[Component]:
+    return (each._replace(mean=each.mean + data.log_exposure) for each in components)

@@ -6,11 +6,13 @@ from html import escape
 import numpy as np
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.parameter import Values
 from .._rkhs.basis import CENTERS
 from .._rkhs.kernel import LENGTHSCALE
 from .._runtime.diagnosis import Diagnosis
-from .posterior import LOG_POSTERIOR, N_BASIS, Posterior
+from .lasting import Lasting
+from .posterior import LOG_POSTERIOR, Posterior
 
 _MAX_BASIS, _MAX_FEATURES, _MAX_SCALARS = 12, 3, 12
 
@@ -29,12 +31,12 @@ def summary_html(title: str, diagnosis: Diagnosis, draws: Values, posteriors: Ma
 
 
 def _function_tables(name: str, posterior: Posterior) -> str:
-    which, posterior = " in its most probable draw" * (N_BASIS in posterior.draws), posterior.labelled()
+    which, posterior = " that are in most draws" * posterior.varies, Lasting.of(posterior, 1).posterior
     own, m, d = posterior.draws, posterior.n_basis, posterior.n_features
     names, one_output = posterior.feature_names or range(d), posterior.weights.ndim == 2
     lengthscale = own[LENGTHSCALE.name].expand(-1, d)
     # The inputs along which the function changes fastest.
-    features = sorted((lengthscale.median(0).values / posterior.spread).argsort()[:_MAX_FEATURES].tolist())
+    features = sorted((median(lengthscale) / posterior.spread).argsort()[:_MAX_FEATURES].tolist())
     keys = [name for name, p in posterior.family.parameters.items() if p.shown and p.axes == CENTERS.axes]
     header = ["basis", *["weight"] * one_output, *(f"{key}[{names[j]}]" for j in features for key in keys)]
     rows = [
@@ -53,12 +55,12 @@ def _function_tables(name: str, posterior: Posterior) -> str:
 
 
 def _estimate(draws: Tensor) -> str:
-    low, median, high = np.quantile(draws.double().cpu().numpy(), [0.05, 0.5, 0.95])
+    low, middle, high = np.quantile(draws.double().cpu().numpy(), [0.05, 0.5, 0.95])
     if low == high:
-        return f"{median:.4g}"
+        return f"{middle:.4g}"
     # Enough digits to tell the ends apart, as for time stamps.
-    digits = 3 + max(0, int(np.log10(max(abs(median), 1e-300) / (high - low))))
-    return f"{median:.{digits}g} ({low:.{digits}g} to {high:.{digits}g})"
+    digits = 3 + max(0, int(np.log10(max(abs(middle), 1e-300) / (high - low))))
+    return f"{middle:.{digits}g} ({low:.{digits}g} to {high:.{digits}g})"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

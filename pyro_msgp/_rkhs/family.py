@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.isolation import seeded
 from .._core.parameter import Parameter, Scales, Values
 from .._core.sites import adopt
@@ -80,7 +81,7 @@ class Family:
         zeros = scales.given.new_zeros(parameter.shape(sizes))
         with seeded(0):
             prior = adopt(parameter.name, parameter.default_prior(replace(scales, given=zeros)), zeros)
-            return prior.sample(torch.Size([15])).median(0).values
+            return median(prior.sample(torch.Size([15])))
 
     def with_kernel(self, values: Mapping[str, Tensor]) -> "Family":
         return Family(self.kernel_at(values), self.rule)

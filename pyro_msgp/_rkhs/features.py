@@ -1,11 +1,11 @@
 """The functions that a basis spans, under the kernel's prior."""
 
 import math
-from functools import cached_property
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
+from torch.distributions.utils import lazy_property
 
 from .._core.dataset import row_chunks
 from .._core.isolation import RECORDING
@@ -48,7 +48,7 @@ class FeatureMap:
         self.kernel = kernel
         self.basis = basis
 
-    @cached_property
+    @lazy_property
     def unit_gram(self) -> tuple[Tensor, Tensor]:
         """G for basis functions of unit norm, with the jitter, and the logarithms of their norms."""
         correlation, log_norm, permitted = self.inner_products()
@@ -56,16 +56,16 @@ class FeatureMap:
         jitter = torch.where(permitted, JITTER, log_norm.new_tensor(-2.0))
         return correlation + jitter[..., None, None] * torch.diag(log_norm.new_ones(log_norm.shape[-1])), log_norm
 
-    @cached_property
+    @lazy_property
     def unit_tril(self) -> Tensor:
         return torch.linalg.cholesky(self.unit_gram[0])
 
-    @cached_property
+    @lazy_property
     def precision_tril(self) -> Tensor:
         """R, of shape (..., m, m)."""
         return self.unit_gram[1].exp()[..., None] * self.unit_tril
 
-    @cached_property
+    @lazy_property
     def expansion(self) -> Expansion | None:
         return self.basis._expansion()
 

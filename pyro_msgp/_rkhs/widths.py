@@ -6,6 +6,7 @@ site's support at its first value, which would give a wrong posterior without a 
 
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
 import pyro.distributions as dist
 import torch
@@ -14,6 +15,7 @@ from torch.distributions import Distribution, constraints
 
 from .._core.distributions import BaseDistribution, Shape, StandardizedPrior, Truncated
 from .._core.handlers import density_only, guide_wants_prior_means, imposed_value, is_supplied
+from .._core.isolation import seeded
 from .._core.parameter import Parameter, Priors, Scales, Values
 from .._core.sites import Site, adopt, fixed_value, is_exchangeable, is_positive, make_site, sample
 from .._runtime.checks import Names
@@ -24,6 +26,7 @@ from .kernel import Kernel
 
 WIDTH_MEAN = Parameter("width_mean", (), lambda scales: dist.Normal(scales.given, 1.5), shown=False)
 WIDTH_SPREAD = Parameter("width_spread", (), lambda scales: dist.LogNormal(scales.given.log(), 0.4), shown=False)
+_TYPICAL_MEAN, _TYPICAL_SPREAD = 2.5, 2.0
 _STRETCH = 1.0
 """The standard deviation of what makes a basis function wider in one direction than in another."""
 
@@ -124,7 +127,7 @@ class Widths:
         one = self.site.start.new_ones(())
         return {
             p.name: make_site(p, None, Scales(one, one, one, start * one))
-            for p, start in zip(self.hyperparameters, (2.5, 2.0), strict=False)
+            for p, start in zip(self.hyperparameters, (_TYPICAL_MEAN, _TYPICAL_SPREAD), strict=False)
         }
 
     def priors_given(self, kernel: Kernel, values: Values) -> dict[str, Distribution]:
@@ -135,6 +138,40 @@ class Widths:
         if self.sigma_prior is not None:
             return {LOG_WIDTH.name: _LogWidthPrior(self.rule, kernel, self.sigma_prior, self.site.start)}
         return {}
+
+    def draw(self, kernel: Kernel, count: int) -> Tensor:
+        """The widths of so many basis functions, where their number is sampled too."""
+        if self.fixed is not None:
+            return self.fixed.double().expand(count, -1)
+        values = {name: cast(Distribution, site.prior).sample() for name, site in self.hypersites().items()}
+        prior = self.priors_given(kernel, values).get(LOG_WIDTH.name, self.site.prior)
+        log_width = self.site.start.expand(count, -1) if prior is None else prior.sample(torch.Size([count]))[:, 0]
+        return self.rule.widths(kernel, log_width.double())
+
+    def priors_around(self, values: Values) -> dict[str, Distribution]:
+        """In place of a default prior with ``hyperparameters``: a broad one around these ``log_width``."""
+        return (
+            {LOG_WIDTH.name: dist.Normal(values[LOG_WIDTH.name].mean(0), _TYPICAL_SPREAD)}
+            if self.is_default
+            else {}
+        )
+
+    def uninformed(self, draws: Values) -> list[int]:
+        """The basis functions whose draws have over 80% of the prior's spread, and lie within half of it of its
+        mean."""
+        found = draws.get(LOG_WIDTH.name)
+        if (
+            found is None
+            or self.site.prior is None
+            or self.sigma_prior is not None
+            or found.ndim != 3
+            or len(found) < 30
+        ):
+            return []
+        with seeded(0):
+            std, mean = torch.std_mean(self.site.prior.sample([1000]), 0)
+        like_prior = (found.std(0) > 0.8 * std) & ((found.mean(0) - mean).abs() < 0.5 * std)
+        return like_prior.all(-1).nonzero()[:, 0].tolist()
 
     def departure(self, values: Values) -> float:
         """The mean square of ``log_width``: how far a fit's widths are from the kernel's own."""
@@ -165,7 +202,9 @@ def _elementwise_prior(prior: Distribution, like: Tensor) -> Distribution:
     while isinstance(prior, torch.distributions.Independent):
         prior = prior.base_dist
     prior = adopt(SIGMA.name, prior, like.double())
-    from_zero = is_positive(prior) and not torch.as_tensor(getattr(prior.support, "lower_bound", 1)).any()
+    from_zero = (
+        is_positive(prior) and not torch.as_tensor(getattr(prior.support, "lower_bound", 1), device="cpu").any()
+    )
     if prior.event_shape or not from_zero or hasattr(prior.support, "upper_bound"):
         raise ValueError(
             "A prior for 'sigma' must cover all positive numbers, one width at a time, as LogNormal and "

@@ -11,6 +11,9 @@ import numpy as np
 InferenceData = Any
 """ArviZ 0.23's class of that name, or the ``DataTree`` of 1.x."""
 
+EVERY_BASIS = "basis_functions"
+"""A group of ours, which like ``observed_data`` has no chains or draws."""
+
 Axis = tuple[str, Sequence[object]]
 """A dimension's name and its coordinates."""
 
@@ -71,7 +74,7 @@ def labelled(
         renamed |= {name: legal} if legal != name else {}
     found: dict[str, dict[str, Variable]] = {group: {} for group in groups}
     for group, arrays in groups.items():
-        leading = [] if group == "observed_data" else ["chain", "draw"]
+        leading = [] if group in ("observed_data", EVERY_BASIS) else ["chain", "draw"]
         for name, array in arrays.items():
             coords = dict(zip(leading, map(np.arange, array.shape), strict=False))
             shape, labels, name = array.shape[len(leading) :], named.get(name, []), renamed.get(name, name)

@@ -1,5 +1,6 @@
 """Checks on what users pass: options, arrays and DataFrames."""
 
+import unicodedata
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
 from typing import Any, cast
@@ -8,6 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 Names = tuple[str, ...] | None
+
+NUMBER, DATE, DURATION, CATEGORY = "number", "date", "duration", "category"
+"""The kinds of a table's columns."""
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
@@ -35,9 +39,21 @@ def as_table(table: object) -> Any:
 
 
 def column_names(table: object) -> Names:
-    """A DataFrame's column names. Other input, and columns that are only numbered, have none."""
-    columns = getattr(as_table(table), "columns", None)
-    return tuple(columns) if columns and all(isinstance(name, str) for name in columns) else None
+    """A DataFrame's labels as text. Other input has none, and nor have columns that are numbered 0, 1, 2, ..."""
+    labels = list(getattr(as_table(table), "columns", ()))
+    return None if labels == list(range(len(labels))) else tuple(map(str, labels))
+
+
+def column_order(frame: Any, names: Names, what: str) -> Sequence[int]:
+    """Where the columns of these ``names`` are. If only one side has names, they are taken in order."""
+    given, numbers = column_names(frame), tuple(map(str, range(frame.shape[1])))
+    found, wanted = given or numbers, names or numbers
+    return _align(found, wanted, what) if (given and names) or set(found) == set(wanted) else range(len(found))
+
+
+def loosely(label: str) -> str:
+    """Without the differences that typing makes: of padding, letter case and Unicode form."""
+    return unicodedata.normalize("NFC", label.strip().casefold())
 
 
 def find_column(column: int | str, names: Names, n_features: int) -> int:
@@ -45,7 +61,7 @@ def find_column(column: int | str, names: Names, n_features: int) -> int:
         if not -n_features <= column < n_features:
             raise ValueError(f"The kernel is on column {column} (counting from 0), but X has only {n_features}.")
         return int(column) % n_features
-    for spell in (str, lambda name: name.strip().casefold()):
+    for spell in (str, loosely):
         if len(found := [j for j, name in enumerate(names or ()) if spell(name) == spell(column)]) == 1:
             return found[0]
     have = f"the columns are {list(names)}" if names else "these rows have no column names"
@@ -59,10 +75,21 @@ def read_numbers(table: ArrayLike, what: str, names: Names = None) -> np.ndarray
     frame = as_table(table)
     if frame is None or len(frame.shape) == 1:
         return _read_array(table, what) if frame is None else read_column(frame, what)
-    found, given = column_names(table), list(frame.iter_columns())
-    order = align(found, names, what) if found and names else range(len(given))
+    given, order = list(frame.iter_columns()), column_order(frame, names, what)
     columns = [read_column(given[j], f"Column {given[j].name!r} of {what}") for j in order]
     return np.stack(columns, -1) if columns else np.empty(frame.shape)
+
+
+def read_exposure(exposure: ArrayLike, n_rows: int, has_counts: bool) -> np.ndarray:
+    """(n,), for a prediction."""
+    if not has_counts:
+        raise ValueError("exposure needs the likelihood 'poisson' or 'negative_binomial'.")
+    values = read_numbers(exposure.detach().cpu() if hasattr(exposure, "detach") else exposure, "exposure")
+    if values.shape not in [(), (n_rows,), (n_rows, 1)] or not (np.isfinite(values) & (values >= 0)).all():
+        raise ValueError(
+            f"exposure must be one number, or one for each of the {n_rows} rows; none may be negative."
+        )
+    return np.broadcast_to(values.reshape(-1), n_rows)
 
 
 def check_columns(shape: Sequence[int], n_features: int | None, who: str) -> None:
@@ -120,11 +147,11 @@ def _not_numeric(what: str, dtype: object) -> str:
     )
 
 
-def align(found: Sequence[str], wanted: Sequence[str], what: str) -> Sequence[int]:
+def _align(found: Sequence[str], wanted: Sequence[str], what: str) -> Sequence[int]:
     """Positions in ``found`` of the ``wanted`` names. Letter case and padding count only if they must."""
     if tuple(found) == tuple(wanted):
         return range(len(found))
-    for spell in (str, lambda name: name.strip().casefold()):
+    for spell in (str, loosely):
         positions = {spell(name): j for j, name in enumerate(found)}
         if len(positions) == len(found) and sorted(positions) == sorted(map(spell, wanted)):
             return [positions[spell(name)] for name in wanted]

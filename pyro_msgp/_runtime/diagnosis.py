@@ -2,22 +2,25 @@
 
 import json
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
+from typing import NamedTuple
 
 import numpy as np
 
-from .arviz_data import InferenceData, Variable
+from .arviz_data import InferenceData, Variable, legal_name
 from .chains import r_hat_and_ess
 
 LOCAL_SCALE = "local_lengthscale"
-MAX_DIVERGING = 0.01
+MAX_DIVERGING = MAX_CUT_SHORT = 0.01
+"""The shares of the draws that may diverge, and that may reach the limit on a tree's depth."""
+MIN_BFMI = 0.3
+"""Stan's limit on the Bayesian fraction of missing information, for each chain."""
 
 _LIMITS = {"predictions": (1.02, 200), "widths": (1.05, 100), "other": (1.05, 100)}
 """The largest R-hat and the smallest effective sample size that pass."""
 _JUMP_LIMITS = (1.05, 100)
-_COUNTS = {"n_basis", "n_peaks"}
 _TITLES = {"predictions": "Predictions", "widths": "Widths", "other": "Other parameters"}
 _MAX_VALUES = 500
 """Of a variable with more values than this, an even selection is checked."""
@@ -43,7 +46,7 @@ class Diagnosis:
             ``worst`` quantity. It is None where there is nothing to check, as for MAP and SVI.
         divergences: Their number.
         findings: Faults other than of convergence, a sentence each: structure in the residuals, basis functions
-            that cancel, a parameter at a bound, or a mirror mode. Any of them makes ``ok`` False.
+            that cancel, a parameter at a bound, a funnel, or a mirror mode. Any of them makes ``ok`` False.
     """
 
     ok: bool
@@ -57,12 +60,23 @@ class Diagnosis:
     def __bool__(self) -> bool:
         return self.ok
 
+    @property
+    def nearness(self) -> str:
+        checks = [check for check in (self.predictions, self.widths, self.other) if check]
+        r_hat, ess = max((each.r_hat for each in checks), default=1), min((each.ess for each in checks), default=0)
+        return f"R-hat {r_hat:.3f}, effective sample size {ess:.0f}"
+
     def with_findings(self, findings: Sequence[str]) -> "Diagnosis":
         if not findings:
             return self
         lines = [self.message.replace("No sign of trouble in", "Convergence is good in"), "But there is trouble:"]
         lines += [textwrap.fill(finding, 100, initial_indent="- ", subsequent_indent="  ") for finding in findings]
         return replace(self, ok=False, message="\n".join(lines), findings=tuple(findings))
+
+    def with_remarks(self, remarks: Sequence[str]) -> "Diagnosis":
+        """They are worth knowing, but are no faults."""
+        lines = [textwrap.fill(f"Note: {remark}", 100) for remark in remarks]
+        return replace(self, message="\n".join([self.message, *lines]))
 
     def __repr__(self) -> str:
         return self.message
@@ -77,36 +91,41 @@ def judge(data: InferenceData) -> Diagnosis:
     if attrs.get("method") in _OPTIMIZERS:
         found = judge_optimizer(attrs["method"], attrs.get("converged"))
     else:
-        found = judge_chains({name: _group(data, name) for name in ("posterior", "predictions", "sample_stats")})
-    return found.with_findings(json.loads(attrs.get("findings", "[]")))
+        groups = {name: _group(data, name) for name in ("posterior", "predictions", "sample_stats")}
+        found = judge_chains(groups, json.loads(attrs.get("unchecked", "[]")))
+    findings, remarks = (json.loads(attrs.get(name, "[]")) for name in ("findings", "remarks"))
+    return found.with_findings(findings).with_remarks(remarks)
 
 
-def judge_chains(groups: Mapping[str, dict[str, Variable]]) -> Diagnosis:
-    """Of draws in ArviZ's groups."""
+def judge_chains(groups: Mapping[str, dict[str, Variable]], unchecked: Collection[str] = ()) -> Diagnosis:
+    """Of draws in ArviZ's groups. The ``unchecked`` sites are those of basis functions that come and go."""
     chains, draws = next(iter(groups["posterior"].values())).values.shape[:2]
     if draws < 8:
         return Diagnosis(False, f"{draws} draw(s) of each chain are too few to judge. Raise num_samples.")
 
     stats = groups["sample_stats"]
-    jumps = "jump_rate" in stats
+    jumps, skipped = any(name.endswith("jump_rate") for name in stats), set(map(legal_name, unchecked))
     sets: dict[str, dict[str, Variable]] = {kind: {} for kind in _LIMITS}
     for name, variable in groups["predictions"].items():
-        sets["widths" if name == LOCAL_SCALE else "predictions"][name] = variable
+        sets["widths" if name.endswith(LOCAL_SCALE) else "predictions"][name] = variable
     for name, variable in groups["posterior"].items():
         key = name.rpartition(".")[2]
-        # Where basis functions come and go, only what needs no labels can be compared.
-        if not jumps or key in ("noise_std", *_COUNTS):
+        if name not in skipped:
             sets[{"noise_std": "predictions", "sigma": "widths"}.get(key, "other")][name] = variable
     checks = {
         kind: _check(variables, *(_JUMP_LIMITS if jumps else _LIMITS[kind])) for kind, variables in sets.items()
     }
 
-    divergences = int(stats["diverging"].values.sum()) if "diverging" in stats else 0
-    diverged = divergences >= MAX_DIVERGING * chains * draws
+    transitions = judge_transitions({name: variable.values for name, variable in stats.items()})
     failed = [kind for kind, check in checks.items() if check and not check.ok]
 
-    ok = not failed and not diverged
-    lines = [f"{'No sign of trouble in' if ok else 'Do not rely on'} these {chains} chain(s) of {draws} draws."]
+    ok, subject = not failed and transitions.ok, f"these {chains} chain(s) of {draws} draws"
+    if not ok:
+        lines = [f"Do not rely on {subject}."]
+    elif transitions.divergences:
+        lines = [f"There is agreement among {subject}, but a few diverged."]
+    else:
+        lines = [f"No sign of trouble in {subject}."]
     for kind, check in checks.items():
         if check:
             verdict = "good" if check.ok else f"NOT converged; the worst is {check.worst}"
@@ -114,14 +133,53 @@ def judge_chains(groups: Mapping[str, dict[str, Variable]]) -> Diagnosis:
                 f"  {_TITLES[kind]}: R-hat up to {check.r_hat:.3f}, effective sample size at least "
                 f"{check.ess:.0f}: {verdict}."
             )
+    advice = _jump_advice(failed) if jumps else _advice(checks, failed, transitions, chains)
+    lines += transitions.lines + [textwrap.fill(line, 100) for line in advice + transitions.advice]
+    return Diagnosis(ok, "\n".join(lines), divergences=transitions.divergences, findings=(), **checks)
+
+
+class Transitions(NamedTuple):
+    """What NUTS says of its own steps."""
+
+    ok: bool
+    divergences: int
+    low_bfmi: bool
+    lines: list[str]
+    advice: list[str]
+
+
+def judge_transitions(stats: Mapping[str, np.ndarray]) -> Transitions:
+    """From those of ArviZ's ``sample_stats`` that there are, each (chains, draws)."""
+    ok, divergences, low_bfmi, lines, advice = True, 0, False, [], []
     if "diverging" in stats:
-        share = divergences / (chains * draws)
-        lines.append(f"  Divergences: {divergences} ({share:.1%}): {'TOO MANY' if diverged else 'good'}.")
-    lines += [
-        textwrap.fill(line, 100)
-        for line in (_jump_advice(failed) if jumps else _advice(checks, failed, diverged, chains))
-    ]
-    return Diagnosis(ok, "\n".join(lines), divergences=divergences, findings=(), **checks)
+        divergences, share = int(stats["diverging"].sum()), stats["diverging"].mean()
+        ok = share < MAX_DIVERGING
+        lines.append(
+            f"  Divergences: {divergences} ({share:.1%}){': TOO MANY' * (not ok)}."
+            if share
+            else "  No divergences."
+        )
+    if divergences:
+        advice.append(
+            "Divergences mean that part of the posterior may be missed. Raise target_accept, say to 0.97."
+        )
+    if "energy" in stats:
+        energy = stats["energy"]
+        least = (np.square(np.diff(energy)).mean(1) / (energy.var(1, ddof=1) + 1e-300)).min()
+        if low_bfmi := bool(least < MIN_BFMI):
+            lines.append(f"  Energy: BFMI as low as {least:.2f}: TOO LOW, since it should be above {MIN_BFMI}.")
+            advice.append(
+                "A low BFMI means that the chains cannot reach the tails, as in the neck of a funnel. More draws "
+                "help little. Write the model in other parameters, or give its scales tighter priors."
+            )
+    cut_short = stats.get("reached_max_treedepth", np.zeros(1)).mean()
+    if cut_short:
+        lines.append(f"  Tree depth: {cut_short:.1%} of the draws stopped at its limit.")
+    if cut_short >= MAX_CUT_SHORT:
+        advice.append("At the limit of the tree depth, NUTS explores slowly. Raise max_tree_depth.")
+    return Transitions(
+        bool(ok and not low_bfmi and cut_short < MAX_CUT_SHORT), divergences, low_bfmi, lines, advice
+    )
 
 
 _OPTIMIZERS = {
@@ -156,9 +214,11 @@ def _jump_advice(failed: list[str]) -> list[str]:
     return ["You can use the predictions. For the rest, raise num_samples."] * bool(failed)
 
 
-def _advice(checks: dict[str, Check | None], failed: list[str], diverged: bool, chains: int) -> list[str]:
+def _advice(
+    checks: dict[str, Check | None], failed: list[str], transitions: Transitions, chains: int
+) -> list[str]:
     advice = []
-    if failed and checks["predictions"] and "predictions" not in failed and not diverged:
+    if failed and checks["predictions"] and "predictions" not in failed and transitions.ok:
         subject = "a table of sigma means nothing yet" if "widths" in failed else "not every parameter"
         advice.append(f"You can use the predictions, but {subject}.")
     if any(check and check.r_hat > 1.1 for check in checks.values()):
@@ -171,12 +231,8 @@ def _advice(checks: dict[str, Check | None], failed: list[str], diverged: bool, 
         advice.append(f"The chains disagree. Raise num_warmup and num_samples. {remedy}")
     elif failed:
         advice.append("The chains are close to agreeing, but too short: double num_samples.")
-    if diverged:
-        advice.append(
-            "Divergences mean that part of the posterior was missed. Raise target_accept, say to 0.97."
-            + " They often arise where two basis functions merge, so a smaller n_basis helps too."
-            * bool(checks["widths"])
-        )
+    if transitions.divergences and checks["widths"]:
+        advice.append("Where two basis functions merge, steps diverge. A smaller n_basis helps with that.")
     if chains == 1:
         advice.append("With one chain, R-hat only compares its parts and cannot see other modes. Run four.")
     return advice

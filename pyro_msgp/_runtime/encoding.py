@@ -5,26 +5,31 @@ a prediction there is averaged over completions of the row.
 """
 
 import itertools
-import math
-import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .checks import Names, align, as_table, check_columns, column_names, read_column, read_numbers, require_finite
+from .checks import (
+    CATEGORY,
+    NUMBER,
+    Names,
+    as_table,
+    check_columns,
+    loosely,
+    read_numbers,
+    require_finite,
+)
 
-NUMBER, DATE, CATEGORY = "number", "date", "category"
 COMPLETIONS = 31
 _GENERATOR = 12
 """Of a lattice, so that every unknown entry takes each of its quantiles once, with no random numbers."""
-_DAY = 86_400e6
 
 Combine = Callable[[np.ndarray], np.ndarray]
 
@@ -45,7 +50,8 @@ class Encoding:
     """Of the table's own columns."""
     columns: list[dict[str, Any]]
     """Each has its "kind". A category has its "levels", their "shares", and whether rarer ones were
-    "left_out". A number that takes only two values, such as a boolean, has their "shares"."""
+    "left_out". A number that takes only two values, such as a boolean, has their "shares". Dates say whether
+    they are "zoned"."""
     mean: np.ndarray
     """This and the rest describe the encoded columns."""
     std: np.ndarray
@@ -68,11 +74,14 @@ class Encoding:
     def read(self, X: ArrayLike, who: str) -> np.ndarray:
         """(n, encoded columns), with NaN for what is not known."""
         names = tuple(self.names) if self.names else None
-        if self.is_plain and as_table(X) is None:
+        if self.is_plain and as_table(X) is None and np.asarray(X).dtype.kind != "O":
             x = read_numbers(X, "X")
             check_columns(x.shape, len(self.columns), who)
         else:
-            x = encode(table_columns(X, names, len(self.columns), who), self.columns, names)
+            # Importing pandas takes a second, which a predictor of plain numbers need not wait.
+            from .columns import columns_of
+
+            x = encode(columns_of(X, names, len(self.columns), who), self.columns, names)
         if np.isinf(x).any():
             require_finite(np.where(np.isnan(x), 0, x), "X", encoded_names(self.columns, names))
         return x
@@ -146,76 +155,30 @@ def encoded_names(columns: list[dict[str, Any]], names: Names) -> Names:
     return names and tuple(each for pair in zip(names, columns, strict=True) for each in own(*pair))
 
 
-def table_columns(X: ArrayLike, names: Names, count: int | None, who: str) -> list[Any]:
-    """narwhals Series in the order of ``names``; or the columns of plain rows, as arrays of objects."""
-    frame = as_table(X)
-    if frame is None or len(frame.shape) == 1:
-        rows = np.asarray(X, object)
-        check_columns(rows.shape, count, who)
-        return list(rows.T)
-    found, given = column_names(X), list(frame.iter_columns())
-    given = [given[j] for j in align(found, names, "X")] if found and names else given
-    check_columns((len(frame), len(given)), count, who)
-    return given
-
-
 def encode(given: list[Any], columns: list[dict[str, Any]], names: Names) -> np.ndarray:
+    """From pandas Series."""
+    from .columns import days_of, labels_of, numbers_of
+
     parts = []
     for j, (values, column) in enumerate(zip(given, columns, strict=True)):
         what = f"Column {names[j] if names else j!r} of X"
         if column["kind"] == CATEGORY:
-            parts.append(_indicators(texts_of(values), column, what))
+            parts.append(_indicators(labels_of(values), column, what))
+        elif column["kind"] == NUMBER:
+            parts.append(numbers_of(values, what)[:, None])
         else:
-            parts.append((days_of if column["kind"] == DATE else numbers_of)(values, what)[:, None])
+            parts.append(days_of(values, column, what)[:, None])
     return np.concatenate(parts, 1)
 
 
-def texts_of(values: Any) -> np.ndarray:
-    """Without padding, and "" where it is missing. 1 and 1.0 are the same."""
-
-    def text(value: object) -> str:
-        if isinstance(value, Real) and not isinstance(value, bool):
-            return "" if math.isnan(value) else str(int(value) if value % 1 == 0 else value)  # type: ignore[call-overload]
-        return "" if value is None else str(value).strip()
-
-    if not isinstance(values, np.ndarray):
-        values = [
-            None if gone else each for each, gone in zip(values.to_list(), values.is_null().to_list(), strict=True)
-        ]
-    return np.array([text(each) for each in values], object)
-
-
-def level_key(text: str) -> str:
-    """Letter case counts only in single letters, which are often codes."""
-    return text.casefold() if len(text) > 1 else text
-
-
-def numbers_of(values: Any, what: str) -> np.ndarray:
-    if not isinstance(values, np.ndarray) and str(values.dtype) not in ("String", "Object"):
-        return read_column(values, what)
-    words = {"": "nan", "true": "1", "false": "0"}
-    try:
-        return np.array([words.get(each.lower(), each) for each in texts_of(values)], object).astype(float)
-    except ValueError as error:
-        raise ValueError(f"{what} must hold numbers, as it did in the fit ({error}).") from error
-
-
-def days_of(values: Any, what: str) -> np.ndarray:
-    """Since 1970, in UTC where there is a time zone; or a duration's length."""
-    kind = "" if isinstance(values, np.ndarray) else type(values.dtype).__name__
-    if kind in ("Date", "Datetime", "Duration"):
-        ticks = values.dt.total_microseconds() if kind == "Duration" else values.dt.timestamp("us")
-        return np.where(values.is_null().to_numpy(), np.nan, read_column(ticks, what) / _DAY)
-    texts = texts_of(values)
-    if odd := [each for each in texts if each not in ("", "NaT") and not re.match(r"\d{4}-\d\d", each)]:
-        raise ValueError(f"{what} must hold dates, such as 2020-01-31, as it did in the fit; it has {odd[0]!r}.")
-    return (texts.astype(str).astype("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
-
-
-def _indicators(texts: np.ndarray, column: dict[str, Any], what: str) -> np.ndarray:
-    places = {level_key(level): k for k, level in enumerate(column["levels"])}
-    found = np.array([places.get(level_key(each), -1) for each in texts], int)
-    if (unseen := sorted(set(texts[found < 0]) - {""})) and not column["left_out"]:
+def _indicators(labels: np.ndarray, column: dict[str, Any], what: str) -> np.ndarray:
+    """A label that is no level stands for the one level, if there is just one, that is spelled much like it."""
+    alike = Counter(map(loosely, column["levels"]))
+    places = {level: k for k, level in enumerate(column["levels"])}
+    # Single letters are often codes, in which case counts.
+    loose = {loosely(level): k for level, k in places.items() if alike[loosely(level)] == 1 and len(level) > 1}
+    found = np.array([places.get(each, loose.get(loosely(each), -1)) for each in labels], int)
+    if (unseen := sorted(set(labels[found < 0]) - {""})) and not column["left_out"]:
         warnings.warn(
             f"{what} has {unseen[:5]}, which the fit did not see. Those rows are averaged over the known levels, "
             "and get wider error bars.",

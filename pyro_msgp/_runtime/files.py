@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import secrets
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 FilePath = str | os.PathLike[str]
 
@@ -19,19 +20,33 @@ _LOADERS = {"model": "load", "predictor": "load_predictor"}
 
 
 def write_atomically(path: FilePath, content: bytes) -> None:
-    """A write that fails leaves any earlier file as it was."""
+    """A write that fails leaves any earlier file as it was. One that succeeds keeps that file's permissions."""
     path = Path(path).resolve()
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {str(path)!r}: there is no such folder.")
+    earlier = path.stat() if path.exists() else None
     try:
-        with partial.open("xb") as file:
+        partial.touch(0o666 if earlier is None else 0o600, exist_ok=False)
+        with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        if earlier is not None:
+            _copy_access(earlier, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_access(earlier: os.stat_result, path: Path) -> None:
+    mode = stat.S_IMODE(earlier.st_mode)
+    if path.stat().st_gid != earlier.st_gid:
+        try:
+            os.chown(path, -1, earlier.st_gid)
+        except PermissionError:
+            mode &= ~stat.S_IRWXG  # Those rights were another group's.
+    path.chmod(mode)
 
 
 def write_tree(path: FilePath, kind: str, tree: object) -> None:
@@ -39,7 +54,9 @@ def write_tree(path: FilePath, kind: str, tree: object) -> None:
     arrays: dict[str, np.ndarray] = {}
 
     def set_aside(array: np.ndarray) -> dict[str, str]:
-        arrays[str(len(arrays))] = np.require(array, requirements="C")
+        # A file has one byte order, and no floats beyond 64 bits.
+        dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+        arrays[str(len(arrays))] = np.require(array, dtype, "C")
         return {"array": str(len(arrays) - 1)}
 
     header = {"pyro_msgp": kind, "format": str(FORMAT_VERSION), "tree": json.dumps(tree, default=set_aside)}
@@ -84,11 +101,18 @@ def _check_header(name: str, header: dict[str, str], kind: str) -> None:
         raise ValueError(f"{name} holds a {found}, not a {kind}. Open it with {_LOADERS[found]}.")
 
 
+def as_python(value: object) -> object:
+    """A NumPy scalar as Python's own. ``item`` would leave a long double as it is."""
+    if isinstance(value, np.floating):
+        return float(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def labels_to_tree(labels: np.ndarray | None) -> dict[str, object] | None:
     if labels is None:
         return None
     items = labels.astype(str).tolist() if labels.dtype.kind in "SM" else labels.tolist()
-    items = [item.item() if isinstance(item, np.generic) else item for item in items]
+    items = [as_python(item) for item in items]
     if not all(isinstance(item, str | int | float) for item in items):
         raise ValueError("Only class labels that are text, numbers or NumPy dates can be saved.")
     return {"dtype": labels.dtype.str, "items": items}

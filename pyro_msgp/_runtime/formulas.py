@@ -174,7 +174,8 @@ class Formulas:
             within, noise = level * level * (np.exp(within) - 1), level.sum(0) / count
         elif self.link == "rate":
             level = np.exp(level)
-            within, noise = level * level * within, level.sum(0) / count
+            overdispersion = level * level * (1 + within) * self.noise_variance[:, None, None]
+            within, noise = level * level * within, (level + overdispersion).sum(0) / count
         elif self.link != "identity":
             level = level / np.sqrt(1 + math.pi / 8 * within)
             level = level @ np.array([[0.0, 1.0]]) if k == 1 else level
@@ -241,3 +242,10 @@ def _doubt_variance(
 
 def _squares(values: Array) -> Array:
     return (values * values).sum(-1, keepdims=True)
+
+
+def with_exposure(mean: Array, std: Array, exposure: Array, include_noise: bool) -> tuple[Array, Array]:
+    """From those of counts at an exposure of 1. The Poisson part of the variance grows with it, the rest as its
+    square."""
+    poisson = mean * include_noise
+    return exposure * mean, np.sqrt(exposure**2 * np.maximum(std**2 - poisson, 0) + exposure * poisson)

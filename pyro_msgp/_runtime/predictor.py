@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .checks import Names, check_columns, read_numbers, require_finite
+from .checks import Names, check_columns, read_exposure, read_numbers, require_finite
 from .encoding import Combine, Encoding, mean_and_std_of, mean_of
 from .files import FilePath, labels_from_tree, labels_to_tree, read_tree, write_atomically, write_tree
-from .formulas import Formulas
+from .formulas import Formulas, with_exposure
 
 _CHUNK = 2**16
 """Basis values computed at a time."""
@@ -41,15 +41,26 @@ class Predictor:
         draws, m, d = self._formulas.centers.shape
         return f"Predictor({m} basis function(s) of {d} input(s), {draws} draw(s))"
 
-    def predict(self, X: ArrayLike, return_std: bool = False, *, include_noise: bool = True) -> Any:
+    def predict(
+        self,
+        X: ArrayLike,
+        return_std: bool = False,
+        *,
+        include_noise: bool = True,
+        exposure: ArrayLike | None = None,
+    ) -> Any:
         """As the estimator's: the mean (n,) at the rows ``X``, or a classifier's labels.
 
         With ``return_std`` also the standard deviation (n,), which has the noise unless ``include_noise=False``.
+        Counts are for each row's ``exposure``, by default 1.
         """
         x = self._read(X)
-        if return_std:
-            both = self._in_chunks(self._mean_and_std(include_noise), x, mean_and_std_of)
-            return both[:, 0], both[:, 1]
+        if return_std or exposure is not None:
+            mean, std = self._in_chunks(self._mean_and_std(include_noise), x, mean_and_std_of).T
+            if exposure is not None:
+                amounts = read_exposure(exposure, len(x), self._formulas.link in ("exp", "rate"))
+                mean, std = with_exposure(mean, std, amounts, include_noise)
+            return (mean, std) if return_std else mean
         mean = self._in_chunks(self._formulas.mean, x)
         return mean[:, 0] if self.classes is None else choose_labels(mean, self.classes)
 

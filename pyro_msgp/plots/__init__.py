@@ -6,11 +6,12 @@ data from ``to_arviz``. ``name`` picks the function, in a model that has several
 
 from ._animation import Animation
 from ._fits import plot_basis, plot_fit, plot_surface, plot_widths
-from ._summaries import plot_local_lengthscale, plot_n_basis, plot_peaks
+from ._summaries import plot_basis_table, plot_local_lengthscale, plot_n_basis, plot_peaks
 
 __all__ = [
     "Animation",
     "plot_basis",
+    "plot_basis_table",
     "plot_fit",
     "plot_local_lengthscale",
     "plot_n_basis",

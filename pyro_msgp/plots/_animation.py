@@ -65,7 +65,7 @@ class Animation:
     def _gif(self) -> bytes:
         if not self._steps:
             raise ValueError("There is nothing to show yet. Pass this as the callback of a fit first.")
-        shown = np.unique(np.geomspace(1, len(self._steps), self._frames).round().astype(int)) - 1
+        shown = np.unique(np.geomspace(1, len(self._steps), min(self._frames, 10**5)).round().astype(int)) - 1
         first, *others = (self._draw(*self._steps[k]) for k in shown)
         file = BytesIO()
         first.save(file, "GIF", save_all=True, append_images=others, duration=[200] * len(others) + [2000], loop=0)

@@ -8,6 +8,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from .._core.cells import median
 from .._families.sums import SumFamily
 from .._predict.posterior import Posterior
 
@@ -27,8 +28,8 @@ def rows_of(posterior: Posterior, X: ArrayLike | None) -> Tensor:
         return posterior.read(X).detach().to(posterior.weights)
     if isinstance(posterior.family, SumFamily):
         raise ValueError("For a sum of kernels, pass X to set the range.")
-    centers = posterior.centers.median(0).values
-    reach = 2 * posterior.sigma.median(0).values.sqrt()
+    centers = median(posterior.centers)
+    reach = 2 * median(posterior.sigma).sqrt()
     return torch.cat([centers - reach, centers + reach])
 
 

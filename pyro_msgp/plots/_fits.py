@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from .._core.inputs import read_targets
 from .._objectives.likelihoods import NOISE_STD
-from .._predict.posterior import N_BASIS, Posterior
+from .._predict.lasting import Lasting
+from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, COVARIANCE, SIGMA
 from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
@@ -118,7 +119,7 @@ def plot_surface(
     image = ax.pcolormesh(as_array(sides[0]), as_array(sides[1]), as_array(mean.T), **style)
     for _, columns, part in posterior.parts():
         if columns == [0, 1]:
-            draw_ellipses(ax, part.medians())
+            draw_ellipses(ax, Lasting.of(part, 1).posterior.medians())
     ax.set(xlim=limits[0], ylim=limits[1])
     ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
     ax.set_ylabel(feature_name(posterior, 1), parse_math=False)
@@ -132,7 +133,8 @@ def plot_surface(
 def plot_widths(fit: object, *, feature: int | str = 0, name: str | None = None, ax: Axes | None = None) -> Axes:
     """The posterior of each σᵢ/σ along one input, against its prior.
 
-    Where the two look alike, the data say little about that width. A MAP fit shows as points.
+    Where the two look alike, the data say little about that width. A MAP fit shows as points. Where the number
+    of basis functions was sampled, it shows σᵢ itself, for the rows of ``basis_table``.
 
     Args:
         fit, name, ax: As for all the plots.
@@ -145,19 +147,25 @@ def plot_widths(fit: object, *, feature: int | str = 0, name: str | None = None,
         >>> plots.plot_widths(run_map(MultiscaleModel(X, 1), X, y)).get_xlabel()
         'basis function'
     """
-    posterior = basis_of(fit, name).labelled()
-    column = column_of(posterior, feature)
-    ratios, prior = as_array(posterior.draws[SIGMA_RATIO.name])[..., column], prior_ratios(fit, name)
-    ax = ax or new_axes()
-    if prior is not None and prior.shape[1] == posterior.n_basis and not np.isnan(prior).any():
-        _draw_densities(ax, prior[..., column], -1, color="0.75", label="prior")
-    _draw_densities(ax, ratios, 1, color="C0", label="posterior")
-    ax.plot(np.median(ratios, 0), "o", color="black", markersize=3, label="posterior median")
-    _draw_width_lines(ax, 1.0, posterior.family.rule.min_ratio)
+    lasting, ax = basis_of(fit, name), ax or new_axes()
+    posterior, column = lasting.posterior, column_of(lasting.posterior, feature)
+    widths = as_array(posterior.draws[SIGMA.name if lasting.is_sampled else SIGMA_RATIO.name])[..., column]
+    if not lasting.is_sampled:
+        prior = prior_ratios(fit, name)
+        if prior is not None and prior.shape[1] == posterior.n_basis and not np.isnan(prior).any():
+            _draw_densities(ax, list(prior[..., column].T), -1, color="0.75", label="prior")
+    columns = [each[present] for each, present in zip(widths.T, lasting.present.T, strict=True)]
+    _draw_densities(ax, columns, 1, color="C0", label="posterior")
+    label = "posterior median" if posterior.n_draws > 1 else "MAP fit"
+    ax.plot([np.median(each) for each in columns], "o", color="black", markersize=3, label=label)
+    if not lasting.is_sampled:
+        _draw_width_lines(ax, 1.0, posterior.family.rule.min_ratio)
     use_log_scale(ax)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_xlabel("basis function")
-    ax.set_ylabel(f"σᵢ/σ along {feature_name(posterior, column)}", parse_math=False)
+    ax.set_ylabel(
+        f"{'σᵢ' if lasting.is_sampled else 'σᵢ/σ'} along {feature_name(posterior, column)}", parse_math=False
+    )
     ax.margins(y=0.12)
     ax.legend(loc="upper center", ncols=3, fontsize="small", frameon=False)
     return ax
@@ -173,6 +181,8 @@ def plot_basis(
 ) -> Axes:
     """The basis functions one by one, each times its weight, as medians with 90% bands.
 
+    Where their number was sampled, they are the rows of ``basis_table``.
+
     Args:
         fit, name, ax: As for all the plots.
         X: Rows (n, d) that set the range. Without them it is that of the basis functions.
@@ -185,7 +195,7 @@ def plot_basis(
         >>> len(plots.plot_basis(run_map(MultiscaleModel(X, 2), X, y), X).lines)
         2
     """
-    posterior = basis_of(fit, name).labelled()
+    posterior = basis_of(fit, name).posterior
     column = column_of(posterior, feature)
     rows = rows_of(posterior, X)
     grid = torch.linspace(*limits_of(rows)[column], 300, dtype=torch.float64, device=rows.device)
@@ -212,7 +222,7 @@ def _draw_width_strip(ax: Axes, posterior: Posterior) -> None:
     ax.set_ylim(low - 0.45 * (high - low), high + 0.08 * (high - low))
     ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= high])
     strip = ax.inset_axes((0, 0, 1, 0.28), sharex=ax, facecolor="0.96")
-    if N_BASIS in posterior.draws:
+    if posterior.varies:
         few, limits = posterior.thinned(300), ax.get_xlim()
         centers, sigma = (as_array(draws[few.used]).T.repeat(3, 0) for draws in (few.centers, few.sigma))
         # Those that are wider than the picture would only squeeze the rest.
@@ -248,9 +258,9 @@ def _draw_width_lines(ax: Axes, sigma: float, min_ratio: float) -> None:
         ax.text(1, value, label, transform=ax.get_yaxis_transform(), va=side, fontsize="small")
 
 
-def _draw_densities(ax: Axes, draws: np.ndarray, side: int, color: str, label: str) -> None:
+def _draw_densities(ax: Axes, columns: list[np.ndarray], side: int, color: str, label: str) -> None:
     """Half a violin for each column, of the logarithm's density."""
-    for i, column in enumerate(np.log(draws.T)):
+    for i, column in enumerate(map(np.log, columns)):
         low, high = np.quantile(column, [0.002, 0.998])
         if high > low:
             counts, edges = np.histogram(column, 40, (low, high))

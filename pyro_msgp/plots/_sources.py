@@ -6,19 +6,23 @@ from collections.abc import Collection
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .._core.isolation import isolated
+from .._core.parameter import Values
 from .._families.sums import SumFamily
 from .._infer.arviz import find_result, prior_draws
-from .._infer.result import HoldsResult
+from .._infer.result import HoldsResult, choose_function
 from .._model.function_prior import own_draws, site_prefix
-from .._predict.noise import NOISE
-from .._predict.posterior import LOG_POSTERIOR, N_BASIS, Posterior
+from .._objectives.likelihoods import NOISE, Gaussian, VaryingGaussian
+from .._predict.lasting import Lasting
+from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.family import Family
 from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
-from .._runtime.arviz_data import InferenceData
+from .._rkhs.kernel import LENGTHSCALE
+from .._runtime.arviz_data import EVERY_BASIS, InferenceData
 
 
 def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
@@ -27,33 +31,42 @@ def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
         return functions[_choose(name, functions, fit)]
     families, variables = json.loads(fit["posterior"].attrs.get("functions", "{}")), fit["posterior"].data_vars
     name = _choose(name, families, fit)
-    draws = {key: torch.tensor(value.values).flatten(0, 1) for key, value in variables.items()}
-    prefix = site_prefix(name).replace("/", ".")
-    family = Family.described(families[name])
-    centers = variables[prefix + CENTERS.name]
-    if centers.ndim > 4:
+    prefix, family = site_prefix(name).replace("/", "."), Family.described(families[name])
+    draws = {key: torch.tensor(value.values, device="cpu").flatten(0, 1) for key, value in variables.items()}
+    for each in families:
+        if (own := site_prefix(each).replace("/", ".")) + N_BASIS in draws and EVERY_BASIS in fit:
+            draws |= _padded(fit, own, draws[own + N_BASIS])
+    if draws[prefix + CENTERS.name].ndim > 3:
         raise ValueError(f"{name!r} is several functions. Pass the result, and a name such as '{name}[0]'.")
-    features = centers[centers.dims[-1]].values.tolist()
+    inputs = variables.get(prefix + CENTERS.name, variables[prefix + LENGTHSCALE.name])
+    features = inputs[inputs.dims[-1]].values.tolist()
     names = tuple(features) if isinstance(features[0], str) else None
-    own = own_draws(draws, prefix)
-    noise = Family.described(families[NOISE]) if not name and NOISE in families else None
-    if N_BASIS in own:
-        # The padding is NaN. Any basis function will do there, with no weight.
-        filled = {
-            key: torch.where(value.isnan(), value.flatten(0, 1).nanmedian(0).values, value)
-            for key, value in own.items()
-            if value.ndim > 2
-        }
-        own |= filled | {
-            WEIGHTS.name: own[WEIGHTS.name].nan_to_num(),
-            LOG_POSTERIOR: torch.tensor(fit["sample_stats"]["lp"].values).flatten(),
-        }
+    varying = not name and NOISE in families
+    further, likelihood = (
+        ({NOISE: Family.described(families[NOISE])}, VaryingGaussian()) if varying else ({}, Gaussian())
+    )
     # The data do not say how the inputs were spread, and no plot asks.
-    return Posterior(family, own, names, torch.full_like(own[CENTERS.name][0, 0], math.nan), noise_family=noise)
+    spread = torch.full_like(draws[prefix + CENTERS.name][0, 0], math.nan, dtype=torch.float64)
+    return Posterior(family, own_draws(draws, prefix), names, spread, likelihood, further=further)
 
 
-def basis_of(fit: InferenceData, name: str | None) -> Posterior:
-    """One set of basis functions. In a sum, and beside varying noise, ``name`` may be a part's label."""
+def _padded(data: InferenceData, prefix: str, counts: Tensor) -> Values:
+    """Every basis function of every draw, as the sampler gave them. Any will do as padding, with no weight."""
+    start, found = f"{prefix}every_", {}
+    used = torch.arange(max(1, int(counts.max())), device="cpu") < counts[:, None]
+    for key, variable in data[EVERY_BASIS].data_vars.items():
+        if key.startswith(start):
+            every, name = torch.tensor(variable.values, device="cpu"), key.removeprefix(start)
+            padded = every.new_full(used.shape + every.shape[1:], float(name != WEIGHTS.name))
+            if len(every) and name != WEIGHTS.name:
+                padded[:] = every[0]
+            padded[used] = every
+            found[prefix + name] = padded.movedim(1, -1) if name == WEIGHTS.name else padded
+    return found
+
+
+def basis_of(fit: InferenceData, name: str | None) -> Lasting:
+    """One set of basis functions, each under its own index. In a sum, ``name`` may be a part's label."""
     result = find_result(fit)
     found: dict[str, Posterior] = {}
     for function, posterior in result.each_function().items() if result else ():
@@ -61,23 +74,21 @@ def basis_of(fit: InferenceData, name: str | None) -> Posterior:
             found |= {
                 (site_prefix(function) + prefix).removesuffix("."): part for prefix, _, part in posterior.parts()
             }
-        elif name == function == NOISE or (name == NOISE and posterior.noise_function):
-            return posterior.noise_function or posterior
-    if name in found:
-        return found[name]
-    posterior = posterior_of(fit, name)
-    if not isinstance(posterior.family, SumFamily):
-        return posterior
+    posterior = found[name] if name in found else posterior_of(fit, name)
     if len(posterior.parts()) != 1:
         raise ValueError(f"Say which part of the sum to plot: name must be one of {list(found)}.")
-    return posterior.parts()[0][2]
+    return Lasting.of(posterior.parts()[0][2], 1)
 
 
 def prior_ratios(fit: InferenceData, name: str | None) -> np.ndarray | None:
     """Prior draws of σᵢ/σ, (draws, m, d), if there are any."""
     if (result := find_result(fit, with_model=True)) is None:
         key = site_prefix(_choose(name, json.loads(fit["posterior"].attrs["functions"]), fit)) + SIGMA_RATIO.name
-        return np.concatenate(fit["prior"][key.replace("/", ".")].values) if "prior" in fit else None
+        return (
+            np.concatenate(fit["prior"][key.replace("/", ".")].values)
+            if "prior" in fit and key.replace("/", ".") in fit["prior"]
+            else None
+        )
     with isolated(result.seed, result.store):
         draws = prior_draws(result, predictive=False)
     if (key := site_prefix(name or "") + SIGMA_RATIO.name) not in draws:
@@ -91,11 +102,5 @@ def prior_ratios(fit: InferenceData, name: str | None) -> np.ndarray | None:
 
 
 def _choose(name: str | None, names: Collection[str], fit: object) -> str:
-    if not names:
-        raise ValueError("This fit holds no MultiscaleFunction or MultiscaleModel.")
-    # An estimator has one function, and a name is then only a label.
-    if (name is None and (len(names) == 1 or "" in names)) or isinstance(fit, HoldsResult):
-        return min(names)
-    if name is None or name not in names:
-        raise ValueError(f"Say which function to plot: name must be one of {list(names)}; got {name!r}.")
-    return name
+    # An estimator has one main function, and a name may then be only a label.
+    return choose_function(None if isinstance(fit, HoldsResult) and name not in names else name, names)

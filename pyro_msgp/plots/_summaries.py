@@ -14,15 +14,16 @@ from .._core.units import spread
 from .._estimators.peaks import MultiscalePeaks
 from .._predict.local_scale import local_lengthscale
 from .._predict.posterior import N_BASIS
+from .._rkhs.features import by_output
 from ._axes import as_array, column_of, feature_name, limits_of, new_axes, rows_of, use_log_scale
-from ._sources import posterior_of
+from ._sources import basis_of, posterior_of
 
 
-def plot_n_basis(fit: object, *, ax: Axes | None = None) -> Axes:
-    """The posterior probability of each number of basis functions, for ``inference="jump"``.
+def plot_n_basis(fit: object, *, name: str | None = None, ax: Axes | None = None) -> Axes:
+    """The posterior probability of each number of basis functions, where that was sampled.
 
     Args:
-        fit, ax: As for all the plots.
+        fit, name, ax: As for all the plots.
 
     Returns:
         The axes.
@@ -32,10 +33,10 @@ def plot_n_basis(fit: object, *, ax: Axes | None = None) -> Axes:
         >>> round(float(sum(bar.get_height() for bar in plots.plot_n_basis(model).patches)), 6)
         1.0
     """
-    posterior = posterior_of(fit, None)
-    if N_BASIS not in posterior.draws:
+    posterior = posterior_of(fit, name)
+    if not posterior.varies:
         raise ValueError(
-            f"This fit always has {posterior.n_basis} basis function(s). inference='jump' samples that."
+            f"This fit always has {posterior.n_basis} basis function(s). NUTS with n_basis='auto' samples that."
         )
     sizes, counts = np.unique(as_array(posterior.draws[N_BASIS]), return_counts=True)
 
@@ -43,6 +44,42 @@ def plot_n_basis(fit: object, *, ax: Axes | None = None) -> Axes:
     ax.bar(sizes, counts / counts.sum(), color="C1")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(xlabel="number of basis functions", ylabel="posterior probability")
+    return ax
+
+
+def plot_basis_table(
+    fit: object, *, feature: int | str = 0, name: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The rows of ``basis_table``, each at its center and its width √σᵢ, with 90% intervals and its number.
+
+    A triangle points down if the height is negative. A probability under 95% follows the number.
+
+    Args:
+        fit, name, ax: As for all the plots.
+        feature: The number or name of the input along which to show them.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> plots.plot_basis_table(run_map(MultiscaleModel(X, 1), X, y)).texts[0].get_text()
+        '0'
+    """
+    lasting, ax = basis_of(fit, name), ax or new_axes()
+    posterior, column = lasting.posterior, column_of(lasting.posterior, feature)
+    centers, widths = as_array(posterior.centers[..., column]), as_array(posterior.sigma[..., column].sqrt())
+    heights = as_array(by_output(posterior.weights)[:, 0])
+    for k, present in enumerate(lasting.present.T):
+        x, y = (np.quantile(each[present, k], [0.05, 0.5, 0.95]) for each in (centers, widths))
+        marker = "^" if np.median(heights[present, k]) > 0 else "v"
+        ax.errorbar(x[1], y[1], np.diff(y)[:, None], np.diff(x)[:, None], marker, color="C1", linewidth=1)
+        text = f"{k} ({present.mean():.0%})" if present.mean() < 0.95 else str(k)
+        ax.annotate(text, (x[1], y[1]), (5, 5), textcoords="offset points", fontsize="small")
+    if posterior.n_basis:
+        use_log_scale(ax)
+    ax.margins(0.12)
+    ax.set_xlabel(f"center along {feature_name(posterior, column)}", parse_math=False)
+    ax.set_ylabel("width √σᵢ")
     return ax
 
 

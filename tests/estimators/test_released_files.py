@@ -46,6 +46,20 @@ def describe(model):
     return json.loads(json.dumps(found, default=lambda value: value.tolist()))
 
 
+def draws_of(model, names):
+    """Of a jump fit, every basis function of each draw, padded with NaN."""
+    data = model.to_arviz()
+    found = {name: data["posterior"][name].values for name in names if name in data["posterior"]}
+    if "n_basis" in data["posterior"]:
+        counts = data["posterior"]["n_basis"].values
+        used = np.arange(max(1, counts.max())) < counts[..., None]
+        for name in names:
+            every = data["basis_functions"][f"every_{name}"].values
+            found[name] = np.full(used.shape + every.shape[1:], np.nan)
+            found[name][used] = every
+    return {name: values.tolist() for name, values in found.items()}
+
+
 def assert_matches(found, expected):
     """A later release may add entries."""
     if isinstance(expected, dict | list):
@@ -70,8 +84,7 @@ def test_a_released_file_opens_whole(record, tmp_path):
         assert_matches(describe(each), expected["model"])
     assert clone(model).get_params().keys() >= set(expected["settings"])
     if "draws" in expected:
-        posterior = model.to_arviz()["posterior"]
-        assert_matches({name: posterior[name].values.tolist() for name in expected["draws"]}, expected["draws"])
+        assert_matches(draws_of(model, expected["draws"]), expected["draws"])
     if record.stem in ("map", "nuts"):
         assert np.isfinite(model.to_arviz(X, targets(record.stem))["log_likelihood"]["obs"]).all()
     if record.stem in PREDICTORS:
@@ -123,10 +136,7 @@ if __name__ == "__main__":
             model = fitted(kind)
             record = {"model": describe(model), "settings": list(model.get_params())}
             if getattr(model, "inference", "map") != "map":
-                posterior = model.to_arviz()["posterior"]
-                record["draws"] = {
-                    name: posterior[name].values.tolist() for name in ("weights", "sigma") if name in posterior
-                }
+                record["draws"] = draws_of(model, ["weights", "sigma"])
             path.write_text(json.dumps(record) + "\n", "utf-8")
             model.save(path.with_suffix(".safetensors"))
             if kind in PREDICTORS:

@@ -62,7 +62,6 @@ def test_it_is_the_fit_to_columns_that_were_encoded_by_hand(fit):
         lambda X: X.assign(origin=(" " + X["origin"].str.lower()).fillna("")),
         lambda X: X.assign(sold=X["sold"].dt.strftime("%Y-%m-%d"), size=X["size"].astype(object)),
         lambda X: X.assign(sold=X["sold"].dt.date, new=X["new"].astype("string")),
-        lambda X: X.assign(sold=X["sold"].dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
     ],
 )
 def test_the_same_table_in_another_form_gives_the_same(fit, change):

@@ -17,7 +17,7 @@ from support import assert_moments, randn, short_run, tensor, wave
 from pyro_msgp import MaternKernel, MultiscaleFunction, MultiscaleModel, log_density, run_map, run_nuts, run_svi
 from pyro_msgp._infer.engine import Compiled
 from pyro_msgp._native import jit
-from pyro_msgp._native.tape import NotCompilable
+from pyro_msgp._native.language import NotCompilable
 from pyro_msgp._runtime.arviz_data import import_arviz
 from pyro_msgp._runtime.chains import r_hat_and_ess
 

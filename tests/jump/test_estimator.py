@@ -45,7 +45,10 @@ def test_arviz_and_the_plots(fitted):
     data = fitted.to_arviz()
     counts = data["posterior"]["n_basis"]
     assert counts.dims == ("chain", "draw")
-    np.testing.assert_array_equal(np.isfinite(data["posterior"]["sigma"]).sum(("basis", "feature")), counts)
+    assert len(data["basis_functions"]["every_sigma"]) == counts.sum()
+    summary = import_arviz().summary(data, var_names="sigma", round_to=4)
+    np.testing.assert_allclose(summary["mean"], SIGMA, rtol=0.3)
+    assert summary["r_hat"].max() < 1.05
     assert float(data["log_likelihood"]["obs"].mean()) == pytest.approx(np.log(10) - 1.42, abs=0.1)
     # A few hundred draws are too few for its tail estimates.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -105,7 +108,7 @@ def test_other_pairs_and_priors(options):
     [
         ({"kernel": "matern32", "basis": "spline"}, "cannot take a MaternKernel and a SplineBasis: it uses sort"),
         ({"kernel": "rational_quadratic"}, "come from a grid"),
-        ({"likelihood": "student_t"}, "needs Gaussian noise"),
+        ({"trend": "linear"}, "needs one plain kernel"),
         ({"objective": "vfe"}, "needs the objective 'evidence'"),
         ({"centers": [[0.0]]}, "needs centers that are left to it"),
         ({"priors": {"n_basis": dist.Normal(3.0, 1.0)}}, "one whole number"),

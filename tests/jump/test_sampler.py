@@ -9,10 +9,13 @@ from support import slow, tensor
 
 from pyro_msgp import MultiscaleModel
 from pyro_msgp._core.dataset import Dataset
-from pyro_msgp._jump.bases import Bases
-from pyro_msgp._jump.chains import Effort, sample
-from pyro_msgp._jump.driver import JumpModel
-from pyro_msgp._jump.peaks import Peaks
+from pyro_msgp._infer.chain import RunLength
+from pyro_msgp._infer.jump.bases import Bases
+from pyro_msgp._infer.jump.chains import Run, sample_regression
+from pyro_msgp._infer.jump.driver import sample_gaussian
+from pyro_msgp._infer.jump.peaks import Peaks
+from pyro_msgp._infer.jump.space import Regression
+from pyro_msgp._model.auto_prior import UpTo
 
 X = np.linspace(-2, 2, 12)[:, None]
 Y = np.array([0.1, -0.3, 0.2, 0.9, 1.3, 0.4, 0.1, -0.2, -0.6, -0.7, 0.1, 0.2])
@@ -24,6 +27,10 @@ PRIORS = {
     "noise_std": dist.LogNormal(-1.0, 0.3),
     "intercept": dist.Normal(0.0, 0.5),
 }
+
+
+def run(chains, warmup, samples, visits, seed=0):
+    return Run(RunLength(chains, warmup, samples), seed, visits=visits)
 
 
 def assert_shares(counts, expected, slack=0.0):
@@ -51,8 +58,12 @@ def covariances(rng, count, m, rows):
 @pytest.mark.parametrize(("d", "basis"), [(1, "axis"), slow(2, "axis"), slow(2, "rotated")])
 def test_without_the_likelihood_it_returns_the_prior(d, basis):
     rows, y = tensor(np.c_[X, X[::-1] ** 3][:, :d]), tensor(Y)
-    space = Bases(MultiscaleModel(rows, 1, y=y, basis=basis), Dataset(rows, y), 6, None)
-    found = sample(space, Effort(2, 50, 2000, visits=15), [0, 1], None, False, heat=0.0)
+    model = MultiscaleModel(rows, UpTo(6), y=y, basis=basis)
+    space, regression = (
+        Bases(model.function, rows, model.other_sites["noise_std"], y[:0]),
+        Regression(Dataset(rows, y), rows.T[:0]),
+    )
+    found = sample_regression(space, regression, run(2, 50, 2000, 15), lambda draws, _: draws, heat=0.0)
     prior = 0.97 ** np.arange(7) * (np.arange(7) + 2) ** -1.5
     assert_shares(found.stats["n_basis"], prior / prior.sum())
 
@@ -81,8 +92,8 @@ def test_the_number_of_basis_functions_is_that_of_numerical_integration(known):
         evidences.append(float(normal.log_prob(tensor(Y)).exp().mean()) * stats.poisson.pmf(m, 1.5))
 
     data = Dataset(tensor(X), tensor(Y), None if known is None else tensor(known))
-    model = JumpModel(MultiscaleModel(X, 1, y=Y, priors=PRIORS), 3, dist.Poisson(1.5))
-    counts = model.sample(data, Effort(2, 50, 4000, visits=10), 0).draws["n_basis"]
+    model = MultiscaleModel(X, UpTo(3), y=Y, priors=PRIORS | {"n_basis": dist.Poisson(1.5)})
+    counts = sample_gaussian(model, data, run(2, 50, 4000, 10)).draws["n_basis"]
     assert_shares(counts.numpy(), evidences / np.sum(evidences), slack=0.005)
 
 
@@ -99,7 +110,7 @@ def test_so_is_the_number_of_positive_peaks():
         squares = (errors.var(1) * 12) / noise + 12 * errors.mean(1) ** 2 / (noise + 1200)
         evidences.append(np.mean(np.exp(-0.5 * squares) * noise**-5.5 / np.sqrt(noise + 1200)) * 0.5**m)
 
-    found = sample(space, Effort(2, 50, 4000, visits=10), [0, 1], None, False)
+    found = sample_regression(space, space.regression, run(2, 50, 4000, 10), lambda draws, _: draws)
     assert_shares(found.stats["n_basis"], evidences / np.sum(evidences), slack=0.01)
     assert found.weights.min() >= 0
 
@@ -108,13 +119,13 @@ def test_so_is_the_number_of_positive_peaks():
 @pytest.mark.medium
 def test_simulation_based_calibration(count):
     rng, ranks, new = np.random.default_rng(0), [], tensor([[0.3]])
-    model = JumpModel(MultiscaleModel(X, 1, y=Y, priors=PRIORS), 30, dist.Poisson(2.0))
+    model = MultiscaleModel(X, UpTo(30), y=Y, priors=PRIORS | {"n_basis": dist.Poisson(2.0)})
     for seed in range(count):
         m = rng.poisson(2)
         covariance, noise = covariances(rng, 1, m, np.r_[0.3, X[:, 0]])
         f = rng.multivariate_normal(np.zeros(13), covariance[0], check_valid="ignore")
         data = Dataset(tensor(X), tensor(f[1:] + noise[0] * rng.standard_normal(12)))
-        posterior = model.sample(data, Effort(1, 20, 49, visits=40), seed).posterior
+        posterior = sample_gaussian(model, data, run(1, 20, 49, 40, seed)).posterior
         draws = (
             posterior.draws["n_basis"] + tensor(rng.uniform(size=49)),
             posterior.draws["noise_std"],

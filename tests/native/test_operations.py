@@ -12,8 +12,8 @@ from torch import linalg, special
 from torch.nn import functional as F
 
 from pyro_msgp._native import formulas, operations
+from pyro_msgp._native.language import NotCompilable
 from pyro_msgp._native.recorder import compile_function
-from pyro_msgp._native.tape import NotCompilable
 
 EDGES = [0.0, 1.0, -1.0, 0.5, 2.5, 1e-310, 1e-17, -1e-17, 30.0, -30.0, 709.7, -740.0, 1e300, -1e300]
 EDGES += [math.inf, -math.inf, math.nan]
@@ -140,8 +140,7 @@ def assert_same(function, size, rtol=1e-9):
 
 def raw(program, z):
     """The value and the gradient, even if they are not finite."""
-    program(np.asarray(z, float))
-    numbers = program.workspace[8 + len(z) :][: len(z) + 1]
+    numbers = program.at(np.asarray(z, float))
     return numbers[0], numbers[1:].copy()
 
 

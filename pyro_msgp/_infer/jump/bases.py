@@ -1,31 +1,25 @@
-"""A ``MultiscaleModel`` with any number of basis functions."""
+"""The basis functions of an ``AutoPrior``, as a space for a chain."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import cast
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, biject_to
 from torch.distributions.constraints import Constraint
 
-from .._core.dataset import Dataset
-from .._core.distributions import BoxPrior
-from .._core.isolation import seeded
-from .._core.parameter import Values
-from .._core.sites import Site, adopt, make_site
-from .._families.grid import GridRule
-from .._model.model import MultiscaleModel
-from .._native.tape import NotCompilable
-from .._objectives.likelihoods import NOISE_STD
-from .._predict.posterior import LOG_POSTERIOR, N_BASIS
-from .._rkhs.basis import CENTERS
-from .._rkhs.features import INTERCEPT, WEIGHTS, FeatureMap
-from .._rkhs.kernel import LENGTHSCALE, VARIANCE
-from .chains import Draws
-from .space import Shift, Space, log_prior_m
+from ..._core.isolation import seeded
+from ..._core.parameter import Values
+from ..._core.sites import Site
+from ..._model.auto_prior import AutoPrior
+from ..._objectives.likelihoods import NOISE_STD
+from ..._predict.posterior import N_BASIS
+from ..._rkhs.basis import CENTERS
+from ..._rkhs.features import WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from ..._rkhs.kernel import LENGTHSCALE, VARIANCE
+from .space import Shift, Space
+from .walker import Draws
 
 _NEGLIGIBLE = 6.5
 """In standard deviations: where a Gaussian has fallen below 10⁻⁹."""
@@ -66,42 +60,27 @@ class Vector:
 
 
 class Bases(Space):
-    """``model`` has one basis function, whose priors serve for all."""
+    """At the rows ``X``. Under Gaussian noise, that has a site, and the fixed weights have ``precisions``."""
 
-    def __init__(self, model: MultiscaleModel, data: Dataset, most: int, prior_m: Distribution | None) -> None:
-        if isinstance(model.function.family.rule, GridRule):
-            raise NotCompilable("its inner products come from a grid, which changes with every basis function")
-        function = self.function = model.function
-        self.family, self.widths, self.held = function.family, function.widths, model.other_sites
-        self.log_prior_m = log_prior_m(prior_m, most)
+    def __init__(
+        self, function: AutoPrior, X: Tensor, noise: Site | None = None, precisions: Tensor | None = None
+    ) -> None:
+        self.function, self.X, self.noise, self.precisions = function, X, noise, precisions
+        self.family, self.widths, self.log_prior_m = function.family, function.widths, function.log_prior_m
         self.batch = 4 if self.family.rule.is_numerical or self.family.rule.may_fail else Space.batch
 
-        level, std = model.intercept_prior()
-        self.level, self.data = level, Dataset(data.X, data.y - level, data.known_std, data.weight)
-        self.precisions = level.new_zeros(0) if std is None else std[None] ** -2
-        self.fixed = data.y.new_ones(len(self.precisions), len(data))
-
-        declared = model.parameters | {p.name: p for p in self.widths.hyperparameters}
-        sites = {name: site for name, site in model.sites.items() if name not in (CENTERS.name, INTERCEPT.name)}
-        sites |= self.widths.hypersites()
-        if not (function.kernel_given or LENGTHSCALE.name in function.priors) and self.widths.fixed is None:
-            # The model's own default suits its one basis function.
-            broad = replace(LENGTHSCALE, prior=lambda scales: dist.LogNormal(scales.given.log(), 2.0))
-            sites[LENGTHSCALE.name] = make_site(broad, None, function.scales(0.25 * function.spread))
-        self.lengthscale = sites[LENGTHSCALE.name]
+        declared = self.family.parameters | {p.name: p for p in (*self.widths.hyperparameters, NOISE_STD)}
+        sites = {
+            name: site for name, site in function.sites.items() if name not in (CENTERS.name, WHITE_WEIGHTS.name)
+        }
+        sites |= self.widths.hypersites() | ({NOISE_STD.name: noise} if noise else {})
         self.shared = Vector({name: site for name, site in sites.items() if "basis" not in declared[name].axes})
         self.shape = Vector({name: site for name, site in sites.items() if "basis" in declared[name].axes})
-        self.n_own = function.n_features + self.shape.size
+        self.n_own, self.centers_prior = function.n_features + self.shape.size, function.centers_prior
 
-        low, high = data.X.amin(0), data.X.amax(0)
-        extent = torch.where(high > low, high - low, function.spread)
-        given = cast(Distribution | None, function.priors.get(CENTERS.name))
-        self.centers_prior = (
-            BoxPrior(low, high, 0.08 * extent) if given is None else adopt(CENTERS.name, given, low)
-        )
-        self.start = self._low_start(extent * len(data) ** (-1 / function.n_features))
+        self.start = self._low_start(function.extent * len(function.built_from[0]) ** (-1 / function.n_features))
         self.middle, self.root = self._prior_moments()
-        self.widening, self.shifts = self._widening(torch.ones_like(low)), self._shifts()
+        self.widening, self.shifts = self._widening(torch.ones_like(function.extent)), self._shifts()
 
     def values(self, shared: Tensor, own: Tensor) -> Values:
         """What the family needs, for shared numbers (..., h) and functions (..., m, n_own)."""
@@ -109,7 +88,8 @@ class Bases(Space):
         found = self.shared.values(shared)
         found |= {name: value.squeeze(own.ndim - 1) for name, value in self.shape.values(point[..., d:]).items()}
         values = self.function.filled(found) | found | {CENTERS.name: point[..., :d]}
-        values.setdefault(NOISE_STD.name, self.held[NOISE_STD.name].start)
+        if self.noise:
+            values.setdefault(NOISE_STD.name, self.noise.start)
         declared = self.family.parameters
         return {
             name: value.expand(*own.shape[:-1], *value.shape[value.ndim + 1 - len(declared[name].axes) :])
@@ -120,8 +100,8 @@ class Bases(Space):
 
     def describe_shared(self, shared: Tensor) -> list[Tensor]:
         values = self.values(shared, shared.new_zeros(1, self.n_own))
-        log_prior = self.shared.log_prior(shared, {})
-        return [log_prior, values[NOISE_STD.name].square(), values[VARIANCE.name], self.precisions]
+        found = [self.shared.log_prior(shared, {}), values[VARIANCE.name]]
+        return found if self.precisions is None else [*found, values[NOISE_STD.name].square(), self.precisions]
 
     def describe_own(self, shared: Tensor, own: Tensor) -> list[Tensor]:
         values, d = self.values(shared, own[None]), self.function.n_features
@@ -145,19 +125,20 @@ class Bases(Space):
         return [(-log_norm[0, 0]).exp(), torch.where(permitted, correlation[:, 0, 1], math.nan)]
 
     def draws(self, found: Draws) -> Values:
+        """Of the function's sites, without their prefix, and of any noise."""
         values, count = self.values(found.shared, found.own), len(found.own)
-        counts = {N_BASIS: found.n_basis, LOG_POSTERIOR: torch.from_numpy(found.stats["lp"].ravel().copy())}
         values |= self.family.report(values)
-        values |= {WEIGHTS.name: found.weights, INTERCEPT.name: self.level + found.fixed_weights.sum(1)}
         declared = self.family.parameters | {NOISE_STD.name: NOISE_STD}
-        ranks = {name: len(set(p.axes) - {"output"}) for name, p in declared.items() if p.shown and name in values}
-        return counts | {
+        ranks = {name: len(p.axes) for name, p in declared.items() if p.shown and name in values}
+        shown = {
             name: values[name].expand(count, *values[name].shape[values[name].ndim - rank :]).clone()
             for name, rank in ranks.items()
         }
+        weights = found.weights if self.function.n_outputs else found.weights[:, 0]
+        return {N_BASIS: found.n_basis, **shown, WEIGHTS.name: weights.contiguous()}
 
     def _unit_variance(self, shared: Tensor, own: Tensor) -> FeatureMap:
-        return self.family.feature_map(self.values(shared, own) | {VARIANCE.name: self.level.new_ones(())})
+        return self.family.feature_map(self.values(shared, own) | {VARIANCE.name: shared.new_ones(())})
 
     def _unwhitened(self, own: Tensor) -> Tensor:
         # A sum of columns, since native code then runs along a batch.
@@ -165,7 +146,7 @@ class Bases(Space):
 
     def _low_start(self, spacing: Tensor) -> Tensor:
         """No function can be narrower than the lengthscale, so that starts near the spacing of the rows."""
-        start, site = spacing.new_zeros(self.shared.size), self.lengthscale
+        start, site = spacing.new_zeros(self.shared.size), self.function.sites[LENGTHSCALE.name]
         low = (1.5 * spacing.minimum(self.function.spread * 0.1))[: len(site.start)].minimum(site.start)
         if self.family.decays and self.widths.is_free and site.accepts(low):
             start += self.shared.transforms[LENGTHSCALE.name].inv(low) @ self.shared.axes(LENGTHSCALE.name)

@@ -7,12 +7,13 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from .._core.dataset import Dataset, row_chunks
-from .._core.parameter import Values
-from .._objectives.likelihoods import NOISE_FLOOR
-from .chains import Draws
+from ..._core.dataset import Dataset, row_chunks
+from ..._core.parameter import Values
+from ..._model.auto_prior import log_prior_m
+from ..._objectives.likelihoods import NOISE_FLOOR
 from .shapes import SHAPES
-from .space import Shift, Space, log_prior_m
+from .space import Regression, Shift, Space
+from .walker import Draws
 
 WIDEST = 1.0
 """Of a peak at half its height. The inputs run from −1 to 1."""
@@ -31,8 +32,8 @@ class Peaks(Space):
     positive, batch = True, 64
 
     def __init__(self, data: Dataset, shape: str, degree: int, most: int) -> None:
-        self.data, self.shape, x = data, shape, data.X[:, 0]
-        self.fixed = chebyshev(x, degree)
+        self.X, self.shape, x = data.X, shape, data.X[:, 0]
+        self.regression = Regression(data, chebyshev(x, degree))
         # A tail as heavy as the regressor's would let broad, faint peaks stand in for the baseline.
         self.log_prior_m = log_prior_m(dist.Geometric(x.new_tensor(0.5)), most)
         self.n_own, self.start = 3 + SHAPES[shape].is_mixed, x.new_zeros(3)
@@ -49,9 +50,9 @@ class Peaks(Space):
 
     def describe_shared(self, shared: Tensor) -> list[Tensor]:
         size, decay = (1.5 * shared[1]).exp(), _SLOWEST_DECAY * torch.special.ndtr(shared[2])
-        powers = torch.arange(len(self.fixed) - 1, device=shared.device)
+        powers = torch.arange(len(self.regression.fixed) - 1, device=shared.device)
         precisions = torch.cat([shared.new_full((1,), 1e-2), (size * (powers * decay.log()).exp()) ** -2])
-        return [-0.5 * shared.square().sum(), self._noise_std(shared).square(), shared.new_ones(()), precisions]
+        return [-0.5 * shared.square().sum(), shared.new_ones(()), self._noise_std(shared).square(), precisions]
 
     def describe_own(self, shared: Tensor, own: Tensor) -> list[Tensor]:
         center, width, _ = self._peak(own)
@@ -70,7 +71,7 @@ class Peaks(Space):
 
     def spectrum(self, found: Draws) -> "Spectrum":
         center, width, share = self._peak(found.own)
-        draws = {"center": center, "height": found.weights, "fwhm": width, "lorentzian_share": share}
+        draws = {"center": center, "height": found.weights[:, 0], "fwhm": width, "lorentzian_share": share}
         draws |= {"baseline": found.fixed_weights, "noise_std": self._noise_std(found.shared)}
         return Spectrum(self.shape, draws)
 
