@@ -54,7 +54,7 @@ lint: $(VENV)/installed-dev
 
 benchmarks: $(VENV)/installed
 	$(INSTALL) --editable ".[benchmarks]"
-	for part in scales structure accuracy paper speed posterior sampling pairs machines optimization; do \
+	for part in scales jumps structure accuracy paper speed posterior sampling pairs machines optimization; do \
 		$(BIN)/python benchmarks/$$part.py --data $(DATA) $(if $(GPFLOW),--gpflow $(GPFLOW)) || exit; \
 	done
 

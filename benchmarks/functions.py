@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+from common import table
+from matplotlib import cbook
 
 
 class Problem(NamedTuple):
@@ -76,6 +78,7 @@ _SYNTHETIC = {
 }
 SEVERAL_SCALES = ["three bumps", "Doppler", "2-D, three scales", "trend and burst", *_DONOHO, "varying GP"]
 ONE_SCALE = ["stationary GP", "stationary GP, 2-D"]
+REAL = ["mcycle", "terrain"]
 
 
 def synthetic(name, seed, n_rows=None):
@@ -89,3 +92,16 @@ def synthetic(name, seed, n_rows=None):
     X = rng.uniform(size=(n_rows or rows, d))
     errors, f, X_test = noise * rng.standard_normal(len(X)), make(rng), rng.uniform(size=(1000, d))
     return Problem(X, f(X) + errors, X_test, f(X_test))
+
+
+def problem(folder, name, seed):
+    if name not in REAL:
+        return synthetic(name, seed)
+    if name == "mcycle":
+        X, y = table(folder, name)
+    else:
+        with np.load(cbook.get_sample_data("topobathy.npz", asfileobj=False)) as sample:
+            X = np.stack(np.meshgrid(sample["longitude"], sample["latitude"]), -1).reshape(-1, 2).astype(float)
+            y = sample["topo"].ravel().astype(float)
+    train, test = np.split(np.random.default_rng(seed).permutation(len(y))[:3000], [min(1000, 4 * len(y) // 5)])
+    return Problem(X[train], y[train], X[test], y[test])

@@ -9,14 +9,12 @@ import joblib
 import numpy as np
 import pywt
 from common import header, options, row, table, timed
-from functions import ONE_SCALE, SEVERAL_SCALES, Problem, synthetic
-from matplotlib import cbook
+from functions import ONE_SCALE, REAL, SEVERAL_SCALES, problem
 from scipy import linalg, optimize, spatial
 from stochtree import BARTModel
 
 from pyro_msgp import MultiscalePeaks, MultiscaleRegressor
 
-REAL = ["mcycle", "terrain"]
 SEEDS, TERRAIN_SEEDS = range(10), range(3)
 # NIST's certified centers, their deviations, and the heights and widths b that give the areas.
 CERTIFIED = {
@@ -24,19 +22,6 @@ CERTIFIED = {
     "gauss2": [(107.03, 0.150, 101.88, 23.58), (153.27, 0.195, 72.05, 19.53)],
     "gauss3": [(111.64, 0.353, 100.70, 23.30), (147.76, 0.405, 73.71, 19.67)],
 }
-
-
-def problem(folder, name, seed):
-    if name not in REAL:
-        return synthetic(name, seed)
-    if name == "mcycle":
-        X, y = table(folder, name)
-    else:
-        with np.load(cbook.get_sample_data("topobathy.npz", asfileobj=False)) as sample:
-            X = np.stack(np.meshgrid(sample["longitude"], sample["latitude"]), -1).reshape(-1, 2).astype(float)
-            y = sample["topo"].ravel().astype(float)
-    train, test = np.split(np.random.default_rng(seed).permutation(len(y))[:3000], [min(1000, 4 * len(y) // 5)])
-    return Problem(X[train], y[train], X[test], y[test])
 
 
 def exact_gp(X, y, X_test):
@@ -78,7 +63,7 @@ def bart(X, y, X_test, seed):
 
 
 def one_run(folder, name, seed):
-    """The errors of jump, the default, wavelets, BART and the exact GP; two coverages; two R-hats; two sizes."""
+    """The errors of jump, the default, wavelets, BART and the exact GP; two coverages; two sizes."""
     X, y, X_test, truth = problem(folder, name, seed)
 
     def error(mean):
@@ -95,21 +80,18 @@ def one_run(folder, name, seed):
     shrunk = (
         min(error(wavelets(X, y, X_test, each)) for each in ("haar", "db2", "sym8")) if X.shape[1] == 1 else np.nan
     )
-    diagnosis = fits[0].diagnose()
     errors = [*(error(mean) for mean, _ in found), shrunk, trees, error(exact_gp(X, y, X_test))]
     coverage = [np.mean(np.abs(mean - truth) < 1.96 * std) for mean, std in found]
     return [
         *errors,
         *coverage,
-        diagnosis.predictions.r_hat,
-        diagnosis.widths.r_hat,
         *(fit.n_basis_ for fit in fits),
     ]
 
 
 def accuracy(chosen):
     columns = ["jump", "default", "wavelets", "BART", "exact GP's RMSE", "coverage, jump", "default"]
-    header("function", *columns, "R-hat, f", "local scale", "m, jump", "default")
+    header("function", *columns, "m, jump", "default")
     means = {}
     for name in [*SEVERAL_SCALES, *ONE_SCALE, *REAL]:
         seeds = TERRAIN_SEEDS if name == "terrain" else SEEDS
@@ -117,14 +99,12 @@ def accuracy(chosen):
         mean, median = runs.mean(0), np.median(runs, 0)
         means[name] = np.r_[mean[:4] / mean[4], mean[5:7]]
         ratios = ["" if np.isnan(ratio) else f"{ratio:.2f}" for ratio in means[name][:4]]
-        r_hats = [f"{median[k]:.2f} ({runs[:, k].max():.2f})" for k in (7, 8)]
         row(
             name,
             *ratios,
             f"{mean[4]:.3g}",
             *(f"{share:.0%}" for share in mean[5:7]),
-            *r_hats,
-            *(f"{m:.0f}" for m in median[9:]),
+            *(f"{m:.0f}" for m in median[7:]),
         )
         if name == SEVERAL_SCALES[-1]:
             mean = np.nanmean(list(means.values()), 0)
@@ -133,7 +113,7 @@ def accuracy(chosen):
                 *(f"{ratio:.2f}" for ratio in mean[:4]),
                 "",
                 *(f"{share:.0%}" for share in mean[4:]),
-                *[""] * 4,
+                *[""] * 2,
             )
 
 

@@ -8,7 +8,8 @@ import torch
 from support import short_run, slow, tensor, wave
 
 # BoTorch's dependencies use parts of torch that it has deprecated.
-with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "`torch.jit.script`")
     from botorch.acquisition import LogExpectedImprovement, qLogNoisyExpectedImprovement
     from botorch.optim import optimize_acqf
 
@@ -62,3 +63,23 @@ def test_the_example_and_a_mistake():
     assert doctest.DocTestRunner().run(example) == (0, 3)
     with pytest.raises(ValueError, match="use a ModelList"):
         MultiscaleSurrogate(tensor(X), tensor(np.c_[y, y]))
+
+
+def noisy(seed, std):
+    X = torch.linspace(0, 1, 15, dtype=torch.float64)[:, None]
+    Y = (6 * X).sin() + std * tensor(np.random.default_rng(seed).normal(size=(15, 1)))
+    return MultiscaleSurrogate(X, Y, torch.full_like(Y, std**2), random_state=0), X
+
+
+def test_observation_noise_has_the_known_noise():
+    model, X = noisy(0, 0.4)
+    added = model.posterior(X, observation_noise=True).variance - model.posterior(X).variance
+    np.testing.assert_allclose(added, 0.16 + model.regressor.noise_std_**2)
+
+
+def test_a_state_dict_restores_the_fit(tmp_path):
+    (saved, X), (other, _) = noisy(0, 0.4), noisy(1, 0.1)
+    torch.save(saved.state_dict(), tmp_path / "state")
+    other.load_state_dict(torch.load(tmp_path / "state"))
+    found, expected = (each.posterior(X, observation_noise=True) for each in (other, saved))
+    torch.testing.assert_close((found.mean, found.variance), (expected.mean, expected.variance))

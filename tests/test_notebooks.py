@@ -1,10 +1,12 @@
 import re
 from pathlib import Path
 
-import nbformat
 import pytest
-from jupyter_client.manager import start_new_kernel
-from nbclient import NotebookClient
+
+# The environments that test the wheel have no Jupyter.
+nbformat = pytest.importorskip("nbformat")
+start_new_kernel = pytest.importorskip("jupyter_client.manager").start_new_kernel
+NotebookClient = pytest.importorskip("nbclient").NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 

@@ -24,7 +24,7 @@ from pyro_msgp import plots
 from pyro_msgp.__main__ import main
 
 ROOT = Path(__file__).parents[1]
-PACKAGE = ROOT / "pyro_msgp"
+PACKAGE = Path(pyro_msgp.__file__).parent
 PAGES = ["models", "scales", "sums", "tables", "inference", "extending", "deployment", "classification"]
 FOLDERS = [
     "_runtime",
@@ -117,7 +117,7 @@ def test_a_public_name_documents_its_arguments_and_its_example_runs(thing, monke
 
 
 # It imports BoTorch, whose dependencies use parts of torch that it has deprecated.
-@pytest.mark.filterwarnings("ignore:`torch.jit.script`:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_the_reference_is_up_to_date_and_names_each_methods_arguments():
     script = runpy.run_path(ROOT / "docs" / "reference.py")
     assert (ROOT / "docs" / "reference.md").read_text("utf-8") == script["page"]()

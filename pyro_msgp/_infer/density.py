@@ -55,6 +55,8 @@ class BoundModel:
     kwargs: Mapping[str, object] = field(default_factory=dict)
     substitutes: Mapping[object, FunctionPrior] = field(default_factory=dict)
     """By a function's key: its prior, with what a driver has settled about it from the data."""
+    units: Mapping[str, float] = field(default_factory=dict, kw_only=True)
+    """By a site's name: what 1 in the vector stands for, where that is not 1."""
     scales_itself: ClassVar[bool] = False
     """Whether its default priors follow the unit of its targets."""
 
@@ -129,6 +131,7 @@ class _Block:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
+    unit: float
 
 
 def is_deterministic(site: Message) -> bool:
@@ -196,13 +199,14 @@ class LogDensity:
             for name, site in continuous.items()
         }
         ends = itertools.accumulate(part.numel() for part in parts.values())
+        units = {name: bound.units.get(name, 1.0) for name in parts}
         blocks = {
-            name: _Block(slice(end - part.numel(), end), part.shape, part.dtype, part.device)
+            name: _Block(slice(end - part.numel(), end), part.shape, part.dtype, part.device, units[name])
             for (name, part), end in zip(parts.items(), ends, strict=True)
         }
         # A prior that is written with plain numbers is on the CPU, wherever the rest is.
         device = next((part.device for part in parts.values() if not part.is_cpu), "cpu")
-        flat = [part.reshape(-1).to(device, torch.float64) for part in parts.values()]
+        flat = [part.reshape(-1).to(device, torch.float64) / units[name] for name, part in parts.items()]
         start = torch.cat(flat) if flat else torch.zeros(0, dtype=torch.float64, device="cpu")
         return cls(bound, sites, blocks, start, list(trace.param_nodes), jacobian)
 
@@ -305,7 +309,9 @@ class LogDensity:
         given = {name: values[name] for name in self.blocks}
         with torch.no_grad(), pyro.validation_enabled(False):
             sites = sample_sites(poutine.trace(poutine.condition(self.bound.prototype(), given)).get_trace())
-        parts = [onto_support(sites[name]["fn"]).inv(value) for name, value in given.items()]
+        parts = [
+            onto_support(sites[name]["fn"]).inv(value) / self.blocks[name].unit for name, value in given.items()
+        ]
         return self.extended(torch.cat([self.start[:0], *(part.reshape(-1).to(self.start) for part in parts)]))
 
     def unpack(self, z: Tensor) -> Values:
@@ -316,7 +322,7 @@ class LogDensity:
             for leaf, part in zip(self.leaves, parts[len(self.blocks) :], strict=False):
                 leaf.copy_(part.view(leaf.shape))
         return {
-            name: part.view(block.shape).to(block.device, block.dtype)
+            name: (part if block.unit == 1 else part * block.unit).view(block.shape).to(block.device, block.dtype)
             for (name, block), part in zip(self.blocks.items(), parts, strict=False)
         }
 
@@ -398,6 +404,10 @@ class LogDensity:
             else:
                 run(self.bound)()
         terms = run.terms + [self.barrier * term for term in (barrier(run.margins) if self.barrier else ())]
+        if self.jacobian and self.bound.units:
+            terms += [
+                self.start.new_tensor(math.log(each.unit) * each.shape.numel()) for each in self.blocks.values()
+            ]
         return torch.stack([term.to(self.start) for term in terms]).sum()
 
 

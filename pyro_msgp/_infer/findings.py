@@ -177,7 +177,7 @@ def funnels(density: LogDensity, draws: Values, statistics: Mapping[str, np.ndar
             found.append(
                 f"The scale of {name!r} depends on {' and '.join(map(repr, scales))}, which makes a funnel whose "
                 "neck the chains are likely to have missed. Sample it in standardized form: "
-                f"pyro.poutine.reparam(model, config={{{name!r}: pyro.infer.reparam.LocScaleReparam(0)}})."
+                f"pyro.poutine.reparam(model, config={{{name!r}: pyro.infer.reparam.LocScaleReparam(0.0)}})."
             )
     return found
 

@@ -21,7 +21,7 @@ from .edges import along_edges, with_possible_start
 from .jump.driver import with_chosen_sizes
 from .linearization import MAX_PARAMETERS
 from .optimize import NOT_FINITE, Descent, Maximizer, Optimizer
-from .outcome_size import rescaled_functions
+from .outcome_size import in_own_units, rescaled_functions
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .result import HoldsResult, Result
 from .starts import handed_over
@@ -237,15 +237,19 @@ def _begin(
                 densities.append(LogDensity.of(bound, start, jacobian=for_sampling))
     if not densities:
         raise ValueError(NOT_FINITE)
-    density, points = densities[0], [each.start for each in densities]
-    if not density.bound.is_known:
-        density = with_possible_start(density) if len(points) == 1 else density
-        if substitutes := rescaled_functions(density, density.functions):
-            bound = replace(bound, substitutes={**bound.substitutes, **substitutes})
-            densities = [LogDensity.of(bound, start, jacobian=for_sampling) for start in given or [{}]]
-            density = with_possible_start(densities[0])
-        points = [density.start, *(each.start for each in densities[1:])]
-    return density, points, starts is None
+    density = densities[0]
+    if density.bound.is_known:
+        return density, [each.start for each in densities], starts is None
+    density = in_own_units(with_possible_start(density) if len(densities) == 1 else density)
+    if substitutes := rescaled_functions(density, density.functions):
+        bound = replace(density.bound, substitutes={**bound.substitutes, **substitutes})
+        densities = [LogDensity.of(bound, start, jacobian=for_sampling) for start in given or [{}]]
+        density = with_possible_start(densities[0])
+    return (
+        density,
+        [density.start, *(density.pack(each.values(each.start)) for each in densities[1:])],
+        starts is None,
+    )
 
 
 def _try_greedy_bases(maximizer: Maximizer, best: Descent, seed: int) -> Descent:

@@ -153,7 +153,9 @@ def _of_equal_length(found: list[np.ndarray], length: RunLength, is_late: bool) 
     if is_late and not any(map(len, kept)):
         raise ValueError("time_limit was reached in the warm-up, before any draw. Raise it, or lower num_warmup.")
     cause = "reached time_limit, so its seed will not repeat it," if is_late else "was interrupted"
-    count = most_draws([len(chain) for chain in kept], length.num_samples, cause)
+    # Chains differ in speed, and a timed run must still compare them all.
+    lengths = [len(chain) for chain in kept]
+    count = most_draws(lengths, length.num_samples, cause, keep_all=is_late)
     return np.stack([chain[:count] for chain in kept if len(chain) >= count])
 
 

@@ -1,16 +1,20 @@
-"""How large a function in a user's model must be, whatever the likelihood and the unit of the outcome.
+"""The sizes of the functions and other sites of a user's model, whatever the likelihood and the outcome's unit.
 
-Raise all the function's values from zero by some distance. A row's slope changes its sign once they have passed
+Raise all a function's values from zero by some distance. A row's slope changes its sign once they have passed
 the value that suits that row best. Under a link such as the logarithm that happens within a few units, or never.
 """
 
 import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
+from .._core.isolation import seeded
+from .._core.sites import is_unbounded
 from .._model.free_values import FREE_VALUES
 from .._model.function_prior import FunctionPrior
 from .density import LogDensity
@@ -21,6 +25,41 @@ ORDINARY = 20.0
 """Within this factor of 1, the default prior on the variance costs the right size under 5 nats."""
 _SHARE = 0.98
 """Of the rows. The others may be outliers."""
+
+
+def in_own_units(density: LogDensity) -> LogDensity:
+    """With a unit for each of the user's unbounded sites whose prior is far wider or narrower than 1.
+
+    An optimizer would take a level of 10,000 for flat, and leave it where it starts. A wide prior may only be
+    vague, so the unit is what the curvature of one row suggests, between 1 and the prior's spread.
+    """
+    units = {}
+    for name, block in density.blocks.items():
+        site = density.sites[name]
+        if name in density.labels or FREE_VALUES in site["infer"] or not is_unbounded(site["fn"]):
+            continue
+        spread = _prior_spread(site["fn"])
+        if not 0 < spread < math.inf or 1 / ORDINARY < spread < ORDINARY:
+            continue
+        step = torch.zeros_like(density.start)
+        step[block.part] = spread / block.unit
+        ahead, behind = (density.value_and_gradient(density.start + sign * step) for sign in (1, -1))
+        curvature = float((behind[1] - ahead[1])[block.part].abs().mean()) / (2 * spread * block.unit)
+        if curvature > 0 and not math.isnan(ahead[0] + behind[0]):
+            units[name] = sorted([1.0, (density.n_rows / curvature) ** 0.5, spread])[1]
+    if all(unit == 1 for unit in units.values()):
+        return density
+    return LogDensity.of(replace(density.bound, units=units), density.values(density.start), density.jacobian)
+
+
+def _prior_spread(prior: Distribution) -> float:
+    try:
+        with seeded(0):
+            return float(
+                (prior.sample(torch.Size([15])) - prior.sample(torch.Size([15]))).abs().flatten().median()
+            )
+    except NotImplementedError:
+        return math.inf  # An improper prior has no draws.
 
 
 def rescaled_functions(density: LogDensity, functions: Sequence[FunctionPrior]) -> dict[object, FunctionPrior]:
@@ -37,7 +76,7 @@ def rescaled_functions(density: LogDensity, functions: Sequence[FunctionPrior]) 
         return {}
     if len(own) < len(plain.blocks) and not plain.subsampled:
         z = (
-            Maximizer(plain.holding([*own, *plain.hyperparameters()]), 30, 0.1, patience=math.inf, window=5)
+            Maximizer(plain.holding([*own, *plain.hyperparameters()]), 60, 0.1, patience=math.inf, window=10)
             .run([z])
             .point
         )

@@ -73,9 +73,11 @@ def count_workers(n_jobs: int | None, num_chains: int, on_cpu: bool = True) -> i
     return min(num_chains, joblib.effective_n_jobs((-1 if on_cpu else 1) if n_jobs is None else n_jobs))
 
 
-def most_draws(lengths: list[int], wanted: int, cause: str = "was interrupted") -> int:
+def most_draws(lengths: list[int], wanted: int, cause: str = "was interrupted", keep_all: bool = False) -> int:
     """Of chains that may have been cut short: the length at which those that reach it hold the most draws."""
     length = max(sorted(lengths), key=lambda n: n * sum(other >= n for other in lengths))
+    if keep_all:
+        length = min(filter(None, lengths))
     if length == 0:
         raise KeyboardInterrupt("Sampling was interrupted during warm-up, before its first draw.")
     if min(lengths) < wanted:

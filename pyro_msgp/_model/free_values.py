@@ -10,8 +10,6 @@ from torch import Tensor
 from .._core.distributions import Flat
 from .._core.handlers import announce_values, is_scaled, is_supplied, outside_rows, plate_shape
 from .._predict.posterior import N_BASIS
-from .._rkhs.basis import CENTERS
-from .._rkhs.features import WEIGHTS
 from .auto_prior import AutoPrior
 
 FREE_VALUES = "pyro_msgp_values"

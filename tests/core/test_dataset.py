@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import fit_briefly, wave
+from support import fit_briefly, slow, wave
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyro_msgp import GaussianBasis, GaussianKernel, MultiscaleRegressor
@@ -83,15 +83,16 @@ def test_distributed_needs_a_process_group():
         MultiscaleRegressor(3, distributed=True).fit(*wave())
 
 
-@pytest.mark.slow
-def test_two_processes_match_one(tmp_path):
+@pytest.mark.parametrize("n_rows", [600, slow(14_000)])
+@pytest.mark.medium
+def test_two_processes_match_one(n_rows, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --local-addr 127.0.0.1 --master-port {port}".split()
     script = Path(__file__).with_name("two_processes.py")
-    command = [sys.executable, "-m", "torch.distributed.run", *options, script, tmp_path]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, script, tmp_path, str(n_rows)]
     done = subprocess.run(
         command,
         env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(script.parents[1])},

@@ -1,6 +1,10 @@
 """Every public path on a second device: CUDA if there is one, and always a stand-in."""
 
 import contextlib
+import re
+import warnings
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -12,6 +16,8 @@ from second_device import second_device
 from support import BRIEF, Cauchy, bumps, fit_briefly, short_run, slow, wave
 
 import pyro_msgp as ms
+from pyro_msgp._core.isolation import seeded
+from pyro_msgp._model.auto_prior import log_prior_m
 
 X, y = wave(40, d=2)
 KERNELS = [ms.GaussianKernel(1.0), ms.MaternKernel(1.0), Cauchy(1.0)]
@@ -133,3 +139,95 @@ def test_the_other_estimators(kind, device):
 def test_check_pair(device):
     basis = ms.GaussianBasis(X[:3].to(device), 1.5)
     assert max(ms.check_pair(ms.GaussianKernel(torch.ones(2).double().to(device)), basis).values()) < 1e-3
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_peaks_load_whatever_the_device(device):
+    path = Path(__file__).parents[1] / "released" / "format_3" / "others" / "peaks.safetensors"
+    np.testing.assert_array_equal(ms.load(path, device).predict([0.0]), ms.load(path).predict([0.0]))
+
+
+def test_score_takes_targets_on_the_device(device):
+    for kind, targets in [(ms.MultiscaleKernelRidge, y), (ms.MultiscaleSVC, (y > 0).long())]:
+        model = kind(2, max_iter=2, random_state=0).fit(X, targets)
+        assert model.score(X, targets.to(device), y.abs().to(device)) == model.score(X, targets, y.abs())
+
+
+def test_a_prior_on_the_number_of_basis_functions_may_live_there(device):
+    found, expected = (log_prior_m(dist.Poisson(torch.tensor(3.0).to(place)), 9) for place in (device, "cpu"))
+    np.testing.assert_allclose(found, expected)
+
+
+def test_data_on_the_device_are_no_cpu_model_whatever_the_priors(device):
+    targets = y.to(device)
+
+    def model():
+        pyro.sample("y", dist.Normal(pyro.sample("level", dist.Normal(0.0, 1.0)).to(targets), 1.0), obs=targets)
+
+    with warnings.catch_warnings(action="error", category=UserWarning), short_run():
+        assert ms.run_nuts(model, max_tree_depth=1, **BRIEF["nuts"]).engine == "torch"
+
+
+def test_no_median_along_a_dimension_is_torchs():
+    """It has no deterministic version on a GPU."""
+    sources = (path.read_text("utf-8") for path in Path(ms.__file__).parent.rglob("*.py"))
+    assert not [found for source in sources for found in re.findall(r"(?<!np)\.(?:nan)?median\([^)]", source)]
+
+
+@needs_gpu
+def test_deterministic_algorithms(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert np.isfinite(fit_briefly(ms.MultiscaleRegressor, X, y, 2, device="cuda").predict(X)).all()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_dropout_is_seeded_without_touching_any_global_generator(place):
+    def states():
+        return [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
+
+    before, draws = states(), []
+    for _ in range(2):
+        with seeded(0), mock.patch("torch.cuda.manual_seed_all", side_effect=AssertionError):
+            draws.append(torch.nn.functional.dropout(X.to(place)))
+    torch.testing.assert_close(*draws)
+    torch.testing.assert_close(states(), before)
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_two_spellings_of_a_device_share_one_generator(place):
+    with seeded(0):
+        assert not torch.equal(torch.randn(5, device=place), torch.randn(5, device=f"{place}:0"))
+
+
+@pytest.mark.parametrize("default", ["meta", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        lambda: fit_briefly(ms.MultiscaleRegressor, *bumps(60), None, "jump"),
+        lambda: fit_briefly(ms.MultiscaleRegressor, *bumps(60), None, "jump", likelihood="student_t"),
+        lambda: fit_briefly(ms.MultiscaleRegressor, X, y, 2, kernel=SUM, max_iter=2),
+        lambda: ms.MultiscalePeaks(num_chains=1, num_samples=8, num_warmup=8, random_state=0).fit(*bumps(60)),
+    ],
+    ids=["jump", "stand-in", "sum", "peaks"],
+)
+@pytest.mark.medium
+def test_a_default_device_changes_nothing(fit, default):
+    with short_run():
+        expected = fit()
+        rows = X[:, : getattr(expected, "n_features_in_", 1)]
+        with torch.device(default):
+            found = fit().predict(rows, True)
+    np.testing.assert_array_equal(found, expected.predict(rows, True))
+
+
+@needs_gpu
+def test_a_model_that_is_written_for_the_default_device():
+    with torch.device("cuda"), short_run():
+        result = ms.run_nuts(lambda: pyro.sample("x", dist.Normal(0.0, 1.0)), **BRIEF["nuts"])
+    assert result.samples["x"].is_cuda

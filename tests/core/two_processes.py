@@ -16,7 +16,7 @@ rank, found, sizes = distributed.get_rank(), {}, []
 all_reduce = distributed.all_reduce
 distributed.all_reduce = lambda tensor: sizes.append(tensor.numel()) or all_reduce(tensor)
 
-X, y = wave(14_000)
+X, y = wave(int(sys.argv[2]))
 mine = (X[:, 0] < 1) == (rank == 0)
 
 for objective in OBJECTIVES:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from jump.test_any_model import WIDE, Y, poisson, sample
 from kinds import KINDS, NAMES, NEW, X, fitted, outputs, targets
 from sklearn.base import clone
 from support import bumps
@@ -30,6 +31,7 @@ PREDICTORS = [
     "map",
     "svi",
     "poisson",
+    "negative_binomial",
     "two_classes",
     "three_classes",
     "svc",
@@ -108,6 +110,10 @@ OTHERS = {
     "result": (
         lambda: run_svi(MultiscaleModel(bumps(100)[0], 3), *bumps(100), num_samples=5, random_state=0),
         lambda fit: [fit.samples["sigma"].numpy(), to_arviz(fit)["posterior"]["weights"].values],
+    ),
+    "auto_result": (
+        lambda: sample(poisson, WIDE, Y, num_samples=10),
+        lambda fit: [fit.samples["f.weights"].numpy(), fit.basis_table().to_numpy()],
     ),
 }
 """How to make each, and what to read from it."""

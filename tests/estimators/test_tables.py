@@ -8,6 +8,7 @@ import pytest
 from support import fit_briefly, short_run
 
 import pyro_msgp as ms
+from pyro_msgp._estimators.tables import learn_encoding
 
 EFFECTS = {"Europe": 1.0, "Japan": -1.0, "USA": 0.0}
 
@@ -209,3 +210,89 @@ def test_empty_rows_change_nothing(fit):
 def test_centers_may_be_rows_of_the_table():
     X, y = table(40)
     assert fit_briefly(ms.MultiscaleRegressor, X, y, None, centers=X[:3]).centers_.shape == (3, 6)
+
+
+def names_of(**columns):
+    X = pd.DataFrame(
+        {
+            "x": np.linspace(0, 1, 60),
+            **{name: list(values) * (60 // len(values)) for name, values in columns.items()},
+        }
+    )
+    return learn_encoding(X)[0]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["0,5", "1,5", "2,5"],
+        ["12 kg", "500 g", "3 kg"],
+        ["12kg", "5kg", "3kg"],
+        ["$5", "$1,200"],
+        ["5%", "10%", "12.5%"],
+        ["\u22121.5", "2", "3"],
+        ["1", "2", "3", "?"],
+        ["1 200", "3 400", "900"],
+        ["31-01-2020", "01-02-2020"],
+        ["01-Jan-2020", "02-Feb-2020"],
+        ["2020-01-01 10:00", "2020-01-01 10:00+02:00"],
+        ["10:30", "11:45"],
+    ],
+)
+def test_text_that_is_nearly_numbers_is_refused_unless_declared(texts):
+    with pytest.raises(ValueError, match="'typed' of X looks like numbers or dates"):
+        names_of(typed=texts)
+    assert learn_encoding(pd.DataFrame({"typed": pd.Categorical(texts)}))[0].columns[0]["levels"] == sorted(texts)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [["1st", "2nd", "3rd"], ["18-25", "26-35"], ["4a", "4b", "5a", "5b"], ["a", "A"], ["2020Q1", "2020Q2"]],
+)
+def test_labels_with_digits_are_labels(texts):
+    assert names_of(typed=texts).columns[1]["levels"] == sorted(texts)
+
+
+@pytest.mark.parametrize("texts", [["AA", "Aa", "aa"], ["3.1", "3.10", "3.9"], ["007", "7"]])
+def test_distinct_labels_are_never_merged(texts):
+    with pytest.warns(UserWarning, match="'typed' of X.*(letter case|several ways)"):
+        encoding = names_of(typed=texts)
+    declared = learn_encoding(pl.DataFrame({"x": 1.0, "typed": pl.Series(texts, dtype=pl.Categorical)}))[0]
+    for each in (encoding, declared):
+        assert len(np.unique(each.read([[0.0, text] for text in texts], ""), axis=0)) == len(texts)
+
+
+def test_one_label_in_two_unicode_forms_is_one_level():
+    assert names_of(town=["Z\u00fcrich", "Zu\u0308rich", "Basel"]).columns[1]["levels"] == ["Basel", "Z\u00fcrich"]
+
+
+@pytest.mark.parametrize("labels", [["dose", 2020], [2020, 2021], [0, 1], [1, 0], [("a", 1), ("a", 2)]])
+def test_columns_are_matched_by_any_kind_of_label(labels):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 2)), columns=labels)
+    encoding, rows = learn_encoding(X)
+    np.testing.assert_array_equal(encoding.read(X.iloc[:, ::-1], ""), rows)
+
+
+HOURS = pd.Series(pd.date_range("2021-06-01", periods=5, freq="h"))
+TIMES = {
+    "naive": HOURS,
+    "zoned": HOURS.dt.tz_localize("America/New_York"),
+    "durations": pd.Series(pd.to_timedelta(10 * np.arange(5), "ns")),
+    "periods": pd.Series(pd.period_range("1950", periods=5, freq="Q")),
+    "numbers": pd.Series([1, None, 3, 4, 5], dtype="Int64"),
+}
+
+
+@pytest.mark.parametrize("kind", TIMES)
+def test_a_column_is_read_in_its_own_forms_and_no_other_kind(kind):
+    X = pd.DataFrame({"t": TIMES[kind]})
+    encoding, rows = learn_encoding(X)
+    assert len(np.unique(rows)) == 5
+    forms = [X.to_numpy(), X.astype(object)] + [pl.from_pandas(X), pa.Table.from_pandas(X)] * (kind != "periods")
+    if kind == "zoned":
+        forms += [X.assign(t=X["t"].dt.tz_convert("Asia/Tokyo")), X.astype(str)]
+    for form in forms:
+        np.testing.assert_array_equal(encoding.read(form, ""), rows)
+    for other in TIMES.keys() - {kind} - ({"naive", "periods"} if kind in ("naive", "periods") else set()):
+        with pytest.raises(ValueError, match="Column 't' of X"):
+            encoding.read(pd.DataFrame({"t": TIMES[other]}), "")

@@ -90,7 +90,6 @@ def test_the_model_runs_under_predictive():
     [
         ({"noise": "changing"}, "noise must"),
         ({"likelihood": "student_t"}, "Gaussian likelihood"),
-        ({"inference": "jump"}, "constant noise"),
         ({"priors": {"noise_std": 0.1}}, "no prior for 'noise_std'"),
         ({"priors": {"noise.length": 0.1}}, "no entry 'length'"),
     ],

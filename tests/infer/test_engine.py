@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import subprocess
 import sys
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from pyro_msgp import MaternKernel, MultiscaleFunction, MultiscaleModel, log_den
 from pyro_msgp._infer.engine import Compiled
 from pyro_msgp._native import jit
 from pyro_msgp._native.language import NotCompilable
+from pyro_msgp._native.stand_ins import STAND_INS
 from pyro_msgp._runtime.arviz_data import import_arviz
 from pyro_msgp._runtime.chains import r_hat_and_ess
 
@@ -224,3 +226,72 @@ def test_r_hat_and_ess_are_those_of_arviz(chains, n, memory):
     draws[0], draws[1, 0] = draws[0].round(), 4 * draws[1, 0]
     arviz = import_arviz()
     np.testing.assert_allclose(r_hat_and_ess(draws), [list(map(f, draws)) for f in (arviz.rhat, arviz.ess)], 0.01)
+
+
+def slope_of(z):
+    x = T.clone().requires_grad_()
+    return torch.autograd.grad((z[0] * x).sin().sum(), x, create_graph=True)[0].sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z: z.sigmoid().prod(axis=0),
+        lambda z: torch.prod(z.sigmoid(), 0, keepdims=True).sum(),
+        lambda z: ((1 - (z > 0.1).cumprod(0)) * z.sin()).sum(),
+        lambda z: z[:0].mean().nan_to_num() + z[0],
+        lambda z: torch.prod(input=z.sigmoid()),
+        lambda z: torch.linalg.solve(A=z.exp().diag(), B=z).sum().tanh(),
+        slope_of,
+    ],
+)
+def test_a_model_that_runs_in_torch_runs_here(function):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        result = run_nuts(with_factor(function), **TINY)
+    assert sum("runs in torch" in str(each.message) for each in said) == (result.engine == "torch")
+    assert result.samples["z"].shape == (5, 2)
+
+
+def test_a_recording_that_fails_where_the_model_does_not_is_found(monkeypatch):
+    monkeypatch.setitem(STAND_INS, torch.tanh, lambda x: torch.where(x < 1, x.tanh(), torch.nan))
+    with pytest.raises(ValueError, match="recording fails at a point"):
+        run_nuts(with_factor(lambda z: -torch.tanh(z).square().sum()), engine="native", random_state=0)
+
+
+def test_a_float32_model_with_an_offset_compiles():
+    x = torch.linspace(0, 1, 1000)
+    y = 1e5 + 2 * x + torch.randn(1000)
+
+    def model():
+        a, b = pyro.sample("a", dist.Normal(1e5, 10.0)), pyro.sample("b", dist.Normal(0.0, 10.0))
+        pyro.sample("y", dist.Normal(a + b * x, 1.0).to_event(1), obs=y)
+
+    assert run_nuts(model, engine="native", random_state=0).samples["b"].mean() == pytest.approx(2, abs=0.4)
+
+
+@pytest.mark.parametrize(
+    ("breakage", "cause"),
+    [
+        ("sys.modules['llvmlite'] = None", "cannot be compiled on this machine"),
+        ("import llvmlite.binding as b; b.check_jit_execution = lambda: open('/no/such/file')", "on this machine"),
+        ("import llvmlite.binding as b; b.address_of_symbol = lambda name: None", "needs the C function"),
+        ("import inspect; inspect.getsource = lambda _: open('/no/such/file')", "on this machine"),
+    ],
+    ids=["no LLVM", "no executable memory", "no symbol", "no source"],
+)
+@pytest.mark.medium
+def test_a_machine_that_cannot_compile_falls_back(breakage, cause):
+    script = f"""import sys, warnings, numpy as np, pyro
+{breakage}
+from pyro_msgp import MultiscaleRegressor, run_nuts
+with warnings.catch_warnings(record=True) as said:
+    warnings.simplefilter("always")
+    model = lambda: pyro.sample("x", pyro.distributions.Normal(3.0, 1.0))
+    result = run_nuts(model, num_chains=1, num_warmup=50, num_samples=100, random_state=0)
+    assert result.engine == "torch" and abs(result.samples["x"].mean() - 3) < 0.7
+    X = np.linspace(-3, 3, 60)[:, None]
+    y = np.sin(X[:, 0]) + np.random.default_rng(0).normal(0, 0.1, 60)
+    assert MultiscaleRegressor(random_state=0).fit(X, y).score(X, y) > 0.95
+assert sum({cause!r} in str(each.message) for each in said) == 2, said"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -13,7 +13,15 @@ from scipy import integrate, stats
 from support import Dense, assert_moments, held_values, log_joint, randn, tensor, wave
 from torch.distributions import biject_to
 
-from pyro_msgp import GaussianBasis, GaussianKernel, MultiscaleFunction, MultiscalePrior, run_map
+from pyro_msgp import (
+    GaussianBasis,
+    GaussianKernel,
+    MultiscaleFunction,
+    MultiscalePrior,
+    diagnose,
+    run_map,
+    run_nuts,
+)
 
 X, y = wave()
 
@@ -242,3 +250,47 @@ class TestPriors:
     def test_mistakes_are_named(self, options, message):
         with pytest.raises(ValueError, match=message):
             MultiscaleFunction("f", X, 4, **options)
+
+
+class TestBeyondTheData:
+    X = torch.linspace(0, 3, 40, dtype=torch.float64)[:, None]
+
+    def predictive(self, call, count=2000, **options):
+        f = MultiscaleFunction(
+            "f",
+            self.X,
+            3,
+            kernel=GaussianKernel(0.5, 4.0),
+            priors={"lengthscale": 0.5, "variance": 4.0},
+            **options,
+        )
+        draw = poutine.trace(f).get_trace(self.X).nodes
+        samples = {
+            name: site["value"].expand(count, *site["value"].shape)
+            for name, site in draw.items()
+            if site["type"] == "sample" and not site["is_observed"]
+        }
+        return Predictive(lambda: pyro.deterministic("v", call(f)), samples, parallel=True)()["v"].squeeze()
+
+    @pytest.mark.parametrize("options", [{}, {"n_outputs": 2}])
+    def test_a_prediction_has_the_priors_variance_far_away_and_none_among_the_rows(self, options):
+        rows = torch.cat([self.X[[7]] + 0.01, self.X[[-1]] + 0.3, self.X[[-1]] + 30])
+        among, near, far = self.predictive(lambda f: f(rows), **options).std(0).reshape(3, -1).mean(1)
+        assert among < 1e-9 < near < 1.2
+        assert far == pytest.approx(2, rel=0.06)
+        assert self.predictive(lambda f: f(rows, residual=False), 9, **options).std(0).max() < 1e-9
+
+    def test_it_is_one_function_in_every_call(self):
+        assert self.predictive(lambda f: f(self.X + 9)[..., 5:] - f(self.X[5:] + 9), 9).abs().max() < 1e-9
+
+
+@pytest.mark.parametrize(("noise", "is_prior"), [(30.0, True), (0.02, False)])
+def test_widths_that_are_only_their_prior_are_called_so(noise, is_prior):
+    X = torch.linspace(-3, 3, 40, dtype=torch.float64)[:, None]
+    f = MultiscaleFunction("f", X, 1, priors={"lengthscale": 0.7, "variance": 1.0})
+    y = torch.exp(-(X[:, 0] ** 2))
+    diagnosis = diagnose(
+        run_nuts(lambda: pyro.sample("y", dist.Normal(f(X), noise).to_event(1), obs=y), random_state=0)
+    )
+    assert diagnosis.ok
+    assert ("widths of all basis functions of 'f' are little more than their prior" in str(diagnosis)) == is_prior

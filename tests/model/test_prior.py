@@ -178,3 +178,14 @@ class TestInAModel:
     def test_nuts(self):
         result = run_nuts(self.model, num_chains=2, num_warmup=100, n_jobs=1, random_state=0)
         assert_moments(result.samples["weights"], self.mean, self.covariance, effective=700)
+
+
+@pytest.mark.parametrize("peek", [lambda prior: prior.sample(), torch.no_grad()(lambda prior: prior.variance)])
+def test_work_without_a_gradient_leaves_later_ones_as_they_were(peek):
+    def gradient(first):
+        centers = tensor([[0.0], [0.7], [2.0]]).requires_grad_()
+        prior = MultiscalePrior(GaussianKernel(1.0), GaussianBasis(centers, sigma=1.0, scale="height"))
+        first(prior)
+        return torch.autograd.grad(prior.log_prob(tensor([0.5, -1.0, 0.3])) + prior.variance.sum(), centers)[0]
+
+    torch.testing.assert_close(gradient(peek), gradient(lambda prior: None))

@@ -1,5 +1,6 @@
 """Each native operation's value and gradient against torch's, on random shapes, strides and edge values."""
 
+import itertools
 import math
 
 import numpy as np
@@ -11,9 +12,10 @@ from support import randn, tensor
 from torch import linalg, special
 from torch.nn import functional as F
 
-from pyro_msgp._native import formulas, operations
+from pyro_msgp._native import formulas, operations, recorder
 from pyro_msgp._native.language import NotCompilable
-from pyro_msgp._native.recorder import compile_function
+from pyro_msgp._native.recorder import compile_function, compile_values
+from pyro_msgp._native.stand_ins import STAND_INS
 
 EDGES = [0.0, 1.0, -1.0, 0.5, 2.5, 1e-310, 1e-17, -1e-17, 30.0, -30.0, 709.7, -740.0, 1e300, -1e300]
 EDGES += [math.inf, -math.inf, math.nan]
@@ -40,7 +42,9 @@ TWO_ARGUMENTS = {name: getattr(torch, name) for name in BINARY.split()} | {
     "where": lambda a, b: torch.where((a > 0) & ~(b > 1) | (a < -1) ^ (b < 0), a, b),
     "masked_fill": lambda a, b: (a + b).masked_fill(b > 0, 2.0),
     "scaled": lambda a, b: a.add(b, alpha=2).sub(a, alpha=3).addcmul(a, b, value=2).addcdiv(a, b).lerp(b, 0.3),
-    "rounded": lambda a, b: a.div(b, rounding_mode="trunc"),
+    "truncated": lambda a, b: a.div(b, rounding_mode="trunc"),
+    "floored": lambda a, b: a.div(b, rounding_mode="floor"),
+    "floor_divide": lambda a, b: torch.floor_divide(a.detach(), b.detach()),
     "casts": lambda a, b: (a.clamp(-9, 9).nan_to_num().long() + (b.bool() + (a > 0))) * b,
     "cross entropy": lambda a, b: F.binary_cross_entropy_with_logits(
         *torch.broadcast_tensors(a, b), reduction="none"
@@ -178,7 +182,8 @@ def test_vectorized_over_the_whole_range(name):
 
 @pytest.mark.parametrize("name", TWO_ARGUMENTS)
 def test_a_function_of_two_numbers(name):
-    edges = [0.0, 1.0, -1.0, 2.5, -30.0] + [math.inf, -math.inf, math.nan] * (name in BINARY.split())
+    extreme = [1e-300, 1e150, -1e150, math.inf, -math.inf, math.nan]
+    edges = [0.0, 0.1, 1.0, -1.0, 2.5, -30.0] + extreme * (name not in ("igamma", "scaled", "cross entropy"))
     at_points(TWO_ARGUMENTS[name], [[a, b] for a in edges for b in edges] + randn(8, 2).tolist(), 1)
 
 
@@ -203,11 +208,57 @@ def test_a_function_of_a_matrix(name, m, n, layout):
     assert_same(lambda z: OF_A_MATRIX[name](laid_out(z, (m, n), layout)), 2 * m * n)
 
 
-def test_every_formula_is_tested():
-    tested = {*ONE_ARGUMENT, *TWO_ARGUMENTS, "clamp_min", "clamp_max", "addcmul", "addcdiv", "lerp", "igammac"}
-    names = {name.removeprefix("special_").removesuffix("_backward") for name in formulas.FORMULAS}
-    assert {name for name in names - tested if not name.startswith("bitwise")} == {"log_sigmoid", "threshold"}
-    assert formulas.FORMULAS.keys() <= operations.RULES.keys()
+FACTORIZING = ["cholesky", "cholesky_solve", "cholesky_inverse", "inverse", "solve", "matrix_exp", "lower"]
+FACTORIZING += ["upper, from the right", "upper with a unit diagonal"]
+
+
+@pytest.mark.parametrize("name", OF_A_MATRIX)
+def test_a_function_of_a_matrix_with_extreme_entries(name):
+    """Where torch has a finite value, native code has the same. Elsewhere a sampler rejects either."""
+    start = randn(12)
+    size = OF_A_MATRIX[name](start.view(3, 4)).numel()
+    program = compile_values(lambda z: OF_A_MATRIX[name](z.view(3, 4)).double().flatten(), start)
+    # Beyond these, a factorization's own rounding decides.
+    entries = (
+        [0.0, 1e-300, 30.0] if name in FACTORIZING else [0.0, 1e-300, -800.0, 800.0, 1e30, -math.inf, math.inf]
+    )
+    for entry, places in itertools.product(entries, [[5], [0, 1, 2, 3], [2, 6, 10]]):
+        z = start.index_fill(0, torch.tensor(places), entry)
+        expected = OF_A_MATRIX[name](z.view(3, 4)).double().flatten().numpy()
+        finite, scale = np.isfinite(expected), np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max()
+        found = program.at(z.numpy())[:size]
+        np.testing.assert_allclose(
+            found[finite], expected[finite], 1e-7, 1e-9 * scale, err_msg=f"{entry} at {places}"
+        )
+        assert not np.isfinite(found[~finite]).any(), (entry, places)
+
+
+@pytest.mark.parametrize("rate", [1e-9, 1.0, 1e5, 1e12])
+def test_matrix_exp_of_a_stiff_system(rate):
+    program = compile_values(lambda z: torch.matrix_exp(z.view(2, 2)).flatten(), randn(4))
+    expected = [math.exp(-rate), 0, rate * (math.exp(-0.3) - math.exp(-rate)) / (rate - 0.3), math.exp(-0.3)]
+    np.testing.assert_allclose(program.at(np.array([-rate, 0, rate, -0.3])), expected, 1e-9, 1e-15)
+
+
+def test_no_operation_stays_out_of_the_tables(monkeypatch):
+    """A new rule fails here until one of the functions above uses it, or its gradient does."""
+    used = set()
+
+    class Watched(dict):
+        def __contains__(self, name):
+            return used.add(name) or super().__contains__(name)
+
+    def watched(name, rule):
+        return lambda *arguments, **options: used.add(name) or rule(*arguments, **options)
+
+    monkeypatch.setattr(recorder, "RULES", {name: watched(name, rule) for name, rule in operations.RULES.items()})
+    monkeypatch.setattr(recorder, "MOVES", Watched(operations.MOVES))
+    monkeypatch.setattr(recorder, "STAND_INS", {key: watched(each, each) for key, each in STAND_INS.items()})
+    monkeypatch.setattr(recorder, "link", lambda *_: None)
+    for table, shape in [(ONE_ARGUMENT, (1, 12)), (TWO_ARGUMENTS, (2, 6)), (OF_A_MATRIX, (1, 3, 4))]:
+        for function in table.values():
+            compile_function(lambda z, f=function, shape=shape: f(*z.view(shape)).double().sum(), randn(12))
+    assert {*operations.RULES, *operations.MOVES, *STAND_INS.values()} - used == set()
 
 
 @pytest.mark.parametrize("factorize", [linalg.cholesky, linalg.inv])

@@ -29,7 +29,7 @@ from ..draws import over_draws
 from ..edges import with_possible_start
 from ..engine import Compiled, fall_back, interpreted
 from ..optimize import Maximizer
-from ..outcome_size import rescaled_functions
+from ..outcome_size import in_own_units, rescaled_functions
 from .bases import Bases
 from .chains import STAGES, Chain, Kept, Run
 from .space import Programs
@@ -268,7 +268,7 @@ def _with_free_values(
     density = LogDensity.of(replace(bound, substitutes=substitutes), init, jacobian=True)  # type: ignore[arg-type]
     # Chains start with no basis function, so a possible start is sought with the values held at zero.
     own = [name for name in density.blocks if FREE_VALUES in density.sites[name]["infer"]]
-    return with_possible_start(density.holding(own)).holding([]), free
+    return in_own_units(with_possible_start(density.holding(own)).holding([])), free
 
 
 def _programs(density: LogDensity, z: Tensor, engine: str) -> tuple[Compiled | None, Program, Program]:

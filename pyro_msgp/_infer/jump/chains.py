@@ -35,7 +35,7 @@ class Run:
     n_jobs: int | None = None
     verbose: bool | None = False
     visits: int = 100
-    """To the end of the list, for each draw. A visit is about six moves."""
+    """To the end of the list, for each draw. A visit is about seven moves."""
     may_grow: bool = False
     deadline: float = math.inf
     """On the clock of ``time.monotonic``."""

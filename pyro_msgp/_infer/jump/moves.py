@@ -28,11 +28,12 @@ from .weights import accept, excess_at_trial, holds_weights, stir_weights
 STATISTICS = ("n_basis", "lp", "jump_rate", "step_rate")
 N_BASIS, LP, JUMP_RATE, STEP_RATE = range(len(STATISTICS))
 
-_JUMPS, _STEPS = 3, 2
+# These were chosen for effective draws a second; see docs/benchmarks.md. Bold moves pay, though few are accepted.
+_JUMPS, _STEPS = 2, 4
 """In each visit to the end of the list."""
-_ALONE, _WIDER = 0.5, 3.0
+_ALONE, _WIDER = 0.3, 3.0
 """The share of jumps that are births and deaths; four times the most by which a merger widens a log variance."""
-_NEAR, _NEAR_REACH, _NEAR_SHAPE = 0.5, 1.5, 0.3
+_NEAR, _NEAR_REACH, _NEAR_SHAPE = 0.7, 1.5, 0.5
 """The share of births that are beside another function; their distance in reaches; their change of shape."""
 
 
@@ -222,7 +223,7 @@ def walk(chain: Chain) -> int:
     last, taken, moved = chain.count - 1, 0, True
     before, freedom = gain(chain, last), freedom_at(chain, last)
     for _ in range(_STEPS):
-        old, size = slot_at(chain, last), 0.5 * exp(3 * uniform(chain.random))
+        old, size = slot_at(chain, last), exp(3.5 * uniform(chain.random))
         swap(chain, last, last + 1)
         new, log_ratio = slot_at(chain, last), 0.0
         for j in range(chain.n_own):
