@@ -19,6 +19,7 @@ from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .._core.handlers import Replay, sample_sites
 from .._core.isolation import seeded
@@ -52,7 +53,8 @@ def over_draws(
             try:
                 # The index gives ``vmap`` its size where there are no latent sites.
                 each = torch.vmap(lambda _, draw: function(draw), randomness="different", chunk_size=chunk)
-                return each(torch.arange(count, device="cpu"), draws)
+                with _BatchedClamp():
+                    return each(torch.arange(count, device="cpu"), draws)
             except Exception:  # A real fault is raised again below, with a plain traceback.
                 pass
         results = []
@@ -143,6 +145,15 @@ def counted_entries(site: Any) -> Tensor | None:
 class _NoteMask(Messenger):
     def _pyro_sample(self, msg: Any) -> None:
         msg["infer"] = msg["infer"] | {_MASK: msg["mask"]}
+
+
+class _BatchedClamp(TorchFunctionMode):
+    """A gamma distribution clamps its draws in place, which ``vmap`` does one by one, and with a warning."""
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if function is Tensor.clamp_:
+            return args[0].copy_(torch.clamp(*args, **kwargs or {}))
+        return function(*args, **kwargs or {})
 
 
 class _Fill(Replay):

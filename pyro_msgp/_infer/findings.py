@@ -19,6 +19,7 @@ from .._core.cells import median
 from .._core.dataset import Dataset
 from .._core.parameter import Values, without_prefix
 from .._core.sites import elementwise, is_unbounded
+from .._model.auto_prior import AutoPrior
 from .._model.function_prior import FunctionPrior
 from .._predict.posterior import Posterior
 from .._rkhs.features import WEIGHTS, by_output
@@ -249,6 +250,12 @@ def remarks_on(density: LogDensity, draws: Values) -> list[str]:
         if function.is_rescaled:
             size = float(function.sites[VARIANCE.name].start.sqrt())
             found.append(f"The default prior{whose} was scaled to a size of {size:.2g}, which the data ask for.")
+        if isinstance(function, AutoPrior) and function.least_lengthscale is not None:
+            least = ", ".join(f"{each:.2g}" for each in function.least_lengthscale.tolist())
+            found.append(
+                f"The lengthscale{whose} was kept above {least}, since a narrower function could rise at events "
+                "unseen by the rows that integrate it. For finer detail, put those rows closer together."
+            )
         for prefix, _, part in () if function.is_auto else function.placed:
             if numbers := part.widths.uninformed(without_prefix(draws, function.prefix + prefix)):
                 which = "all basis functions" if len(numbers) == part.n_basis else f"basis functions {numbers}"

@@ -344,7 +344,7 @@ class Result:
             added[prefix + N_BASIS] = draws[prefix + N_BASIS].long()
             if lasting and (found := self.lasting(name)).present.size:
                 own = {key: found.posterior.draws[key] for key in along_basis(posterior)}
-                added |= with_prefix(own | {PRESENT: torch.from_numpy(found.present)}, prefix)
+                added |= with_prefix(own | {PRESENT: torch.from_numpy(found.present).long()}, prefix)
         return {name: value for name, value in draws.items() if name not in hidden} | added
 
     def _axes(self, lasting: bool = True) -> dict[str, tuple[Axis, ...]]:

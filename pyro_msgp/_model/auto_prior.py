@@ -1,9 +1,10 @@
 """The prior of a function whose number of basis functions is unknown too."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import pyro.distributions as dist
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._core.distributions import BoxPrior, Drawn
+from .._core.distributions import BoxPrior, Drawn, Truncated
 from .._core.handlers import plate_shape, supplied_value
 from .._core.parameter import Parameter, Values
 from .._core.sites import adopt, make_site, moved_like, sample
@@ -53,6 +54,8 @@ class AutoPrior(FunctionPrior):
     """
 
     is_auto = True
+    least_lengthscale: Tensor | None = None
+    """A floor that a driver has put under the default prior."""
 
     def _build(
         self,
@@ -94,6 +97,17 @@ class AutoPrior(FunctionPrior):
         self.centers_prior = (
             BoxPrior(low, high, 0.08 * self.extent) if given is None else adopt(CENTERS.name, given, low)
         )
+
+    def above(self, least: Tensor) -> Self:
+        """A copy whose default prior allows no shorter lengthscale than this (d,). A user's prior stays."""
+        site = self.sites[LENGTHSCALE.name]
+        if site.prior is None or LENGTHSCALE.name in self.priors or not self.family.decays:
+            return self
+        changed, least = copy.copy(self), least if len(site.start) > 1 else least.amax(0, keepdim=True)
+        prior, scales = Truncated(site.prior.base, least), self.scales(site.start.maximum(2 * least))
+        changed.sites = self.sites | {LENGTHSCALE.name: make_site(LENGTHSCALE, prior, scales, self.prefix)}
+        changed.least_lengthscale = least
+        return changed
 
     def sample_padded(self) -> tuple[FeatureMap, Tensor]:
         """Sample its sites. They are as long as the weights that a handler gives, or else ``most``."""

@@ -239,7 +239,9 @@ class Posterior:
             return self
         best, count = self.typical_draw()
         draws = {name: value[best : best + 1] for name, value in self.draws.items() if name in self.parameters}
-        draws |= {p.name: median(self.draws[p.name])[None] for p in self.likelihood.parameters}
+        draws |= {
+            p.name: median(self.draws[p.name])[None] for p in self.likelihood.parameters if p.name in self.draws
+        }
         return replace(self, draws=self.family.select(draws, list(range(count)), dim=1))
 
     def thinned(self, most: int) -> "Posterior":

@@ -212,7 +212,7 @@ def plot_basis(
         ax.fill_between(as_array(grid), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     ax.set_xlabel(feature_name(posterior, column), parse_math=False)
     ax.set_ylabel("weight × basis function")
-    if weights.shape[1] <= 10:
+    if 0 < weights.shape[1] <= 10:
         ax.legend(title="basis", fontsize="small", ncols=2)
     return ax
 

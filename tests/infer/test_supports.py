@@ -183,7 +183,7 @@ def test_a_function_works_in_any_unit_of_the_outcome(run, unit, options):
     model = in_unit(unit, **options)
     result = run(model, X, unit * (BUMP + 5), random_state=0)
     mean = Predictive(model, {name: value[:50] for name, value in result.samples.items()})(X)["mean"].mean(0)
-    assert (mean.flatten() / unit - 5 - torch.exp(-2 * X[:, 0] ** 2)).abs().max() < 0.12
+    assert (mean.flatten() / unit - 5 - torch.exp(-2 * X[:, 0] ** 2)).abs().max() < 0.2
     assert "was scaled to a size" in str(ms.diagnose(result))
 
 

@@ -6,11 +6,13 @@ import pyro.distributions as dist
 import pytest
 import torch
 from jump.test_sampler import PRIORS, X, assert_shares, covariances
+from matplotlib.figure import Figure
 from pyro.infer import Predictive
 from scipy import special, stats
 from support import CENTERS, SIGMA, bump_signal, bumps, fit_briefly, short_run, slow, tensor
 
 import pyro_msgp as ms
+from pyro_msgp import plots
 from pyro_msgp._runtime.arviz_data import import_arviz
 
 ROWS, ZERO = tensor(X), tensor(0.0)
@@ -169,6 +171,11 @@ def test_each_bump_is_one_row_of_the_table_and_of_arviz(result):
     np.testing.assert_allclose(data["log_likelihood"]["y"].values.reshape(expected.shape), expected)
 
 
+@pytest.mark.parametrize("plot", ["plot_fit", "plot_basis", "plot_local_lengthscale"])
+def test_the_plots_take_a_users_function(result, plot):
+    assert getattr(plots, plot)(result, WIDE, ax=Figure().subplots()).lines
+
+
 @pytest.mark.parametrize("parallel", [False, True])
 def test_predictive_repeats_the_draws_and_widens_beyond_the_data(result, parallel, tmp_path):
     result.save(tmp_path / "result")
@@ -188,6 +195,22 @@ def test_map_and_svi_choose_a_size_first(run):
     assert 3 <= found.samples["f.n_basis"][0] == len(found.basis_table()) <= 6
     log_rate = Predictive(poisson, {name: value[:50] for name, value in found.samples.items()})(WIDE)["log_rate"]
     assert np.std(log_rate.mean(0).flatten().numpy() - 1.5 * bump_signal(WIDE)) < 0.1
+
+
+def test_a_point_process_does_not_rise_between_the_nodes_of_its_quadrature():
+    # Tied events are the worst case: one spike is rewarded for all of them.
+    events = tensor(np.repeat(np.random.default_rng(0).uniform(0, 10, 20), 5))[:, None]
+    nodes = torch.arange(0.25, 10, 0.5, dtype=torch.float64)[:, None]
+    f = ms.MultiscaleFunction("f", nodes, "auto")
+
+    def model():
+        level = pyro.sample("level", dist.Normal(ZERO + 2, 1.0))
+        pyro.factor("events", (level + f(events)).sum() - 0.5 * (level + f(nodes)).exp().sum())
+        pyro.deterministic("expected", 0.01 * (level + f(torch.arange(0.005, 10, 0.01)[:, None])).exp().sum())
+
+    result = sample(model, num_samples=60, num_chains=1)
+    assert result.draws["expected"].median().item() == pytest.approx(len(events), rel=0.2)
+    assert "kept above 1." in str(ms.diagnose(result))
 
 
 def inside(handler):

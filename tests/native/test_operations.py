@@ -66,6 +66,10 @@ def picks(x):
     return torch.tensor([0, len(x) - 1, 0])
 
 
+def first(x):
+    return torch.arange(x.numel()).view(x.shape) == 0
+
+
 OF_A_MATRIX = {
     "sums": lambda x: x.sum() + x.sum(0) + x.sum(1, True) + x.mean() * x.mean(0),
     "products": lambda x: x.prod(0) + x.prod() + x.relu().cumprod(1) + x.cumsum(0),
@@ -82,6 +86,19 @@ OF_A_MATRIX = {
     "indices": lambda x: x[picks(x)] * x.index_select(0, picks(x)) + x.gather(0, picks(x)[:, None]),
     "masks": lambda x: x[torch.arange(x.numel()).view(x.shape) % 3 == 0],
     "scatters": lambda x: x.index_add(0, picks(x), x[picks(x)]).index_fill(0, picks(x)[:1], 2.0),
+    "takes": lambda x: (
+        x.detach().take(picks(x))[:, None] + F.embedding(picks(x), x.detach()) + x.masked_select(first(x)).sum()
+    ),
+    "copies": lambda x: (
+        x.index_copy(0, picks(x)[1:2], x[:1].sin()) + x.detach().masked_scatter(first(x), x.detach().cos())
+    ),
+    "into views": lambda x: x.slice_scatter(x[:1].sin(), 0, 0, 1).select_scatter(x[:, -1].cos(), 1, 0),
+    "into the diagonal": lambda x: x.diagonal_scatter(x.diagonal().sin()),
+    "scatter": lambda x: x.scatter(0, torch.zeros_like(x[:1], dtype=torch.long), x[-1:].sin()),
+    "fills": lambda x: x.scatter(0, torch.zeros_like(x[:1], dtype=torch.long), 2.0) + x.clone().zero_(),
+    "unsafe index": lambda x: torch.ops.aten._unsafe_index(x.detach(), [picks(x)]),
+    "index put": lambda x: torch.ops.aten._index_put_impl_(x.clone(), [picks(x)[:1]], x[-1:].sin()),
+    "addmv": lambda x: torch.addmv(x[:, 0], x, x[0]) + torch.baddbmm(x[:1, :1], x[None], x.mT[None], alpha=2),
     "unfold": lambda x: torch.cat([x, x]).unfold(0, 2, 1),
     "in place": in_place,
     "mm": lambda x: x @ x.mT @ x + (x.mT @ x).sum(0) + x @ x[0] @ x + x[0] @ x[0],
@@ -220,7 +237,7 @@ def test_a_function_of_a_matrix_with_extreme_entries(name):
     program = compile_values(lambda z: OF_A_MATRIX[name](z.view(3, 4)).double().flatten(), start)
     # Beyond these, a factorization's own rounding decides.
     entries = (
-        [0.0, 1e-300, 30.0] if name in FACTORIZING else [0.0, 1e-300, -800.0, 800.0, 1e30, -math.inf, math.inf]
+        [0.0, 1e-300, 30.0] if name in FACTORIZING else [0.0, 1e-300, -800.0, 800.0, 2.0**100, -math.inf, math.inf]
     )
     for entry, places in itertools.product(entries, [[5], [0, 1, 2, 3], [2, 6, 10]]):
         z = start.index_fill(0, torch.tensor(places), entry)
@@ -257,8 +274,9 @@ def test_no_operation_stays_out_of_the_tables(monkeypatch):
     monkeypatch.setattr(recorder, "link", lambda *_: None)
     for table, shape in [(ONE_ARGUMENT, (1, 12)), (TWO_ARGUMENTS, (2, 6)), (OF_A_MATRIX, (1, 3, 4))]:
         for function in table.values():
-            compile_function(lambda z, f=function, shape=shape: f(*z.view(shape)).double().sum(), randn(12))
-    assert {*operations.RULES, *operations.MOVES, *STAND_INS.values()} - used == set()
+            compile_function(lambda z, f=function, shape=shape: f(*z.view(shape)).double().sin().sum(), randn(12))
+    unused = {*operations.RULES, *operations.MOVES, *STAND_INS.values()} - used
+    assert not unused, " ".join(map(str, unused))
 
 
 @pytest.mark.parametrize("factorize", [linalg.cholesky, linalg.inv])

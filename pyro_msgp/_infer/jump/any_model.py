@@ -6,7 +6,7 @@ bases in turn, with a ``StandIn`` for the rest, and the model's other numbers by
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ from ..optimize import Maximizer
 from ..outcome_size import in_own_units, rescaled_functions
 from .bases import Bases
 from .chains import STAGES, Chain, Kept, Run
+from .quadrature import least_lengthscale
 from .space import Programs
 from .stand_in import Linear, StandIn, linear_numbers
 from .walker import Walker, numbers_of_a_walker
@@ -65,7 +66,7 @@ class Rest:
     """The model, as a density over its functions' values and its other numbers."""
 
     bound: BoundModel
-    """The model itself, with any default priors that were rescaled."""
+    """The model itself, with any default priors that were fitted to it."""
     density: LogDensity
     functions: list[Function]
     others: np.ndarray
@@ -80,7 +81,12 @@ class Rest:
     def of(cls, bound: BoundModel, priors: list[AutoPrior], settings: Settings, engine: str, init: Values) -> Self:
         """It draws random numbers."""
         density, free = _with_free_values(bound, priors, init)
-        if rescaled := rescaled_functions(density, [*priors, *density.functions]):
+        rescaled = rescaled_functions(density, [*priors, *density.functions])
+        for prior in priors:
+            sized = cast(AutoPrior, rescaled.get(prior.key, prior.unscoped))
+            if (least := least_lengthscale(density, sized)) is not None:
+                rescaled[prior.key] = sized.above(least)
+        if rescaled:
             bound = replace(bound, substitutes={**bound.substitutes, **rescaled})
             priors = [rescaled.get(each.key, each.unscoped).under(each.prefix) for each in priors]  # type: ignore[misc]
             density, free = _with_free_values(bound, priors, init)

@@ -148,6 +148,8 @@ class Bases(Space):
         """No function can be narrower than the lengthscale, so that starts near the spacing of the rows."""
         start, site = spacing.new_zeros(self.shared.size), self.function.sites[LENGTHSCALE.name]
         low = (1.5 * spacing.minimum(self.function.spread * 0.1))[: len(site.start)].minimum(site.start)
+        if self.function.least_lengthscale is not None:
+            low = low.maximum(1.05 * self.function.least_lengthscale)
         if self.family.decays and self.widths.is_free and site.accepts(low):
             start += self.shared.transforms[LENGTHSCALE.name].inv(low) @ self.shared.axes(LENGTHSCALE.name)
         return start

@@ -121,7 +121,7 @@ def with_chosen_sizes(
             index, count = posterior.typical_draw()
             # A function needs a basis, even if the data ask for none.
             draw = function.family.select(posterior.draw(index), list(range(max(1, count))))
-            substitutes[function.key], own = function.unscoped.sized(draw)  # type: ignore[attr-defined]
+            substitutes[function.key], own = function.unscoped.sized(draw)
             start |= with_prefix(own, function.prefix)
     bound = replace(bound, substitutes=substitutes)
     others = {name: found.draws[name][index] for name in LogDensity.of(bound).blocks if name in found.draws}
