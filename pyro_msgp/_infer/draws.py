@@ -21,6 +21,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._core.distributions import Drawn
 from .._core.handlers import Replay, sample_sites
 from .._core.isolation import seeded
 from .._core.parameter import Values
@@ -97,7 +98,9 @@ def replay(
 def complete(density: LogDensity, values: Values, *, at_mode: bool = False) -> Values:
     """One draw of the continuous latent sites, with the discrete, collapsed and deterministic ones added."""
     if missing := [name for name in density.discrete if name not in values]:
-        model = config_enumerate(poutine.condition(density.bound, values))
+        # Sites without a density are given, so they say nothing about the discrete ones.
+        given = poutine.condition(density.bound, values)
+        model = config_enumerate(poutine.block(given, hide_fn=lambda msg: isinstance(msg["fn"], Drawn)))
         model = infer_discrete(model, first_available_dim=-1 - density.plate_nesting, temperature=int(not at_mode))
         nodes = poutine.trace(model).get_trace().nodes
         values = values | {name: nodes[name]["value"] for name in missing}

@@ -62,7 +62,8 @@ class StandardizedGuide:
         with pyro.poutine.block(hide_fn=lambda msg: msg["type"] != "param"):
             log_density = self.log_density(self._point(u))
         log_scale = (self.scale.diagonal() if self.scale.ndim == 2 else self.scale).log().sum()
-        factor("log_density", log_density + log_scale)
+        # The step is skipped either way, but Pyro would warn of each NaN.
+        factor("log_density", torch.where(log_density.isnan(), -math.inf, log_density) + log_scale)
 
     def loss(self) -> Tensor:
         return Trace_ELBO(max_plate_nesting=0).differentiable_loss(self.model, self.guide)

@@ -84,7 +84,7 @@ def barrier(margins: Margins) -> list[Tensor]:
 class RespectSupports(Messenger):
     """Gives every site that density, for code that calls ``log_prob`` itself, as Pyro's losses do."""
 
-    def _pyro_post_sample(self, msg: Any) -> None:
+    def _pyro_sample(self, msg: Any) -> None:
         if not site_is_subsample(msg) and isinstance(msg["fn"], Distribution) and msg["is_observed"]:
             msg["fn"] = _Respectful(msg["fn"], msg["mask"])
 

@@ -74,7 +74,7 @@ class Diagnosis:
         return replace(self, ok=False, message="\n".join(lines), findings=tuple(findings))
 
     def with_remarks(self, remarks: Sequence[str]) -> "Diagnosis":
-        """They are worth knowing, but are no faults."""
+        """With these ``remarks``, which are worth knowing, but are no faults."""
         lines = [textwrap.fill(f"Note: {remark}", 100) for remark in remarks]
         return replace(self, message="\n".join([self.message, *lines]))
 

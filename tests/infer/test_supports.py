@@ -67,6 +67,22 @@ def test_the_posterior_ends_at_the_edge(name):
     assert ms.run_map(with_edge(name)).samples["s"].item() == pytest.approx(grid[density.argmax()], rel=2e-3)
 
 
+def test_the_edge_holds_where_a_discrete_site_is_summed_out():
+    def model():
+        scale, kind = (
+            pyro.sample("s", dist.LogNormal(ZERO + 1, 1.0)),
+            pyro.sample("kind", dist.Bernoulli(ZERO + 0.5)),
+        )
+        with pyro.plate("rows", 20):
+            pyro.sample("y", dist.Pareto(scale, 3 + kind), obs=Y)
+
+    density = ms.log_density(model)
+    below, beyond = (density.value_and_gradient(Y.min().log()[None] + side)[0] for side in (-0.01, 0.01))
+    assert math.isfinite(below)
+    assert math.isnan(beyond)
+    assert 9 < ms.run_map(model, random_state=0).samples["s"].item() <= Y.min()
+
+
 def test_a_mode_at_an_edge_is_followed_along_it():
     def model():
         scale, shape = (pyro.sample(name, dist.Uniform(ZERO, 50.0)) for name in ("scale", "shape"))

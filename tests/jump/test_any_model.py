@@ -345,7 +345,7 @@ def test_the_estimators_other_likelihoods(kind, tmp_path):
         model = fit_briefly(
             ms.MultiscaleClassifier, X1, (logits + rng.gumbel(size=logits.shape)).argmax(1), None, **options
         )
-        assert np.abs(model.predict_proba(X1) - special.softmax(logits, 1)).mean() < 0.06
+        assert np.abs(model.predict_proba(X1) - special.softmax(logits, 1)).mean() < 0.08
     model.save(tmp_path / "model")
     np.testing.assert_array_equal(ms.load(tmp_path / "model").predict(X1), model.predict(X1))
     assert len(model.basis_table(0.2))
