@@ -34,6 +34,7 @@ class Task(NamedTuple):
     """From the draws: the held-out log density of each case (draws, cases)."""
     sizes: list
     truth: np.ndarray | None = None
+    start: object = numpyro.infer.init_to_median
 
 
 def cox(events, n_cells, sizes, rng):
@@ -76,7 +77,9 @@ def outbreak(folder, rng):
         shape = draws["shape"][:, None]
         return stats.nbinom.logpmf(unseen, shape, shape / (shape + np.exp(draws["f"])))
 
-    return Task(x[:, None], model, score, [20, 60, 120], truth)
+    # At the prior's median the spectrum of the largest size underflows.
+    start = numpyro.infer.init_to_value(values={"g/length": 0.05, "g/variance": 0.3, "level": 2.0, "shape": 5.0})
+    return Task(x[:, None], model, score, [20, 60, 120], truth, start)
 
 
 def mcycle(folder, rng):
@@ -121,7 +124,7 @@ def hsgp(task, size, seed):
             return hsgp_squared_exponential(task.X, variance, length, 1.3, size)
 
     on = Library(numpyro, dist, jax.numpy.exp, jax.numpy.asarray, function)
-    kernel = numpyro.infer.NUTS(lambda: task.model(on), init_strategy=numpyro.infer.init_to_median)
+    kernel = numpyro.infer.NUTS(lambda: task.model(on), init_strategy=task.start)
     chains = numpyro.infer.MCMC(
         kernel, num_warmup=300, num_samples=300, num_chains=2, chain_method="sequential", progress_bar=False
     )
@@ -145,9 +148,9 @@ def one_run(make, folder, seed):
     return diagnosis.ok, np.array([measures(draws, seconds), *theirs]), task.sizes
 
 
-def compare(chosen):
+def compare(chosen, tasks=(coal, brambles, outbreak, mcycle)):
     header("model", "pass", "held-out log density", "HSGP's", "its size", "RMSE over its", "seconds", "HSGP's")
-    for make in (coal, brambles, outbreak, mcycle):
+    for make in tasks:
         runs = joblib.Parallel(-1)(joblib.delayed(one_run)(make, chosen.data, seed) for seed in chosen.seeds)
         passes, found, sizes = zip(*runs, strict=True)
         density, error, seconds = np.mean(found, 0).T

@@ -139,10 +139,11 @@ def in_new_process(name, rows, checkout=None, **settings):
 
 
 def time(chosen):
-    header("1,000 rows, seconds", "jump", "default", "earlier default")
+    header("1,000 rows, seconds", "jump, without going on", "default", "earlier default")
     for name in ("Doppler", "2-D, three scales"):
         earlier = f"{in_new_process(name, 1000, chosen.earlier)[0]:.1f}" if chosen.earlier else ""
-        row(name, *(f"{in_new_process(name, 1000, inference=each)[0]:.1f}" for each in ("jump", "map")), earlier)
+        fits = {"inference": "jump", "num_samples": 500}, {}
+        row(name, *(f"{in_new_process(name, 1000, **each)[0]:.1f}" for each in fits), earlier)
     header("rows of three bumps, 2 × 100 draws", "seconds", "MB")
     for rows in (1000, 10_000, 100_000):
         seconds, megabytes = in_new_process(
