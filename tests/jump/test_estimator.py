@@ -52,7 +52,8 @@ def test_arviz_and_the_plots(fitted):
     assert float(data["log_likelihood"]["obs"].mean()) == pytest.approx(np.log(10) - 1.42, abs=0.1)
     # A few hundred draws are too few for its tail estimates.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        assert 8 < import_arviz().loo(data).p_loo < 16
+        loo = import_arviz().loo(data)
+        assert 8 < (loo.p_loo if hasattr(loo, "p_loo") else loo.p) < 16  # ArviZ 1 calls it p.
     assert data["prior"]["n_basis"].std() > counts.std()
     assert str(ms.diagnose(data)) == str(fitted.diagnose())
     for source in (fitted, data):
