@@ -213,7 +213,9 @@ def _step(loss: Callable[[], Tensor], optimizer: torch.optim.Optimizer, params: 
     value.backward()
     finite = math.isfinite(value.item() + sum(p.grad.sum().item() for p in params if p.grad is not None))
     if finite:
-        optimizer.step()
+        # Older versions of torch count Adam's steps on the default device.
+        with torch.device("cpu"):
+            optimizer.step()
     optimizer.zero_grad()
     return value.item() if finite else math.nan
 

@@ -178,7 +178,7 @@ class AutoPrior(FunctionPrior):
     def _draw_weights(self, values: Values) -> Tensor:
         m, size = int(values[N_BASIS]), len(values[CENTERS.name])
         weights = self.spread.new_zeros(*self.weight_shape[:-1], size)
-        if m:
+        if m > 0:
             tril = self.family.feature_map(self.family.select(values, list(range(m)))).precision_tril
             weights[..., :m] = solve_transposed(tril, torch.randn_like(weights[..., :m]))
         return weights

@@ -155,7 +155,8 @@ def test_it_compiles_or_is_listed(name):
     except NotCompilable as reason:
         assert name in LISTED, reason  # noqa: PT017
         return
-    assert name not in LISTED
+    # Before 1.9.2, Pyro's does not branch.
+    assert name not in LISTED or (name, pyro.__version__[:5]) == ("SineBivariateVonMises", "1.9.1")
     for z in density.start + 0.1 * randn(3, len(density.start)):
         with pyro.validation_enabled(False):
             expected = density.value_and_gradient(z)
