@@ -134,6 +134,9 @@ class Sizing:
             return float((result.posterior.latent(rows.X) - target).square().mean()), model, result
 
         found = attempt(_CALM)
+        if must_be_calm and cancelling(found[2].posterior, rows.X) > CANCELLING:
+            # The weights for the noisy targets can cancel more than those that it was polished with.
+            found = attempt(_CALM / 2)
         if found[0] > 0.6 * misses.mean() and not (must_be_calm or search.monitor.stopped):
             found = min(found, attempt(math.inf), key=lambda each: each[0] * (1 if each is found else 1.3))
         result = search.widened(*found[1:])
