@@ -63,12 +63,13 @@ def classes_density(f, level):
 
 
 def heavy_model(f):
-    scale = pyro.sample("level", dist.Normal(ZERO, 0.5)).exp() / 2
+    # With less noise, a few of the prior's draws would carry the whole numerical integral.
+    scale = (pyro.sample("level", dist.Normal(ZERO, 0.5)) / 4).exp()
     pyro.sample("y", dist.StudentT(2.0, f(ROWS), scale).to_event(1), obs=COUNTS / 3)
 
 
 def heavy_density(f, level):
-    return stats.t.logpdf(COUNTS / 3, 2, f[:, 0], np.exp(level) / 2).sum(1)
+    return stats.t.logpdf(COUNTS / 3, 2, f[:, 0], np.exp(level / 4)).sum(1)
 
 
 @pytest.mark.parametrize(
