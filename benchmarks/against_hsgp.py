@@ -92,7 +92,8 @@ def mcycle(folder, rng):
             "f", on.ppl.sample("level", on.dist.Normal(on.array(0.0), 1.0)) + on.functions("g")
         )
         log_noise = on.ppl.sample("noise_level", on.dist.Normal(on.array(-1.0), 1.0)) + on.functions("h")
-        noise = on.ppl.deterministic("noise", on.exp(log_noise))
+        # The measurements are rounded. Without that floor, equal ones would make the posterior improper.
+        noise = on.ppl.deterministic("noise", 0.01 + on.exp(log_noise))
         on.ppl.sample("y", on.dist.Normal(mean[kept], noise[kept]).to_event(1), obs=on.array(y[kept]))
 
     def score(draws):
