@@ -16,7 +16,8 @@ import torch
 from scipy.stats import norm
 
 
-def options(description, parts):
+def options(description, parts, **further):
+    """``further`` options each have a type and a help text."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, required=True, help="the folder of data sets; see docs/benchmarks.md")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
@@ -24,6 +25,8 @@ def options(description, parts):
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--gpflow", help="a Python that has GPflow; without one, its rows are left out")
     parser.add_argument("--earlier", type=Path, help="a checkout of another commit, to compare with")
+    for name, (kind, text) in further.items():
+        parser.add_argument(f"--{name}", type=kind, help=text)
     chosen = parser.parse_args()
     if not chosen.data.is_dir():
         parser.error(f"{chosen.data} is not a folder")

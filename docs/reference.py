@@ -21,7 +21,8 @@ SECTIONS = {
     "Files": "load load_predictor",
     "Pyro": "MultiscaleModel MultiscaleFunction MultiscalePrior WhitenReparam",
     "Inference": "run_map run_svi run_nuts log_density to_arviz diagnose",
-    "Kernels": "GaussianKernel LinearKernel MaternKernel PeriodicKernel PolynomialKernel RationalQuadraticKernel",
+    "Kernels": "GaussianKernel LinearKernel MaternKernel RadialMaternKernel PeriodicKernel PolynomialKernel "
+    "RationalQuadraticKernel",
     "Bases": "GaussianBasis RotatedBasis SplineBasis WrappedBasis PolynomialBasis gram",
     "Extending": "Kernel SpectralKernel Basis Parameter register_pair check_pair",
 }

@@ -49,7 +49,8 @@ class Parameter:
 
     Args:
         name: Of the attribute that holds its value, of its site, and of its entry in ``priors``.
-        axes: Its dimensions, in order: "basis" for m, and "feature" for d. None of them makes one number.
+        axes: Its dimensions, in order: "basis" for m, and "feature" for d. None of them makes one number. A
+            kernel's may begin with axes of your own, such as "peak", which are as long as the value given.
         prior: The default prior: a function from ``Scales`` to a distribution; or a distribution, in the user's
             units; or None, for a log-normal around the value given. It broadcasts to the parameter's shape.
         x_power: The power of the units of X that it has: 1 for a length, −1 for a frequency.
@@ -75,13 +76,18 @@ class Parameter:
     shown: bool = True
 
     def __post_init__(self) -> None:
-        if self.axes != tuple(axis for axis in _AXES if axis in self.axes):
+        if self.axes != self.own_axes + tuple(axis for axis in _AXES if axis in self.axes):
             raise ValueError(
-                f"The axes of {self.name!r} must be a tuple of 'basis' and 'feature', or of one or neither, in "
-                f"that order; got {self.axes!r}."
+                f"The axes of {self.name!r} must be a tuple of names: any of your own, then 'basis', then "
+                f"'feature'; got {self.axes!r}."
             )
         if self.x_power and "feature" not in self.axes:
             raise ValueError(f"{self.name!r} has units of X, and so needs the axis 'feature': columns differ.")
+
+    @property
+    def own_axes(self) -> tuple[str, ...]:
+        """Those whose sizes the model does not set."""
+        return tuple(axis for axis in self.axes if axis not in _AXES)
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         """Its shape, for the ``sizes`` of the axes by name. An axis that has no size is left out."""

@@ -34,14 +34,6 @@ def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) 
 
 
 def warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:
-    family = posterior.family
-    if family.rule.is_numerical:
-        # Inner products by quadrature were checked at the start, but the basis has moved since.
-        fitted = family.feature_map(posterior.draw(-1))
-        try:
-            family.rule.check(fitted.kernel, fitted.basis)
-        except ValueError as error:
-            warnings.warn(f"The fitted basis has an inexact prior. {error}", stacklevel=4)
     if data.known_std is None and NOISE_STD.name in model.other_sites.keys() - model.function.priors.keys():
         noise = float(posterior.draws[NOISE_STD.name].median())
         if noise < 2 * NOISE_FLOOR * float(model.size):

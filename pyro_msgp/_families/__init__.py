@@ -1,12 +1,14 @@
 """The built-in kernels and bases with their Gram rules, a file for each family, and the way to add one."""
 
 from .catalog import gram
-from .extending import check_pair, register_pair
+from .checking import check_pair
+from .extending import register_pair
 from .gaussian import GaussianBasis, GaussianKernel
 from .grid import RationalQuadraticKernel
 from .matern import MaternKernel, SplineBasis
 from .periodic import PeriodicKernel, WrappedBasis
 from .polynomial import PolynomialBasis, PolynomialKernel
+from .radial import RadialMaternKernel
 from .rotated import RotatedBasis
 from .series import LinearKernel
 from .spectral import SpectralKernel
@@ -19,6 +21,7 @@ __all__ = [
     "PeriodicKernel",
     "PolynomialBasis",
     "PolynomialKernel",
+    "RadialMaternKernel",
     "RationalQuadraticKernel",
     "RotatedBasis",
     "SpectralKernel",

@@ -13,7 +13,7 @@ from .._rkhs.kernel import Factor, Kernel, KernelLike, SumKernel
 from .._runtime.checks import Names, one_of
 from .foreign import from_foreign
 from .gaussian import GaussianBasis, GaussianKernel
-from .grid import RationalQuadraticKernel
+from .grid import GridRule, RationalQuadraticKernel
 from .matern import MaternKernel, SplineBasis
 from .periodic import WrappedBasis
 from .polynomial import PolynomialBasis
@@ -115,14 +115,17 @@ def find_family(
     found._check_features(len(spread))
     found._check_values()
     if found._batch_shape():
-        raise ValueError(f"The kernel must have no batch shape; got {tuple(found._batch_shape())}.")
+        raise ValueError(
+            f"The kernel must have no batch shape; got {tuple(found._batch_shape())}. Declare a parameter that "
+            "is a vector with an axis, as in Parameter('frequency', ('peak',))."
+        )
     found = found._replace(
         **{name: value.detach().to(spread, copy=True) for name, value in found.get_params().items()}
     )
     kind = basis if isinstance(basis, type) else type(basis)
     rule = find_rule(type(found), kind if issubclass(kind, Basis) else BASES[one_of("basis", basis, BASES)])
     rule.check_features(len(spread))
-    return Family(found, rule.for_inputs(found.lengthscale / spread))
+    return Family(rule.prepared(found), rule.for_inputs(found.lengthscale / spread))
 
 
 def _named_or_given(kernel: str | KernelLike, X: Tensor, spread: Tensor) -> Kernel:
@@ -130,7 +133,8 @@ def _named_or_given(kernel: str | KernelLike, X: Tensor, spread: Tensor) -> Kern
 
 
 def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
-    """In place of Gaussians, a part with no closed form for them gets copies of its kernel, which are exact."""
+    """In place of Gaussians, a part with no closed form or spectral density gets copies of its kernel, which are
+    exact."""
     own = kernel._factors[label]
     if own._is_series:
         return SeriesBasis
@@ -140,4 +144,4 @@ def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
         return type(basis.parts[label])
     rule = known_rules().get((type(own), GaussianBasis))
     is_default = isinstance(basis, str) and basis.lower() in ("axis", "tied")
-    return SectionBasis if is_default and (rule is None or rule.is_numerical) else basis
+    return SectionBasis if is_default and (rule is None or isinstance(rule, GridRule)) else basis

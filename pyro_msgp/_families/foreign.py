@@ -18,6 +18,7 @@ from .gaussian import GaussianKernel
 from .grid import GridRule, RationalQuadraticKernel
 from .matern import MaternKernel
 from .periodic import PeriodicKernel
+from .radial import RadialMaternKernel
 
 _PROBES = 64
 
@@ -99,9 +100,9 @@ def from_foreign(kernel: Callable[[Tensor, Tensor], Tensor], X: Tensor) -> Kerne
             return RationalQuadraticKernel(lengthscale, variance, pyro_kernel.scale_mixture)
         if name == "Periodic":
             return PeriodicKernel(lengthscale * pyro_kernel.period / (2 * math.pi), variance, pyro_kernel.period)
-        # Pyro's Matérn kernels are radial, so they are ours only in one dimension.
-        if d == 1 and (nu := {"Exponential": 0.5, "Matern32": 1.5, "Matern52": 2.5}.get(name)):
-            return MaternKernel(lengthscale, variance, nu)
+        if nu := {"Exponential": 0.5, "Matern32": 1.5, "Matern52": 2.5}.get(name):
+            # In one dimension the two are the same, and the first takes more kinds of basis.
+            return (MaternKernel if d == 1 else RadialMaternKernel)(lengthscale, variance, nu)
     return FunctionKernel(pyro_kernel, X)
 
 

@@ -115,6 +115,12 @@ class GaussianBasis(Basis):
         return Expansion(torch.cat([curvature, -2 * slope, constant[..., None]], -1), terms)
 
 
+def unit_height(basis_type: type[Basis], centers: Tensor, sigma: Tensor, **further: Tensor) -> Basis:
+    if basis_type is GaussianBasis:
+        return GaussianBasis(centers, sigma, "height")
+    return basis_type(centers, sigma, **further)
+
+
 class GaussianBasisRule(GramRule[K, GaussianBasis]):
     """Axis-aligned Gaussians under some kernel."""
 

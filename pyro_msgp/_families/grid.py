@@ -14,7 +14,7 @@ from .._core.parameter import Parameter
 from .._rkhs.basis import Basis
 from .._rkhs.gram import GramRule, InnerProducts, add_rule, from_gram
 from .._rkhs.kernel import Kernel
-from .gaussian import GaussianBasis
+from .gaussian import unit_height
 
 POINTS = {1: 240, 2: 36, 3: 12}
 """Along each axis, by the number of dimensions."""
@@ -102,14 +102,6 @@ class GridRule(GramRule[Kernel, Basis]):
                 f"The inner products on the grid have not converged: a finer grid changes a norm by {change:.0%}. "
                 "Use wider basis functions, or a kernel with a closed form or a spectral density."
             )
-
-
-def unit_height(basis_type: type[Basis], centers: Tensor, sigma: Tensor, **further: Tensor) -> Basis:
-    return (
-        GaussianBasis(centers, sigma, "height")
-        if basis_type is GaussianBasis
-        else basis_type(centers, sigma, **further)
-    )
 
 
 def _ends(basis: Basis, reach: float) -> tuple[Tensor, Tensor]:

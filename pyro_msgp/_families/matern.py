@@ -21,6 +21,7 @@ from .._rkhs.kernel import Kernel
 from .gaussian import GaussianBasis, GaussianBasisRule
 
 _CONSTANTS = {1: 2.0, 2: 4.0, 3: 16 / 3}
+HALF_INTEGERS = 0.5, 1.5, 2.5
 KNOT_SPACING = math.sqrt(3)
 """In standard deviations."""
 
@@ -28,9 +29,9 @@ KNOT_SPACING = math.sqrt(3)
 class MaternKernel(Kernel):
     """The product over dimensions of one-dimensional Matérn kernels.
 
-    In one dimension it is the usual Matérn kernel. In several it is not the radial one of most libraries: it
-    falls off faster along diagonals than along the axes, and its functions are as rough along each axis as
-    the one-dimensional ones.
+    In one dimension it is the usual Matérn kernel. In several it is not ``RadialMaternKernel``, which most
+    libraries mean: it falls off faster along diagonals than along the axes, and its functions are as rough along
+    each axis as the one-dimensional ones.
 
     Args:
         lengthscale, variance: As for ``GaussianKernel``.
@@ -42,8 +43,8 @@ class MaternKernel(Kernel):
     """
 
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, nu: float = 1.5) -> None:
-        if nu not in (0.5, 1.5, 2.5):
-            raise ValueError(f"nu must be 0.5, 1.5 or 2.5; got {nu!r}. For another, subclass SpectralKernel.")
+        if nu not in HALF_INTEGERS:
+            raise ValueError(f"nu must be 0.5, 1.5 or 2.5; got {nu!r}. For another, use RadialMaternKernel.")
         super().__init__(lengthscale, variance)
         self.nu = float(nu)
 
@@ -51,10 +52,22 @@ class MaternKernel(Kernel):
         total = x.new_ones(())
         for j in range(x.shape[-1]):
             r = math.sqrt(2 * self.nu) * (x[..., :, None, j] - other[..., None, :, j]).abs()
-            total = total * (-r).exp() * (1 if self.nu == 0.5 else 1 + r if self.nu == 1.5 else 1 + r + r * r / 3)
+            total = total * matern_profile(r, self.nu)
         return total
 
     _correlations = correlation
+
+    def spectral_density(self, omega: Tensor) -> Tensor:
+        """Along one input, at ``omega``; see ``SpectralKernel``."""
+        return (2 * self.nu + omega.square()) ** -round(self.nu + 0.5)
+
+
+def matern_profile(r: Tensor, nu: float) -> Tensor:
+    """The correlation at distances in lengthscale/√(2ν), for one of the ``HALF_INTEGERS``."""
+    decay = (-r).clamp(min=LOG_FLOOR).exp()
+    if nu == 0.5:
+        return decay
+    return decay * (1 + r if nu == 1.5 else 1 + r + r * r / 3)
 
 
 class SplineBasis(Basis):

@@ -114,11 +114,15 @@ class RotatedBasis(Basis):
         return Expansion(torch.cat([products, -0.5 * diagonal, slope, constant[..., None]], -1), terms)
 
 
-def _inverse(matrices: Tensor) -> Tensor:
+def inverse_and_log_determinant(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Through the Cholesky factor, whose accuracy does not depend on the units of the inputs."""
     identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
     root = torch.linalg.solve_triangular(torch.linalg.cholesky(matrices), identity, upper=False)
-    return root.mT @ root
+    return root.mT @ root, -2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def _inverse(matrices: Tensor) -> Tensor:
+    return inverse_and_log_determinant(matrices)[0]
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,7 @@ class RotatedRule(GramRule[Kernel, RotatedBasis]):
     def for_inputs(self, lengthscales: Tensor) -> "RotatedRule":
         if not self.chooses_inputs(len(lengthscales)) or lengthscales.max() < 1.001 * lengthscales.min():
             return self
-        return RotatedRule(tuple(sorted(lengthscales.argsort()[:MAX_TURNING].tolist())))
+        return type(self)(tuple(sorted(lengthscales.argsort()[:MAX_TURNING].tolist())))
 
     def gram_terms(self, n_basis: int, n_features: int) -> int:
         return n_basis**2 * max(n_features, len(self._turning(n_features)) ** 2)
@@ -177,12 +181,12 @@ class RotatedRule(GramRule[Kernel, RotatedBasis]):
         relative = basis.covariance / self._units(kernel, basis.sigma)
         if not torch.allclose(relative, relative.mT, atol=1e-5 * float(relative.detach().abs().max())):
             raise ValueError("Every covariance matrix must be symmetric.")
-        narrow = (torch.linalg.eigvalsh(relative)[..., 0] <= 0.5).nonzero()
+        narrow = (torch.linalg.eigvalsh(relative)[..., 0] <= self.min_ratio).nonzero()
         if len(narrow):
             raise ValueError(
                 f"Basis function {narrow[0, -1].item()} is too narrow in some direction: covariance − "
-                "diag(lengthscale²)/2 must be positive definite, or the norm is infinite. Widen it, shorten the "
-                "lengthscale, or use RotatedBasis.from_unconstrained."
+                f"{self.min_ratio:g} · diag(lengthscale²) must be positive definite, or the norm is infinite. "
+                "Widen it, shorten the lengthscale, or use RotatedBasis.from_unconstrained."
             )
 
     def basis(self, kernel: Kernel, centers: Tensor, widths: Tensor, **further: Tensor) -> RotatedBasis:
@@ -203,12 +207,15 @@ class RotatedRule(GramRule[Kernel, RotatedBasis]):
         if len(turning) < d:
             chosen = identity[turning]
             t = chosen.mT @ t @ chosen + torch.diag_embed(log_width[..., :d].exp() * (1 - chosen.sum(0)))
-        return self._units(kernel, log_width[..., :d]) * (0.25 * (t + t.mT) + 0.5 * identity)
+        return self._units(kernel, log_width[..., :d]) * (
+            (1 - self.min_ratio) / 2 * (t + t.mT) + self.min_ratio * identity
+        )
 
     def log_width(self, kernel: Kernel, widths: Tensor) -> Tensor:
         d = widths.shape[-1]
         identity = torch.eye(d, dtype=widths.dtype, device=widths.device)
-        values, vectors = torch.linalg.eigh(2 * widths / self._units(kernel, widths[..., 0]) - identity)
+        excess = widths / self._units(kernel, widths[..., 0]) - self.min_ratio * identity
+        values, vectors = torch.linalg.eigh(excess / (1 - self.min_ratio))
         logarithm = vectors * values.log()[..., None, :] @ vectors.mT
         rows, columns = self._upper(d, widths.device)
         return torch.cat([logarithm.diagonal(dim1=-2, dim2=-1), 2**0.5 * logarithm[..., rows, columns]], -1)

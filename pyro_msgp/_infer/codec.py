@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._families.rotated import RotatedRule
 from .._families.sums import SumFamily
 from .._objectives.likelihoods import NOISE, LikelihoodLike, find_likelihood
 from .._predict.basis_doubt import BasisDoubt
@@ -73,7 +72,9 @@ def decode(tree: Any, device: torch.device) -> Any:
         return RECORDS[name](**state)
     if kind == "family":
         rule = find_rule(type(state["kernel"]), registered_type(name))
-        return Family(state["kernel"], rule if state["turning"] is None else RotatedRule(state["turning"]))
+        return Family(
+            state["kernel"], rule if state["turning"] is None else replace(rule, turning=state["turning"])
+        )  # type: ignore[type-var]
     if kind == "sum":
         return SumFamily.of(**state)
     if kind == "distribution":

@@ -122,6 +122,22 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
     return found
 
 
+def in_quadrature(function: FunctionPrior, posterior: Posterior) -> list[str]:
+    """Numerical inner products were checked at the start, but the kernel and the basis have moved since."""
+    if not posterior.family.rule.is_numerical:
+        return []
+    few = posterior.thinned(5)
+    for k in range(few.n_draws):
+        fitted = few.family.feature_map(few.draw(k))
+        try:
+            few.family.rule.check(fitted.kernel, fitted.basis)
+        except ValueError as error:
+            return [
+                f"The fitted basis{f' of {function.name!r}' * bool(function.name)} has an inexact prior. {error}"
+            ]
+    return []
+
+
 def at_the_most(counts: Tensor, most: int, setting: str) -> list[str]:
     """A finding, if the draws press against the limit on their number."""
     share = float((counts >= most - most // 50).double().mean())

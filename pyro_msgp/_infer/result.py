@@ -35,7 +35,16 @@ from .._runtime.files import FilePath, write_tree
 from .codec import encode, posterior_to_tree
 from .density import LogDensity, is_deterministic
 from .draws import complete, counted_entries, is_factor, is_kept, match_basis_functions, over_draws, replay
-from .findings import at_bounds, at_the_most, funnels, in_basis, in_other_units, mirror_modes, remarks_on
+from .findings import (
+    at_bounds,
+    at_the_most,
+    funnels,
+    in_basis,
+    in_other_units,
+    in_quadrature,
+    mirror_modes,
+    remarks_on,
+)
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -288,6 +297,7 @@ class Result:
             found = self.density.bound.findings(self.posteriors) + at_bounds(self.density, self.draws)
             for function in self._functions:
                 posterior = self._named[function.name]
+                found += in_quadrature(function, posterior)
                 if isinstance(function, AutoPrior):
                     found += at_the_most(posterior.used.sum(1), function.most, "n_basis")
                     continue

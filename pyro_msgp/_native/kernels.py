@@ -11,6 +11,7 @@ from typing import NamedTuple
 from . import scalars
 from .jit import addresses
 from .language import Exported, Floats, Ints, bits, call
+from .scalars import NAN
 from .translate import source_of
 
 DGEMM, DGEMV, DTRSM, DCOPY = (
@@ -90,6 +91,14 @@ def sums(c: Ints, w: Floats) -> None:
         for k in range(c[2 + i]):
             total += w[places[k]]
         out[i], places = total, places[c[2 + i] :]
+
+
+def look_up(c: Ints, w: Floats) -> None:
+    """Operands: the number of results, the table's length, and the starts of the table and of the indices."""
+    out, table, indices = w[c[0] :], w[c[3] :], w[c[4] :]
+    for i in range(c[1]):
+        index = indices[i] + c[2] if indices[i] < 0 else indices[i]
+        out[i] = table[int(index)] if index >= 0 and index < c[2] else NAN
 
 
 def dots(c: Ints, w: Floats) -> None:

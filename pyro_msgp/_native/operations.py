@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .formulas import DIVISIONS, FORMULAS, POWERS, SCANS
-from .kernels import LETTERS
+from .kernels import LETTERS, kernel_of, look_up
 from .language import NotCompilable
 from .tape import ONE, ZERO, Operand, Places, Tape
 
@@ -29,7 +29,7 @@ VARYING_INDEX = "an index or a shape depends on a latent value"
 
 MOVES = {
     **dict.fromkeys(["cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "block_diag"], (0,)),
-    **dict.fromkeys(["index", "_unsafe_index", "index_select", "gather", "take", "masked_select"], (0,)),
+    **dict.fromkeys(["index", "_unsafe_index", "index_select", "gather", "masked_select"], (0,)),
     **dict.fromkeys(["select_backward", "slice_backward", "diagonal_backward", "embedding"], (0,)),
     **dict.fromkeys(["slice_scatter", "select_scatter", "diagonal_scatter"], (0, 1)),
     **dict.fromkeys(["constant_pad_nd", "masked_scatter", "index_put", "_index_put_impl"], (0, 2)),
@@ -251,6 +251,15 @@ def _index_put(tape: Tape, x: Operand, index: list[Tensor], values: Operand, add
     if len(index) == 1 and isinstance(mask, np.ndarray) and given.size == 1 and mask.shape == np.shape(x):
         return _where(tape, mask, given.reshape(()), x)
     return move(tape, torch.ops.aten.index_put, (0, 2), x, index, given)
+
+
+@rule("take")
+def _take(tape: Tape, table: Operand, index: Tensor | Places) -> Places:
+    if isinstance(index, Tensor):
+        return move(tape, torch.take, (0,), table, index)
+    entries = tape.in_order(tape.place(_fixed(table)).ravel())
+    starts = np.array([entries[0], tape.in_order(index).flat[0]])
+    return tape.emit(kernel_of(look_up), index.size, (index.size, entries.size), starts).reshape(index.shape)
 
 
 @rule("index_add")

@@ -294,6 +294,9 @@ class Posterior:
         features = self.feature_names or range(self.n_features)
         known: dict[str, Axis] = {name: (name, features) for name in ("feature", "other_feature")}
         known["basis"] = "basis", range(self.n_basis)
+        for parameter in self.family.kernel_parameters:
+            sizes = self.family.kernel.get_params()[parameter.name].shape
+            known |= {axis: (axis, range(size)) for axis, size in zip(parameter.own_axes, sizes, strict=False)}
         if self.weights.ndim == 3:
             known["output"] = self.likelihood.output_dim, self.output_names or range(self.weights.shape[1])
         axes = {

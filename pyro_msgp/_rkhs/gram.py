@@ -80,6 +80,18 @@ class GramRule(ABC, Generic[K, B]):
                 "GaussianBasis.from_unconstrained."
             )
 
+    def takes(self, basis_type: type[Basis]) -> bool:
+        """Of a rule for ``Basis`` itself: whether it serves this kind."""
+        return True
+
+    def prepared(self, kernel: K) -> K:
+        """The kernel, with whatever this rule works out once for a model."""
+        return kernel
+
+    def unnormalized(self, kernel: K, n_features: int) -> tuple[K, Tensor | float]:
+        """A kernel whose inner products are cheaper, and the factor that they lack, which no basis changes."""
+        return kernel, 1.0
+
     def check_features(self, n_features: int) -> None:
         """Raise a ``ValueError`` if there are too many."""
 
@@ -150,7 +162,7 @@ def find_rule(kernel_type: type, basis_type: type) -> GramRule:
     keys = (kernel_type, basis_type), (Kernel, basis_type), (kernel_type, Basis)
     rule = next((rules[key] for key in keys if key in rules), None)
     if rule is not None and rule.basis_type is Basis:
-        rule = replace(rule, basis_type=basis_type)  # type: ignore[type-var]
+        rule = replace(rule, basis_type=basis_type) if rule.takes(basis_type) else None  # type: ignore[type-var]
     if rule is None and (refusal := getattr(kernel_type, "_refusal", None)):
         raise ValueError(refusal)
     if rule is None:
@@ -164,7 +176,8 @@ def find_rule(kernel_type: type, basis_type: type) -> GramRule:
 
 def registered_type(name: str) -> type:
     """The kernel or basis class of this name that was registered last."""
-    kinds = {kind.__name__: kind for both in known_rules() for kind in both}
+    # A basis that is only a profile needs no registering.
+    kinds = {kind.__name__: kind for both in [Basis.__subclasses__(), *known_rules()] for kind in both}
     if name not in kinds:
         raise ValueError(
             f"This model uses {name}, which is not registered. First run the code that defines it and calls "
@@ -198,6 +211,14 @@ def product_over_dimensions(
     correlation, log_norm, finite = from_gram(grams)
     log_norm = log_norm.sum(-2) - 0.5 * kernel.variance.to(grams).log()[..., None] + log_height
     return InnerProducts(math.prod(correlation.unbind(-3)), log_norm, permitted & finite.all(-1))  # type: ignore[arg-type]
+
+
+def symmetric(pairs: Tensor, size: int) -> Tensor:
+    """(..., size, size), from its upper triangle (..., pairs), row by row."""
+    i, j = torch.triu_indices(size, size, device=pairs.device)
+    place = i.new_zeros(size, size)
+    place[i, j] = place[j, i] = torch.arange(len(i), device=i.device)
+    return pairs[..., place]
 
 
 def as_gram(products: InnerProducts) -> Tensor:

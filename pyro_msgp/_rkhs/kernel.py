@@ -52,6 +52,7 @@ class Kernel(Parameterized):
         variance: (...), in the squared units of the function.
         parameters: The values of any further ones. Each becomes an attribute, and in a model a site. One that
             the class does not declare is a positive number without units, log-normal around the value given.
+            A vector must be declared, with an axis.
 
     Attributes:
         parameters: On the class: its ``Parameter``s. Extend it as ``(*Kernel.parameters, Parameter(...))``.
@@ -133,7 +134,8 @@ class Kernel(Parameterized):
         self._shares_lengthscale = self.lengthscale.shape[-1] == 1
         for parameter in self._declared()[2:]:
             value = as_float(values[parameter.name], parameter.name).to(self.lengthscale)
-            setattr(self, parameter.name, torch.atleast_1d(value) if parameter.axes else value)
+            missing = max(0, len(parameter.axes) - value.ndim)
+            setattr(self, parameter.name, value.reshape(value.shape + (1,) * missing) if missing else value)
 
     def _declared(self) -> tuple[Parameter, ...]:
         if not (self._further or self.priors):

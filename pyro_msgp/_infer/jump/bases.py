@@ -100,7 +100,8 @@ class Bases(Space):
 
     def describe_shared(self, shared: Tensor) -> list[Tensor]:
         values = self.values(shared, shared.new_zeros(1, self.n_own))
-        found = [self.shared.log_prior(shared, {}), values[VARIANCE.name]]
+        factor = self.family.rule.unnormalized(self.family.kernel_at(values), self.function.n_features)[1]
+        found = [self.shared.log_prior(shared, {}), values[VARIANCE.name] / factor]
         return found if self.precisions is None else [*found, values[NOISE_STD.name].square(), self.precisions]
 
     def describe_own(self, shared: Tensor, own: Tensor) -> list[Tensor]:
@@ -138,7 +139,9 @@ class Bases(Space):
         return {N_BASIS: found.n_basis, **shown, WEIGHTS.name: weights.contiguous()}
 
     def _unit_variance(self, shared: Tensor, own: Tensor) -> FeatureMap:
-        return self.family.feature_map(self.values(shared, own) | {VARIANCE.name: shared.new_ones(())})
+        """Without the kernel's factors that are the same for every function; ``describe_shared`` has those."""
+        found = self.family.feature_map(self.values(shared, own) | {VARIANCE.name: shared.new_ones(())})
+        return FeatureMap(self.family.rule.unnormalized(found.kernel, self.function.n_features)[0], found.basis)
 
     def _unwhitened(self, own: Tensor) -> Tensor:
         # A sum of columns, since native code then runs along a batch.

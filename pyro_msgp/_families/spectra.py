@@ -1,0 +1,104 @@
+"""The integrals of a spectral density: its mass, and its Fourier transform, which is the kernel.
+
+A peak may be sharp, and may move with a latent parameter. So the nodes move too, by a fixed number of operations,
+which native code can record.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.isolation import RECORDING
+
+Density = Callable[[Tensor], Tensor]
+"""Takes frequencies (..., n) to S (..., n). The leading dimensions are the kernel's batch."""
+
+SCANS = 64, 512, 4096
+"""The panels of the first look at a density. A Lorentzian peak shows from afar, but a Gaussian one must be hit."""
+
+_PANELS = 64
+"""They give the mass of an oscillator of quality 1,000, or of five Lorentzian peaks, to 10⁻⁶."""
+
+_ROUNDS, _NODES = 5, 8
+_LOG_RANGE = 25.0
+_LAGS = 2048
+
+
+@cache
+def gauss_legendre(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return (nodes + 1) / 2, weights / 2
+
+
+def mass(density: Density, like: Tensor, scan: int, panels: int = _PANELS) -> Tensor:
+    """(1/π) ∫₀^∞ S dω, which is the variance of a kernel with that density. ``like`` has the batch shape."""
+    edges = _mesh(density, like, scan, panels)
+    nodes, weights = map(edges.new_tensor, gauss_legendre(_NODES))
+    widths = edges.diff()[..., None]
+    omega = (edges[..., :-1, None] + widths * nodes).flatten(-2).exp()
+    return (_finite(density, omega) * omega * (widths * weights).flatten(-2)).sum(-1) / math.pi
+
+
+def correlation_at(density: Density, lags: Tensor) -> Tensor:
+    """The kernel of unit variance at ``lags`` of any shape, for a density without batch dimensions."""
+    flat = lags.abs().flatten()
+    if len(flat) <= 2 * _LAGS or RECORDING.get():
+        return _transform(density, flat).view(lags.shape)
+    # A cubic B-spline through a table keeps the kernel positive definite, and so does the sharpening.
+    step = flat.detach().max().clamp(min=1e-12) / _LAGS
+    table = _transform(density, step * torch.arange(-2, _LAGS + 4, device=flat.device).abs())
+    table = (8 * table[1:-1] - table[:-2] - table[2:]) / 6
+    place = (flat.detach() / step).long()
+    t = flat / step - place
+    shares = (1 - t) ** 3, (3 * t - 6) * t * t + 4, ((3 - 3 * t) * t + 3) * t + 1, t**3
+    found = sum(share * table[place + k] for k, share in enumerate(shares)) / 6
+    return torch.where(flat == 0, 1.0, found).view(lags.shape)
+
+
+def _transform(density: Density, lags: Tensor) -> Tensor:
+    """Of the S that is linear between nodes. That is a sum of sinc², which is exact at any lag."""
+    edges = _mesh(density, lags.new_zeros(()), SCANS[-1], 2 * _PANELS)
+    inner = torch.arange(_NODES, device=lags.device) / _NODES
+    omega = (edges[:-1, None] + edges.diff()[:, None] * inner).flatten().exp()
+    values, middles = _finite(density, omega), _finite(density, (omega[1:] + omega[:-1]) / 2)
+    # A chord misses the curve by about the same on both sides of a node. Moving the node takes that error away.
+    sag = torch.nn.functional.pad(middles - (values[1:] + values[:-1]) / 2, (1, 1))
+    values = (values + (sag[1:] + sag[:-1]) / 3).maximum(values / 2)
+    values = torch.cat([values[:-1], values.new_zeros(1)])
+    weights = torch.nn.functional.pad(values.diff() / omega.diff(), (1, 1)).diff() * omega.square()
+    parts = []
+    for part in lags.split(256):
+        angle = (part[:, None] * (omega / 2)).clamp(min=1e-100)
+        parts.append((angle.sin() / angle).square() @ weights)
+    return torch.cat(parts) / weights.sum()
+
+
+def _finite(density: Density, omega: Tensor) -> Tensor:
+    """Far out, a formula may overflow on its way to 0. That must not reach the gradient."""
+    with torch.no_grad():
+        usable = density(omega) > 0
+    return torch.where(usable, density(torch.where(usable, omega, 1.0)), 0.0)
+
+
+@torch.no_grad()
+def _mesh(density: Density, like: Tensor, scan: int, panels: int) -> Tensor:
+    """Edges (..., panels + 1) in log ω, between which a low power of ωS changes by equal amounts."""
+    even, first = (torch.linspace(0, 1, k + 1, dtype=torch.float64, device=like.device) for k in (panels, scan))
+    edges = ((2 * first - 1) * math.asinh(_LOG_RANGE)).sinh().expand(*like.shape, -1)
+    for _ in range(_ROUNDS):
+        omega = torch.cat([edges, (edges[..., 1:] + edges[..., :-1]) / 2], -1).exp()
+        heights = (density(omega).nan_to_num(0, 0, 0).clamp(min=0) * omega).sqrt().sqrt().sqrt()
+        ends, middles = heights.tensor_split([edges.shape[-1]], -1)
+        change = (ends[..., :-1] - middles).abs() + (ends[..., 1:] - middles).abs()
+        # Every panel keeps a share, so that a flat top or a valley is not starved.
+        change = change + 0.3 * change.mean(-1, keepdim=True) + 1e-300
+        after = change.cumsum(-1)
+        wanted = (even * after[..., -1:])[..., None]
+        passed = ((wanted - (after - change)[..., None, :]) * (1 / change)[..., None, :]).clamp(0, 1)
+        edges = edges[..., :1] + (passed @ edges.diff()[..., None])[..., 0]
+    return edges
