@@ -20,10 +20,13 @@ from pyro.poutine.plate_messenger import PlateMessenger
 from pyro.poutine.replay_messenger import ReplayMessenger
 from pyro.poutine.runtime import _PYRO_STACK
 from pyro.poutine.scale_messenger import ScaleMessenger
+from pyro.poutine.subsample_messenger import SubsampleMessenger
 from pyro.poutine.trace_messenger import TraceMessenger
 from pyro.poutine.uncondition_messenger import UnconditionMessenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
+
+from .isolation import PYRO_LOCK
 
 _PARTICLE_PLATES = ("num_particles_vectorized", "_num_predictive_samples")
 _MEMOS: WeakKeyDictionary[Hashable, dict[Hashable, object]] = WeakKeyDictionary()
@@ -189,3 +192,22 @@ def _supplier(name: str) -> tuple[Messenger | None, str]:
 def _plates() -> Iterator[PlateMessenger]:
     # ``block_messengers`` leaves a plain Messenger in the place of the plate that it blocks.
     return (handler for handler in _PYRO_STACK if isinstance(handler, PlateMessenger))
+
+
+@contextmanager
+def without_subsampling() -> Iterator[None]:
+    """Within it, a plate takes no notice of its ``subsample_size``.
+
+    A handler cannot do this: a plate refuses indices of another length. So its method is swapped, under the lock.
+    """
+    with PYRO_LOCK:
+        plain = SubsampleMessenger._subsample
+
+        def whole(name: str, size: int | None, count: int | None, indices: Tensor | None, *rest: Any) -> Any:
+            return plain(name, size, None if indices is None else count, indices, *rest)
+
+        SubsampleMessenger._subsample = staticmethod(whole)  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            SubsampleMessenger._subsample = staticmethod(plain)  # type: ignore[method-assign]

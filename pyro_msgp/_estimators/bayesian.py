@@ -85,7 +85,7 @@ class BayesianEstimator(Estimator):
         trend: str = "constant",
         priors: Priors | None = None,
         centers: ArrayLike | None = None,
-        guide: str | type = "mean_field",
+        guide: str | type = "auto",
         batch_size: int | None = None,
         max_iter: int | None = None,
         num_chains: int = 4,

@@ -62,7 +62,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         priors: Distributions, or values to hold fixed; see ``MultiscaleModel``. For MAP the centers are
             exchangeable by default. "jump" also takes a distribution for "n_basis".
         centers: Starting centers, (m, d); or "subset", to hold them on random training rows.
-        guide: For SVI: "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
+        guide: For SVI: "auto", "mean_field", "low_rank", "full_rank", or a class of Pyro autoguide.
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
         max_iter: The limit on iterations of SVI (by default 10,000), or of each fit that MAP tries (3,000).
         num_chains, num_warmup, target_accept, engine: For NUTS and "jump"; see ``run_nuts``.
@@ -120,7 +120,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         likelihood: LikelihoodLike = "gaussian",
         priors: Priors | None = None,
         centers: ArrayLike | None = None,
-        guide: str | type = "mean_field",
+        guide: str | type = "auto",
         batch_size: int | None = None,
         max_iter: int | None = None,
         num_chains: int = 4,

@@ -86,7 +86,7 @@ class UserRule(GramRule[Kernel, Basis]):
     function: InnerProduct
     min_ratio: float = 0.0
 
-    may_fail = True
+    may_fail, batch = True, 4
 
     def basis(self, kernel: Kernel, centers: Tensor, widths: Tensor, **further: Tensor) -> Basis:
         return unit_height(self.basis_type, centers, widths, **further)

@@ -109,6 +109,7 @@ class PeriodicRule(GramRule[PeriodicKernel, WrappedBasis]):
     basis_type = WrappedBasis
     min_ratio = 0.5
     is_numerical = follows_kernel = True
+    batch = 4
 
     def basis(self, kernel: PeriodicKernel, centers: Tensor, widths: Tensor, **further: Tensor) -> WrappedBasis:
         return WrappedBasis(centers, widths, kernel.period)

@@ -86,6 +86,8 @@ def _gamma_nodes(beta: float, step: float = _STEP) -> tuple[np.ndarray, np.ndarr
 
 
 class RadialRule(GaussianBasisRule[RadialMaternKernel]):
+    batch = 4
+
     def gram_terms(self, n_basis: int, n_features: int) -> int:
         return n_basis**2 * n_features * len(_gamma_nodes(0.5)[0]) // 2
 
@@ -104,7 +106,7 @@ class RadialRule(GaussianBasisRule[RadialMaternKernel]):
 
 @dataclass(frozen=True)
 class RadialRotatedRule(RotatedRule):
-    min_ratio, holds_kernel = 0.0, False
+    min_ratio, holds_kernel, batch = 0.0, False, 1
 
     @property
     def aligned(self) -> RadialRule:

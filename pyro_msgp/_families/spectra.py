@@ -7,6 +7,7 @@ which native code can record.
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +18,26 @@ from .._core.isolation import RECORDING
 Density = Callable[[Tensor], Tensor]
 """Takes frequencies (..., n) to S (..., n). The leading dimensions are the kernel's batch."""
 
-SCANS = 64, 512, 4096
-"""The panels of the first look at a density. A Lorentzian peak shows from afar, but a Gaussian one must be hit."""
 
-_PANELS = 64
-"""They give the mass of an oscillator of quality 1,000, or of five Lorentzian peaks, to 10⁻⁶."""
+class Mesh(NamedTuple):
+    """The sizes of a rule whose panels move to where the density changes."""
 
-_ROUNDS, _NODES = 5, 8
-_LOG_RANGE = 25.0
-_LAGS = 2048
+    first: int
+    """The panels of the first look. A Lorentzian peak shows from afar, but a Gaussian one must be hit."""
+    panels: int
+    rounds: int
+    reach: float = 25.0
+    """In log ω, to each side."""
+
+
+MESHES = Mesh(16, 16, 4), Mesh(64, 64, 5), Mesh(512, 64, 5), Mesh(4096, 128, 5)
+"""The first gives the mass of an oscillator of any quality up to 300 to 10⁻⁵, and the second that of five
+peaks."""
+
+FINEST = Mesh(16384, 160, 6, 40.0)
+_NODES = 8
+_FEW_LAGS, _SIDE = 1024, 64
+"""More lags than the first are read from a table, whose length is the square of the second."""
 
 
 @cache
@@ -35,9 +47,9 @@ def gauss_legendre(count: int) -> tuple[np.ndarray, np.ndarray]:
     return (nodes + 1) / 2, weights / 2
 
 
-def mass(density: Density, like: Tensor, scan: int, panels: int = _PANELS) -> Tensor:
+def mass(density: Density, like: Tensor, mesh: Mesh) -> Tensor:
     """(1/π) ∫₀^∞ S dω, which is the variance of a kernel with that density. ``like`` has the batch shape."""
-    edges = _mesh(density, like, scan, panels)
+    edges = _edges(density, like, mesh)
     nodes, weights = map(edges.new_tensor, gauss_legendre(_NODES))
     widths = edges.diff()[..., None]
     omega = (edges[..., :-1, None] + widths * nodes).flatten(-2).exp()
@@ -45,13 +57,18 @@ def mass(density: Density, like: Tensor, scan: int, panels: int = _PANELS) -> Te
 
 
 def correlation_at(density: Density, lags: Tensor) -> Tensor:
-    """The kernel of unit variance at ``lags`` of any shape, for a density without batch dimensions."""
-    flat = lags.abs().flatten()
-    if len(flat) <= 2 * _LAGS or RECORDING.get():
-        return _transform(density, flat).view(lags.shape)
+    """The kernel of unit variance at ``lags`` of any shape, for a density without batch dimensions.
+
+    It is the transform of an S that is linear between nodes. That is a sum of sinc², which is exact at any lag.
+    """
+    flat, (omega, weights) = lags.abs().flatten(), _kinks(density, lags)
+    if len(flat) <= _FEW_LAGS or RECORDING.get():
+        angles = ((part[:, None] * (omega / 2)).clamp(min=1e-100) for part in flat.split(256))
+        return torch.cat([(angle.sin() / angle).square() @ weights for angle in angles]).view(lags.shape)
     # A cubic B-spline through a table keeps the kernel positive definite, and so does the sharpening.
-    step = flat.detach().max().clamp(min=1e-12) / _LAGS
-    table = _transform(density, step * torch.arange(-2, _LAGS + 4, device=flat.device).abs())
+    step = flat.detach().max().clamp(min=1e-12) / (_SIDE**2 - 4)
+    table = _table(omega, weights, step)
+    table = torch.cat([table[1:3].flip(0), table])
     table = (8 * table[1:-1] - table[:-2] - table[2:]) / 6
     place = (flat.detach() / step).long()
     t = flat / step - place
@@ -60,10 +77,20 @@ def correlation_at(density: Density, lags: Tensor) -> Tensor:
     return torch.where(flat == 0, 1.0, found).view(lags.shape)
 
 
-def _transform(density: Density, lags: Tensor) -> Tensor:
-    """Of the S that is linear between nodes. That is a sum of sinc², which is exact at any lag."""
-    edges = _mesh(density, lags.new_zeros(()), SCANS[-1], 2 * _PANELS)
-    inner = torch.arange(_NODES, device=lags.device) / _NODES
+def _table(omega: Tensor, weights: Tensor, step: Tensor) -> Tensor:
+    """At multiples of ``step``. Each angle is a coarse one plus a fine one, so the sines are matrix products."""
+    counts = torch.arange(_SIDE**2, device=omega.device)
+    fine = counts[:_SIDE, None] * (step * omega / 2)
+    (s, c), (t, d) = ((angle.sin(), angle.cos()) for angle in (_SIDE * fine, fine))
+    coarse = torch.cat([s * s, 2 * s * c, c * c], 1) * (weights / omega.square()).repeat(3)
+    sums = (coarse @ torch.cat([d * d, t * d, t * t], 1).mT).flatten()
+    return torch.cat([sums.new_ones(1), sums[1:] / (counts[1:] * step / 2).square()])
+
+
+def _kinks(density: Density, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The nodes, and the weight of each one's sinc²."""
+    edges = _edges(density, like.new_zeros(()), MESHES[-1])
+    inner = torch.arange(_NODES, device=like.device) / _NODES
     omega = (edges[:-1, None] + edges.diff()[:, None] * inner).flatten().exp()
     values, middles = _finite(density, omega), _finite(density, (omega[1:] + omega[:-1]) / 2)
     # A chord misses the curve by about the same on both sides of a node. Moving the node takes that error away.
@@ -71,11 +98,7 @@ def _transform(density: Density, lags: Tensor) -> Tensor:
     values = (values + (sag[1:] + sag[:-1]) / 3).maximum(values / 2)
     values = torch.cat([values[:-1], values.new_zeros(1)])
     weights = torch.nn.functional.pad(values.diff() / omega.diff(), (1, 1)).diff() * omega.square()
-    parts = []
-    for part in lags.split(256):
-        angle = (part[:, None] * (omega / 2)).clamp(min=1e-100)
-        parts.append((angle.sin() / angle).square() @ weights)
-    return torch.cat(parts) / weights.sum()
+    return omega, weights / weights.sum()
 
 
 def _finite(density: Density, omega: Tensor) -> Tensor:
@@ -86,11 +109,13 @@ def _finite(density: Density, omega: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _mesh(density: Density, like: Tensor, scan: int, panels: int) -> Tensor:
+def _edges(density: Density, like: Tensor, mesh: Mesh) -> Tensor:
     """Edges (..., panels + 1) in log ω, between which a low power of ωS changes by equal amounts."""
-    even, first = (torch.linspace(0, 1, k + 1, dtype=torch.float64, device=like.device) for k in (panels, scan))
-    edges = ((2 * first - 1) * math.asinh(_LOG_RANGE)).sinh().expand(*like.shape, -1)
-    for _ in range(_ROUNDS):
+    even, first = (
+        torch.linspace(0, 1, k + 1, dtype=torch.float64, device=like.device) for k in (mesh.panels, mesh.first)
+    )
+    edges = ((2 * first - 1) * math.asinh(mesh.reach)).sinh().expand(*like.shape, -1)
+    for _ in range(mesh.rounds):
         omega = torch.cat([edges, (edges[..., 1:] + edges[..., :-1]) / 2], -1).exp()
         heights = (density(omega).nan_to_num(0, 0, 0).clamp(min=0) * omega).sqrt().sqrt().sqrt()
         ends, middles = heights.tensor_split([edges.shape[-1]], -1)

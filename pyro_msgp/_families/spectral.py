@@ -19,7 +19,7 @@ from .._rkhs.kernel import Kernel
 from .gaussian import GaussianBasis, in_lengthscales, unit_height
 from .matern import MaternKernel
 from .profiles import HIGHEST, has_profile, transform_of
-from .spectra import SCANS, correlation_at, gauss_legendre, mass
+from .spectra import FINEST, MESHES, Mesh, correlation_at, gauss_legendre, mass
 
 NODES = 48, 96, 192, 384
 """A model takes the first that is right to ``_AIM``. Where 1/S is a polynomial, that is the first of all."""
@@ -68,11 +68,11 @@ class SpectralKernel(Kernel):
 
 @dataclass(frozen=True)
 class SpectralRule(GramRule[Kernel, Basis]):
-    """The kernel keeps the sizes of the two quadratures, as ``_nodes`` and ``_scan``."""
+    """The kernel keeps the sizes of the two quadratures, as ``_nodes`` and ``_mesh``."""
 
     basis_type: type[Basis]
     min_ratio: float = 0.0
-    is_numerical = True
+    is_numerical, batch = True, 1
 
     def takes(self, basis_type: type[Basis]) -> bool:
         return has_profile(basis_type)
@@ -111,24 +111,21 @@ class SpectralRule(GramRule[Kernel, Basis]):
             kernel._replace(**{name: factor * value for name, value in further.items()})
             for factor in ((1.0, 1.13, 0.9, 1.07, 0.96) if further else (1.0,))
         ]
-        masses = torch.stack([torch.stack([_mass(each, scan) for scan in SCANS]) for each in moved])
+        masses = torch.stack([torch.stack([_mass(each, mesh) for mesh in MESHES]) for each in moved])
         errors = (masses / masses[:, -1:] - 1).nan_to_num(0).abs().amax(0)
-        scan = next(scan for scan, error in zip(SCANS, errors, strict=True) if error < _AIM)
+        mesh = next(mesh for mesh, error in zip(MESHES, errors, strict=True) if error < 10 * _AIM)
         grams = [partial(self._grams, each, centers, sigma) for each in moved[:2]]
         finer = [gram(FINER) for gram in grams]
         for nodes in NODES:
             if all(_difference(gram(nodes), fine) < _AIM for gram, fine in zip(grams, finer, strict=True)):
                 break
-        return kernel._replace(_nodes=nodes, _scan=scan)
+        return kernel._replace(_nodes=nodes, _mesh=tuple(mesh))
 
     @torch.no_grad()
     def check(self, kernel: Kernel, basis: Basis) -> None:
         GramRule.check(self, kernel, basis)
         name, ratio = type(kernel).__name__, in_lengthscales(kernel, basis)[1]
-        if (
-            not (change := float((_mass(kernel, 4 * SCANS[-1], panels=128) / _mass(kernel) - 1).abs().max()))
-            < TOLERANCE
-        ):
+        if not (change := float((_mass(kernel, FINEST) / _mass(kernel) - 1).abs().max())) < TOLERANCE:
             raise ValueError(
                 f"The spectral density of {name} cannot be normalized: a finer rule changes its integral by "
                 f"{change:.2%}. It must be positive and fall faster than 1/ω. If it has a very narrow peak, widen "
@@ -219,10 +216,10 @@ def _further_batch(kernel: Kernel) -> bool:
     return any(getattr(kernel, p.name).ndim > len(p.axes) for p in kernel._declared()[2:])
 
 
-def _mass(kernel: Kernel, scan: int | None = None, **panels: int) -> Tensor:
+def _mass(kernel: Kernel, mesh: Mesh | None = None) -> Tensor:
     shape = kernel._batch_shape() if _further_batch(kernel) else ()
-    scan = scan or getattr(kernel, "_scan", SCANS[-1])
-    return mass(partial(_density, kernel), kernel.lengthscale.new_zeros(shape), scan, **panels)
+    mesh = mesh or Mesh(*getattr(kernel, "_mesh", MESHES[-1]))
+    return mass(partial(_density, kernel), kernel.lengthscale.new_zeros(shape), mesh)
 
 
 def _difference(gram: Tensor, finer: Tensor) -> float:

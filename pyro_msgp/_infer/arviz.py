@@ -22,9 +22,9 @@ from .bound import bind
 from .density import BoundModel, LogDensity, Model
 from .draws import over_draws, replay
 from .result import PRIOR_DRAWS, HoldsResult, Result, by_chain, may_be_pointwise
-from .svi import draw_from_guide
+from .svi import OwnGuide
 
-_MAP_DRAWS = 1000
+_MAP_DRAWS = _GUIDE_DRAWS = 1000
 
 
 def to_arviz(
@@ -42,10 +42,13 @@ def to_arviz(
     at up to 100 training rows. A MAP fit is one draw or, if its weights were integrated out, 1,000 exact draws
     of those with all else held at the fit.
 
+    There is a ``log_likelihood`` only where LOO from it is honest: not after MAP, and after SVI only if the guide
+    has passed its test. The posterior's attribute ``no_log_likelihood`` then says why.
+
     Args:
         fit: The result of ``run_map``, ``run_svi`` or ``run_nuts``; a fitted estimator; a Pyro ``MCMC`` that
             has run; or a guide that has been fitted.
-        args, kwargs: The model's arguments. Only a guide needs them, and a loaded estimator.
+        args, kwargs: The model's arguments. A loaded estimator needs them, and a guide that is no autoguide.
         model: The model, for a guide that is not an autoguide.
         num_samples: The number of draws to take from a guide.
         random_state: Seeds the draws that are made for an ``MCMC`` or a guide. A result has its own seed.
@@ -95,7 +98,7 @@ def to_arviz(
             }
             size = 1 + density.n_rows // 16 if collapsed else None
             scored = over_draws(density, lambda draw: _score(result, density, same | draw), own, count, size=size)
-            for group in ("log_likelihood", "posterior_predictive"):
+            for group in ["posterior_predictive"] + ["log_likelihood"] * (not result.against_leaving_out):
                 groups[group] = by_chain(
                     {
                         n: result.counted(n, scored[f"{group}/{n}"])
@@ -118,7 +121,7 @@ def diagnose(fit: object) -> Diagnosis:
     Predictions and widths are judged apart, because predictions often converge where the widths do not.
 
     Args:
-        fit: ArviZ data; a ``Result``; a fitted estimator; or an ``MCMC``.
+        fit: ArviZ data; a ``Result``; a fitted estimator; an ``MCMC``; or an autoguide that has been fitted.
 
     Returns:
         A ``Diagnosis``. Print it to read it.
@@ -129,23 +132,25 @@ def diagnose(fit: object) -> Diagnosis:
     """
     if hasattr(fit, "diagnose"):
         return fit.diagnose()
-    result = find_result(fit)
+    result = find_result(fit, test=True)
     return judge(fit) if result is None else result.judged()
 
 
-def find_result(fit: object, with_model: bool = False) -> Result | None:
-    """The result that ``fit`` is or holds, or None for ArviZ data."""
+def find_result(fit: object, with_model: bool = False, test: bool = False) -> Result | None:
+    """The result that ``fit`` is or holds, or None for ArviZ data. With ``test``, a guide is tested."""
     if isinstance(fit, Result):
         return fit
     if isinstance(fit, HoldsResult):
         return fit.__msgp_result__(with_model)
     if isinstance(fit, MCMC):
         return _from_mcmc(fit, (), {}, random_state=0)
+    if callable(fit):
+        return _from_guide(BoundModel(fit), None, _GUIDE_DRAWS, random_state=0, test=test)
     if hasattr(fit, "posterior"):
         return None
     raise TypeError(
-        "Expected ArviZ data, a fitted estimator, an MCMC, or the result of run_map, run_svi or run_nuts; "
-        f"got {type(fit).__name__}."
+        "Expected ArviZ data, a fitted estimator, an MCMC, an autoguide, or the result of run_map, run_svi or "
+        f"run_nuts; got {type(fit).__name__}."
     )
 
 
@@ -210,24 +215,35 @@ def _from_mcmc(
         )
 
 
-def _from_guide(guide: BoundModel, model: Model | None, num_samples: int, random_state: RandomState) -> Result:
+def _from_guide(
+    guide: BoundModel, model: Model | None, num_samples: int, random_state: RandomState, test: bool = True
+) -> Result:
     if model is None:
         model = _model_of(guide.model)
     if getattr(guide.model, "prototype_trace", True) is None:
         raise ValueError("The guide has not been fitted.")
+    if isinstance(guide.model, AutoGuide) and not (guide.args or guide.kwargs):
+        # It remembers the arguments of its first call.
+        first = guide.model.prototype_trace.nodes["_INPUT"]
+        guide = BoundModel(guide.model, first["args"], first["kwargs"])
     seed, later_seed = spawn_seeds(random_state, 2)
     method, count = ("map", 1) if isinstance(guide.model, AutoDelta) else ("svi", num_samples)
     with isolated(seed):
         density = LogDensity.of(bind(model, guide.args, guide.kwargs))
         require_room(count * density.numbers_of_a_draw, num_samples=num_samples)
-        return Result.collect(
-            method, density, draw_from_guide(density, guide, count), later_seed, shape=(1, count)
-        )
+        own = OwnGuide(density, guide)
+        tested = own.tested(count) if test and method == "svi" else None
+        pareto_k = None if tested is None else tested.importance.pareto_k
+        draws = own.draw(count) if tested is None else tested.select(torch.arange(count, device="cpu"))
+        return Result.collect(method, density, draws, later_seed, shape=(1, count), pareto_k=pareto_k)
 
 
 def _model_of(guide: Model) -> Model:
     if not isinstance(guide, AutoGuide):
-        raise ValueError("Only an autoguide knows its model. Pass it too: to_arviz(guide, *args, model=model).")
+        raise ValueError(
+            "Only an autoguide knows its model. Pass it too: to_arviz(guide, *args, model=model). The plots and "
+            "diagnose take what that returns."
+        )
     model = guide.model
     # Autoguides wrap their model in a handler that would give collapsed weights a starting value, not a draw.
     wrapped: Sequence[Model] = getattr(model, "args", ())

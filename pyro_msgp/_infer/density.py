@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._core.cells import median
 from .._core.distributions import Drawn, StandardizedPrior, StandardizedSupport
-from .._core.handlers import DensityRun, Substitutes, sample_sites
+from .._core.handlers import DensityRun, Substitutes, sample_sites, without_subsampling
 from .._core.inputs import as_float
 from .._core.isolation import PYRO_LOCK, not_drawing, seeded
 from .._core.parameter import Values
@@ -57,12 +57,16 @@ class BoundModel:
     """By a function's key: its prior, with what a driver has settled about it from the data."""
     units: Mapping[str, float] = field(default_factory=dict, kw_only=True)
     """By a site's name: what 1 in the vector stands for, where that is not 1."""
+    all_rows: bool = field(default=False, kw_only=True)
+    """Whether plates that would subsample take every row."""
     scales_itself: ClassVar[bool] = False
     """Whether its default priors follow the unit of its targets."""
 
     def __call__(self) -> object:
         # A model may take gradients itself, even in a run that wants none of it.
-        with Substitutes(self.substitutes), torch.set_grad_enabled(torch.is_grad_enabled() or not self.is_known):
+        gradients = torch.set_grad_enabled(torch.is_grad_enabled() or not self.is_known)
+        plates = without_subsampling() if self.all_rows else contextlib.nullcontext()
+        with gradients, plates, Substitutes(self.substitutes):
             return self.model(*self.args, **self.kwargs)
 
     @property

@@ -1,163 +1,71 @@
-"""The built-in guides, and minibatches for a model that is written for all its rows.
+"""The built-in guides: normals in coordinates that the curvature at the mode standardizes.
 
-The guides are Pyro's normal autoguides, in coordinates that the curvature at the mode standardizes. There one
-learning rate suits every parameter, and the guide starts close to the Laplace approximation.
+There one learning rate suits every number, and the guide starts as the Laplace approximation, a little narrowed.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
-import pyro
-import pyro.distributions as dist
 import torch
-from pyro import poutine
-from pyro.infer import Trace_ELBO
-from pyro.infer.autoguide import (
-    AutoDiagonalNormal,
-    AutoLowRankMultivariateNormal,
-    AutoMultivariateNormal,
-    init_to_mean,
-)
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
+from torch.distributions import Distribution, Independent, LowRankMultivariateNormal, MultivariateNormal, Normal
 
-from .._core.handlers import sample_sites
-from .._core.isolation import forget_params
-from .._core.parameter import Values
-from .._core.sites import factor
-from .curvature import laplace_covariance
-from .density import BoundModel, LogDensity, is_deterministic
-from .draws import values_at
-from .engine import Adaptive
+from .._core.isolation import not_drawing
 
-GUIDES = {
-    "mean_field": AutoDiagonalNormal,
-    "low_rank": AutoLowRankMultivariateNormal,
-    "full_rank": AutoMultivariateNormal,
-}
+GUIDES = "auto", "mean_field", "low_rank", "full_rank"
+_FIRST_SCALE = 0.5
 
 
-class StandardizedGuide:
-    """``model`` is the density with one site, u, at the point mode + S·u; ``guide`` is a normal over u."""
+class NormalGuide:
+    """Over u, where the model's vector is mode + S·u. ``covariance`` is Laplace's: a matrix, or its diagonal."""
 
-    def __init__(self, kind: str, density: LogDensity, mode: Tensor, batch_size: int | None) -> None:
-        if batch_size is not None:
-            # The weights' own coordinates read every row.
-            density, mode = replace(density, reparams={}), density.pack(density.values(mode))
-        self.density, self.mode = density, mode
-        # Native code would freeze the parameters, or the minibatch.
-        self.frozen = batch_size is None and not (density.param_names or density.subsampled)
-        self.evaluate = Adaptive(density, 0 if self.frozen else math.inf)
-        self.scale = _scale(self.evaluate, mode, dense=kind == "full_rank")
-        self.log_density = self._log_density(batch_size)
+    def __init__(self, kind: str, mode: Tensor, covariance: Tensor) -> None:
+        if kind == "auto":
+            kind = "full_rank" if covariance.ndim == 2 else "low_rank"
+        self.kind, self.mode, size = kind, mode, len(mode)
+        # S is diagonal unless the guide has full rank, so that the guide's family stays what its name says.
+        if covariance.ndim == 1:
+            self.scale = covariance.sqrt()
+        else:
+            tril = torch.linalg.cholesky(covariance)
+            self.scale = tril if kind == "full_rank" else torch.cholesky_inverse(tril).diagonal().rsqrt()
+        columns = {"mean_field": 0, "low_rank": round(math.sqrt(size)), "full_rank": size}[kind]
+        factor = mode.new_zeros(size, columns)
+        factor = 0.1 * torch.randn_like(factor) / math.sqrt(columns) if kind == "low_rank" else factor
+        self.params = [torch.zeros_like(mode), torch.full_like(mode, math.log(_FIRST_SCALE)), factor]
+        for param in self.params:
+            param.requires_grad_()
 
-        forget_params(GUIDES[kind])
-        self.guide = GUIDES[kind](self.model, init_loc_fn=init_to_mean, init_scale=0.3)
+    def rates(self, rate: float) -> list[float]:
+        """Adam moves every entry by about its rate, and the entries in a row of a covariance factor add up."""
+        return [rate, rate, rate / math.sqrt(max(1, self.params[2].shape[1]))]
 
-    def model(self) -> None:
-        u = pyro.sample("u", dist.Normal(torch.zeros_like(self.mode), 1.0).mask(False).to_event(1))
-        # The model's own sites are scored by the density, but its parameters must still be seen and trained.
-        with pyro.poutine.block(hide_fn=lambda msg: msg["type"] != "param"):
-            log_density = self.log_density(self._point(u))
-        log_scale = (self.scale.diagonal() if self.scale.ndim == 2 else self.scale).log().sum()
-        # The step is skipped either way, but Pyro would warn of each NaN.
-        factor("log_density", torch.where(log_density.isnan(), -math.inf, log_density) + log_scale)
-
-    def loss(self) -> Tensor:
-        return Trace_ELBO(max_plate_nesting=0).differentiable_loss(self.model, self.guide)
+    def loss(self, log_density: Callable[[Tensor], Tensor], count: int) -> Tensor:
+        """The negative ELBO, from so many draws. An even number come in pairs that mirror each other."""
+        u = self._normal(*self.params).rsample(torch.Size([math.ceil(count / 2)]))
+        with not_drawing():
+            u = torch.cat([u, 2 * self.params[0] - u])[:count]
+            # With q held, the gradient has no noise once the guide is the posterior (Roeder et al. 2017).
+            log_q, points = self._log_prob(u), self._point(u)
+        return log_q.mean() - sum(log_density(point) for point in points) / count
 
     @torch.no_grad()
-    def points(self, count: int) -> Tensor:
-        return self._point(self.guide.get_posterior().sample((count,)))
+    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+        """Points of the model's vector, and the guide's log density there."""
+        u = self._normal(*self.params).sample(torch.Size([count]))
+        return self._point(u), self._log_prob(u)
 
-    def draw(self, count: int) -> Values:
-        return values_at(self.density, self.points(count))
+    def _normal(self, loc: Tensor, log_scale: Tensor, factor: Tensor) -> Distribution:
+        scale = log_scale.exp()
+        if self.kind == "mean_field":
+            return Independent(Normal(loc, scale, validate_args=False), 1, validate_args=False)
+        if self.kind == "low_rank":
+            return LowRankMultivariateNormal(loc, factor, scale.square(), validate_args=False)
+        return MultivariateNormal(loc, scale_tril=factor.tril(-1) + torch.diag(scale), validate_args=False)
+
+    def _log_prob(self, u: Tensor) -> Tensor:
+        log_scale = (self.scale.diagonal() if self.scale.ndim == 2 else self.scale).log().sum()
+        return self._normal(*(param.detach() for param in self.params)).log_prob(u) - log_scale
 
     def _point(self, u: Tensor) -> Tensor:
         return self.mode + (u @ self.scale.mT if self.scale.ndim == 2 else u * self.scale)
-
-    def _log_density(self, batch_size: int | None) -> Callable[[Tensor], Tensor]:
-        density = self.density
-        if batch_size is not None:
-            return replace(density, bound=BoundModel(Minibatches(density, batch_size)))
-        return self.evaluate.as_tensor if self.frozen else density
-
-
-def _scale(evaluate: Adaptive, mode: Tensor, dense: bool) -> Tensor:
-    """S. It is diagonal unless the guide has full rank, so that the guide's family stays what its name says."""
-    if evaluate.density.subsampled:
-        return torch.ones_like(mode)
-    covariance = laplace_covariance(evaluate.density, mode, evaluate)
-    if covariance.ndim == 1:
-        return covariance.sqrt()
-    tril = torch.linalg.cholesky(covariance)
-    return tril if dense else torch.cholesky_inverse(tril).diagonal().rsqrt()
-
-
-class Minibatches:
-    """The model on random rows of its arguments, with the observations scaled up to stand for all rows.
-
-    The rows are those of the first array among the arguments; every array of that length is cut alike.
-    """
-
-    def __init__(self, density: LogDensity, batch_size: int) -> None:
-        self.call, self.batch_size = density.bound, batch_size
-        self.call.check_minibatches()
-        lengths = self.call.row_counts()
-        if not lengths:
-            raise ValueError("batch_size needs the data among the model's arguments, as arrays.")
-        self.n_rows = lengths[0]
-        self.batch_size = min(batch_size, self.n_rows)
-        self._left = torch.empty(0, device="cpu")
-
-        values = density.values(density.start)
-        whole, part = (
-            sample_sites(poutine.trace(poutine.condition(call, values)).get_trace())
-            for call in (self.call, self._next())
-        )
-        self.per_row = {
-            name
-            for name, site in part.items()
-            if not is_deterministic(site) and site["fn"].shape() != whole[name]["fn"].shape()
-        }
-        if local := sorted(self.per_row & {*density.blocks, *density.discrete}):
-            raise ValueError(f"batch_size cannot cut {local}, with a latent value for each row. Use pyro.plate's.")
-        # A factor over all rows, as from a collapsed model, changes with the rows but keeps its shape.
-        others = [name for name in part.keys() - self.per_row if not is_deterministic(part[name])]
-        summed = [name for name in others if not torch.allclose(_log_prob(part[name]), _log_prob(whole[name]))]
-        if summed or (not self.per_row and self.batch_size < self.n_rows):
-            raise ValueError(f"batch_size needs a likelihood with one term for each row; {summed} has none.")
-
-    def __call__(self) -> None:
-        with _ScaleUp(self.per_row, self.n_rows / self.batch_size):
-            self._next()()
-
-    def _next(self) -> BoundModel:
-        if len(self._left) < self.batch_size:
-            self._left = torch.randperm(self.n_rows, device="cpu")
-        rows, self._left = self._left[: self.batch_size].numpy(), self._left[self.batch_size :]
-
-        def cut(argument: Any) -> Any:
-            if tuple(getattr(argument, "shape", ()))[:1] != (self.n_rows,):
-                return argument
-            return getattr(argument, "iloc", argument)[rows]
-
-        call = self.call
-        kwargs = {key: cut(value) for key, value in call.kwargs.items()}
-        return BoundModel(call.model, tuple(map(cut, call.args)), kwargs, call.substitutes)
-
-
-def _log_prob(site: Any) -> torch.Tensor:
-    return site["fn"].log_prob(site["value"])
-
-
-class _ScaleUp(Messenger):
-    def __init__(self, names: set[str], scale: float) -> None:
-        super().__init__()
-        self.names, self.scale = names, scale
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["name"] in self.names:
-            msg["scale"] = msg["scale"] * self.scale

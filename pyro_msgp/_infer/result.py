@@ -30,7 +30,7 @@ from .._predict.posterior import LOG_POSTERIOR, N_BASIS, Posterior
 from .._predict.summary import summary_html
 from .._rkhs.features import WEIGHTS
 from .._runtime.arviz_data import EVERY_BASIS, Axis, InferenceData, inference_data, labelled
-from .._runtime.diagnosis import LOCAL_SCALE, Diagnosis, judge_chains, judge_optimizer
+from .._runtime.diagnosis import HONEST_SCORES, LOCAL_SCALE, MAX_PARETO_K, Diagnosis, judge_chains, judge_optimizer
 from .._runtime.files import FilePath, write_tree
 from .codec import encode, posterior_to_tree
 from .density import LogDensity, is_deterministic
@@ -54,7 +54,7 @@ MAX_POINTWISE = 10**8
 PRIOR_DRAWS = 1000
 _SCALE_PROBES = 12
 
-_SAVED = "method", "draws", "num_chains", "losses", "converged", "engine", "stats", "seed", "params"
+_SAVED = "method", "draws", "num_chains", "losses", "converged", "engine", "pareto_k", "stats", "seed", "params"
 
 Groups = dict[str, dict[str, np.ndarray]]
 
@@ -73,6 +73,7 @@ class Result:
         losses: The negative log joint density (MAP) or ELBO (SVI) at each iteration; empty for NUTS.
         converged: Whether MAP or SVI met its stopping rule; None for NUTS, which ``diagnose`` judges.
         engine: "native" if the model's density ran as machine code, or "torch".
+        pareto_k: For SVI: the tail shape of the guide's importance ratios. Below 0.7, the draws were corrected.
     """
 
     method: str
@@ -84,6 +85,7 @@ class Result:
     losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
     converged: bool | None = None
     engine: str = "torch"
+    pareto_k: float | None = None
     interrupted: bool = False
     log_objective: float = math.nan
     """Of a collapsed MAP fit, without the priors."""
@@ -285,7 +287,7 @@ class Result:
 
     def convergence(self) -> Diagnosis:
         if self.method in ("map", "svi"):
-            return judge_optimizer(self.method, self.converged)
+            return judge_optimizer(self.method, self.converged, self.pareto_k)
         groups = self.groups(self.draws, self.shown(self.draws, lasting=False))
         return judge_chains(labelled(groups, self._axes(lasting=False))[0], self._unchecked)
 
@@ -386,11 +388,33 @@ class Result:
     def as_data(self, groups: Mapping[str, Mapping[str, np.ndarray]], findings: Sequence[str]) -> InferenceData:
         # The plots need each function's kind of kernel and basis.
         families = json.dumps({name: posterior.family.describe() for name, posterior in self._named.items()})
-        attrs: dict[str, str | int] = {"inference_library": "pyro_msgp", "inference_library_version": __version__}
+        attrs: dict[str, str | float] = {
+            "inference_library": "pyro_msgp",
+            "inference_library_version": __version__,
+        }
         attrs |= {"method": self.method, "functions": families, "findings": json.dumps(findings)}
         attrs |= {"remarks": json.dumps(self.remarks), "unchecked": json.dumps(self._unchecked)}
         attrs |= {} if self.converged is None else {"converged": int(self.converged)}
+        attrs |= {} if (pareto_k := self.judged_k) is None else {"pareto_k": pareto_k}
+        attrs |= {"no_log_likelihood": reason} if (reason := self.against_leaving_out) else {}
         return inference_data(groups, self._axes(), attrs)
+
+    @property
+    def judged_k(self) -> float | None:
+        return self.pareto_k if self.diagnosis is None else self.diagnosis.pareto_k
+
+    @property
+    def against_leaving_out(self) -> str | None:
+        """Why leave-one-out scores from its draws would flatter it, if they would."""
+        if self.params:
+            reason = "Its pyro.param sites were fitted to every row"
+        elif self.method == "map" and (self.density is None or self.density.blocks):
+            reason = "A MAP fit's centers, widths and noise were fitted to every row"
+        elif self.method == "svi" and not (self.judged_k is not None and self.judged_k < MAX_PARETO_K):
+            reason = "The guide has not been shown to be close to the posterior"
+        else:
+            return None
+        return f"{reason}, so LOO would flatter it. {HONEST_SCORES}"
 
     @property
     def _functions(self) -> list[FunctionPrior]:

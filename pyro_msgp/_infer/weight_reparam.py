@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._core.cells import some_rows
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._model.function_prior import FunctionPrior, pooled_white
@@ -38,6 +39,8 @@ class WeightReparam:
     coupled: Tensor
     """Positions of the model's other latent numbers, such as an intercept, which b follows linearly."""
     coupling: Tensor
+    slope: Tensor
+    """The part of b that is the log likelihood's slope where it was fitted."""
     own_rows: Tensor | None = None
     """(k, few). Where each output has its own rows, as subjects do: those, padded with some that say nothing."""
     is_common: bool = False
@@ -75,6 +78,19 @@ class WeightReparam:
         )
         precision, shift = self.precision[outputs, self.own_rows], shift[outputs, self.own_rows]
         return row_products(features * precision.sqrt()[:, None]), (features * shift[:, None]).sum(-1)
+
+    def thinned(self, count: int) -> "WeightReparam":
+        """On so many of its rows, for minibatches. Their targets are the fitted values, which have no noise."""
+        if len(self.rows) <= count or self.own_rows is not None:
+            return self
+        kept, scale = some_rows(self.rows, count), len(self.rows) / count
+        return replace(
+            self,
+            rows=self.rows[kept],
+            precision=scale * self.precision[..., kept],
+            shift=scale * (self.shift - self.slope)[..., kept],
+            coupling=scale * self.coupling[..., kept, :],
+        )
 
     def shift_at(self, z: Tensor) -> Tensor:
         return self.shift + self.coupling @ z[self.coupled]
@@ -154,4 +170,4 @@ def _fit(density: LogDensity, z: Tensor, function: FunctionPrior, white: Tensor)
     matters = (precision != 0) | (shift != 0)
     if function.n_outputs and 0 < 2 * (most := int(matters.sum(1).max())) <= len(rows):
         own_rows = matters.to(shift).topk(most).indices
-    return WeightReparam(function, rows, precision, shift, positions, coupling, own_rows)
+    return WeightReparam(function, rows, precision, shift, positions, coupling, slope, own_rows)

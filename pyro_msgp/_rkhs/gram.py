@@ -56,6 +56,8 @@ class GramRule(ABC, Generic[K, B]):
     """Whether ``check`` can fail for widths that ``widths`` gave, as when a sum has not converged."""
     may_fail = False
     """Whether inner products that should exist may not be finite, as a user's formula can overflow."""
+    batch = 32
+    """The pairs that the jump sampler computes at once. Dear ones gain nothing from company."""
     widths_parameter = SIGMA
     """The basis's parameter that holds the widths in full."""
 

@@ -18,6 +18,11 @@ MAX_DIVERGING = MAX_CUT_SHORT = 0.01
 MIN_BFMI = 0.3
 """Stan's limit on the Bayesian fraction of missing information, for each chain."""
 
+MAX_PARETO_K = 0.7
+"""Of a guide's importance ratios (Yao et al. 2018)."""
+
+HONEST_SCORES = "To compare models, run NUTS, or score rows that were held out, as log_predictive_density does."
+
 _LIMITS = {"predictions": (1.02, 200), "widths": (1.05, 100), "other": (1.05, 100)}
 """The largest R-hat and the smallest effective sample size that pass."""
 _JUMP_LIMITS = (1.05, 100)
@@ -47,6 +52,7 @@ class Diagnosis:
         divergences: Their number.
         findings: Faults other than of convergence, a sentence each: structure in the residuals, basis functions
             that cancel, a parameter at a bound, a funnel, or a mirror mode. Any of them makes ``ok`` False.
+        pareto_k: For SVI: the tail shape of the guide's importance ratios. From 0.7, ``ok`` is False.
     """
 
     ok: bool
@@ -56,6 +62,7 @@ class Diagnosis:
     other: Check | None = None
     divergences: int = 0
     findings: tuple[str, ...] = ()
+    pareto_k: float | None = None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -88,8 +95,8 @@ class Diagnosis:
 def judge(data: InferenceData) -> Diagnosis:
     """The diagnosis of an ``InferenceData`` or ``DataTree``."""
     attrs = data["posterior"].attrs
-    if attrs.get("method") in _OPTIMIZERS:
-        found = judge_optimizer(attrs["method"], attrs.get("converged"))
+    if attrs.get("method") in ("map", "svi"):
+        found = judge_optimizer(attrs["method"], attrs.get("converged"), attrs.get("pareto_k"))
     else:
         groups = {name: _group(data, name) for name in ("posterior", "predictions", "sample_stats")}
         found = judge_chains(groups, json.loads(attrs.get("unchecked", "[]")))
@@ -182,27 +189,27 @@ def judge_transitions(stats: Mapping[str, np.ndarray]) -> Transitions:
     )
 
 
-_OPTIMIZERS = {
-    "map": (
-        "The MAP fit",
-        "It is one point, so it says nothing about how well the data determine the widths.",
-    ),
-    "svi": (
-        "SVI",
-        "Its draws come from an approximation, whose intervals for the widths tend to be too narrow.",
-    ),
-}
-
-
-def judge_optimizer(method: str, converged: bool | None) -> Diagnosis:
-    name, caveat = _OPTIMIZERS[method]
+def judge_optimizer(method: str, converged: bool | None, pareto_k: float | None = None) -> Diagnosis:
     state = "converged." if converged else "stopped before it converged; raise max_iter."
     if converged is None:
         state = "was run outside this library, so see for yourself that its loss settled."
-    return Diagnosis(
-        converged is None or bool(converged),
-        f"{name} {state}\n{caveat}\nR-hat and effective sample sizes need NUTS.",
-    )
+    is_close = pareto_k is None or pareto_k < MAX_PARETO_K
+    if method == "map":
+        verdict = "It is one point, so it says nothing about how well the data determine the widths."
+    elif pareto_k is None:
+        verdict = "Its guide was not tested, and a guide's intervals tend to be too narrow."
+    elif is_close:
+        verdict = f"The Pareto k of its importance ratios is {pareto_k:.2f}: the guide is close to the posterior."
+    else:
+        verdict = (
+            f"But the Pareto k of its importance ratios is {pareto_k:.2f}, where under {MAX_PARETO_K} is good: "
+            "the guide misses part of the posterior. Its predictions may serve, but its intervals may be too "
+            "narrow. For those, move to NUTS."
+        )
+    if method == "map" or pareto_k is None or not is_close:
+        verdict += f" Its ArviZ data have no log_likelihood, since LOO would flatter it. {HONEST_SCORES}"
+    lines = [f"{'The MAP fit' if method == 'map' else 'SVI'} {state}", textwrap.fill(verdict, 100)]
+    return Diagnosis((converged is None or bool(converged)) and is_close, "\n".join(lines), pareto_k=pareto_k)
 
 
 def _jump_advice(failed: list[str]) -> list[str]:

@@ -79,7 +79,7 @@ def test_a_model_of_ones_own_with_a_prior_on_the_cpu(run, options, device):
     result = run(model, X.to(device), y.to(device), init={"noise": 0.3}, random_state=0, **options)
     assert result.samples["f.weights"].device.type == torch.device(device).type
     if run is not ms.run_map:
-        assert np.isfinite(ms.to_arviz(result)["log_likelihood"]["obs"]).all()
+        assert np.isfinite(ms.to_arviz(result)["posterior_predictive"]["obs"]).all()
 
 
 @pytest.mark.parametrize("options", [{}, slow({"likelihood": "poisson"}), slow({"inference": "svi"})])

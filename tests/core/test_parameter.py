@@ -57,7 +57,7 @@ def test_units_follow_the_declaration(options, expected):
 
 
 def test_faulty_declarations_are_named():
-    with pytest.raises(ValueError, match="in that order"):
+    with pytest.raises(ValueError, match="then 'feature'"):
         ms.Parameter("a", ("feature", "basis"))
     with pytest.raises(ValueError, match="needs the axis 'feature'"):
         ms.Parameter("a", ("basis",), x_power=1)

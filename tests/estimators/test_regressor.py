@@ -155,7 +155,7 @@ def test_on_a_gpu(inference, basis, fitted, tmp_path):
         )
     assert regressor._result.posterior.draws["weights"].is_cuda
     assert_same(regressor, fitted, tolerance=0.03)
-    assert np.isfinite(regressor.to_arviz()["log_likelihood"]["obs"]).all()
+    assert np.isfinite(regressor.to_arviz()["posterior_predictive"]["obs"]).all()
     regressor.save(tmp_path / "model")
     assert_same(load(tmp_path / "model"), regressor, tolerance=1e-9)
 

@@ -88,7 +88,7 @@ def test_a_released_file_opens_whole(record, tmp_path):
     if "draws" in expected:
         assert_matches(draws_of(model, expected["draws"]), expected["draws"])
     if record.stem in ("map", "nuts"):
-        assert np.isfinite(model.to_arviz(X, targets(record.stem))["log_likelihood"]["obs"]).all()
+        assert np.isfinite(model.to_arviz(X, targets(record.stem))["posterior_predictive"]["obs"]).all()
     if record.stem in PREDICTORS:
         predictor = load_predictor(record.with_suffix(".predictor.safetensors"))
         assert list(predictor.feature_names) == NAMES

@@ -86,7 +86,9 @@ OF_A_MATRIX = {
     "indices": lambda x: x[picks(x)] * x.index_select(0, picks(x)) + x.gather(0, picks(x)[:, None]),
     "masks": lambda x: x[torch.arange(x.numel()).view(x.shape) % 3 == 0],
     "scatters": lambda x: x.index_add(0, picks(x), x[picks(x)]).index_fill(0, picks(x)[:1], 2.0),
-    "a table": lambda x: x * torch.arange(9.0, dtype=x.dtype).sqrt().take((3 * x.detach().sin()).floor().long()),
+    "a table": lambda x: (
+        x * torch.arange(9.0, dtype=x.dtype).sqrt().take((3 * x.detach().sin().nan_to_num()).floor().long())
+    ),
     "takes": lambda x: (
         x.detach().take(picks(x))[:, None] + F.embedding(picks(x), x.detach()) + x.masked_select(first(x)).sum()
     ),

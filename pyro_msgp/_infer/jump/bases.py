@@ -67,7 +67,7 @@ class Bases(Space):
     ) -> None:
         self.function, self.X, self.noise, self.precisions = function, X, noise, precisions
         self.family, self.widths, self.log_prior_m = function.family, function.widths, function.log_prior_m
-        self.batch = 4 if self.family.rule.is_numerical or self.family.rule.may_fail else Space.batch
+        self.batch = self.family.rule.batch
 
         declared = self.family.parameters | {p.name: p for p in (*self.widths.hyperparameters, NOISE_STD)}
         sites = {
