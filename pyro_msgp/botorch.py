@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ._estimators.regressor import MultiscaleRegressor
 from ._estimators.saving import load
-from ._estimators.sizing import FEWEST_SIZED
 from ._predict.joint import batched_covariance
 from ._predict.posterior import Posterior as Fit
 
@@ -34,7 +33,7 @@ class MultiscaleSurrogate(Model):
         train_X, train_Y: Rows (n, d), and outcomes (n, 1).
         train_Yvar: Each outcome's known noise variance, (n, 1). It adds to the fitted noise. As in BoTorch's
             own models, ``observation_noise=True`` gives a new observation the mean of these.
-        options: Settings of ``MultiscaleRegressor``. Without any for the basis, under 20 rows get the exact GP.
+        options: Settings of ``MultiscaleRegressor``.
 
     Attributes:
         regressor: The fitted ``MultiscaleRegressor``. ``state_dict`` holds it, and ``load_state_dict`` replaces
@@ -53,9 +52,6 @@ class MultiscaleSurrogate(Model):
             raise ValueError(
                 f"train_Y must have shape (n, 1); got {tuple(train_Y.shape)}. For several, use a ModelList."
             )
-        if len(train_X) < FEWEST_SIZED and options.keys().isdisjoint(["n_basis", "basis", "centers", "inference"]):
-            options["basis"] = "exact"
-
         regressor = MultiscaleRegressor(device=train_X.device, verbose=False).set_params(**options)
         with warnings.catch_warnings():
             # Here that is the usual case.

@@ -70,7 +70,11 @@ _MACHINES = {
     "svc_three_classes": (ms.MultiscaleSVC, THREE, {"class_weight": {"low": 2.0}, "basis": "rotated"}),
     "kernel_ridge": (ms.MultiscaleKernelRidge, y, {"fit_intercept": True}),
 }
-KINDS = [*_BAYESIAN, *_MACHINES, "sparsified", "calibrated"]
+_DEFAULTS = {
+    "background": {},
+    "background_and_bases": {"n_basis": 2, "background": ms.RadialMaternKernel(_SCALES), "trend": "linear"},
+}
+KINDS = [*_BAYESIAN, *_MACHINES, *_DEFAULTS, "sparsified", "calibrated"]
 NOT_EXPORTED = ["spline", "periodic", "rational_quadratic", "polynomial"]
 
 
@@ -83,14 +87,19 @@ def fitted(kind):
     if kind == "calibrated":
         # With enough rows to hold some out.
         return fit_briefly(ms.MultiscaleClassifier, pd.concat([X, X + 0.01]), np.tile(TWO, 2), 3)
+    if kind in _DEFAULTS:
+        with short_run():
+            return ms.MultiscaleRegressor(random_state=0, **_DEFAULTS[kind]).fit(
+                X, y + (X[NAMES[1]] > 0), known_std=0.1
+            )
     if kind == "sparsified":
         with short_run():
             return ms.sparsify(SVC(gamma=1e-6).fit(X, TWO), 3, max_iter=15, random_state=0)
-    estimator, y, options = (_BAYESIAN | _MACHINES)[kind]
+    estimator, own, options = (_BAYESIAN | _MACHINES)[kind]
     if kind in _BAYESIAN:
-        return fit_briefly(estimator, X, y, 3, **options)
+        return fit_briefly(estimator, X, own, 3, **options)
     with short_run():
-        return estimator(3, gamma=[0.5, 5e-7], max_iter=15, random_state=0, **options).fit(X, y)
+        return estimator(3, gamma=[0.5, 5e-7], max_iter=15, random_state=0, **options).fit(X, own)
 
 
 def outputs(model, like=None):

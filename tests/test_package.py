@@ -36,6 +36,7 @@ FOLDERS = [
     "_predict",
     "_model",
     "_infer",
+    "_candidates",
     "_estimators",
     "plots",
 ]

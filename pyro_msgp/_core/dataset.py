@@ -32,7 +32,7 @@ SAMPLE = 25_000
 
 def row_chunks(n_rows: int, width: int, device: torch.device) -> Iterator[slice]:
     """Slices of the rows, sized so that ``width`` numbers a row stay in a CPU's cache or keep a GPU busy."""
-    size = max(2048 if width <= 1000 else 256, (2**18 if device.type == "cpu" else 2**25) // width)
+    size = max(2048 if width <= 1000 else 256, (2**18 if device.type == "cpu" else 2**25) // max(1, width))
     return (slice(start, start + size) for start in range(0, max(1, n_rows), size))
 
 
@@ -55,6 +55,8 @@ class Dataset:
     """Of the table that the rows came from."""
     exposure: Tensor | None = None
     """What multiplies each row's rate, for counts."""
+    row_numbers: Tensor | None = None
+    """Among the user's rows, once some have been dropped."""
     scratch: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
     """What one evaluation on these rows leaves for the next: memory, or where an inner iteration ended."""
 
@@ -62,7 +64,30 @@ class Dataset:
         return len(self.X)
 
     def __getitem__(self, index: slice | Tensor) -> "Dataset":
-        return self._map(lambda values: values[index])
+        numbers = self.row_numbers
+        if numbers is None and isinstance(index, Tensor) and self.is_small:
+            numbers = torch.arange(len(self), device=self.X.device)
+        found = self._map(lambda values: values[index])
+        return found if numbers is None else replace(found, row_numbers=numbers.to(self.X.device)[index])
+
+    def joined(self, other: "Dataset") -> "Dataset":
+        """These rows, and then the ``other``, which have no weights or groups."""
+        other = other.to(self.X.device)
+        X, y = torch.cat([self.X, other.X]), torch.cat([self.y, other.y])
+        known = None
+        if self.known_std is not None or other.known_std is not None:
+            known = torch.cat([0 * each.y if each.known_std is None else each.known_std for each in (self, other)])
+        weight = None if self.weight is None else torch.cat([self.weight, torch.ones_like(other.y)])
+        groups = (
+            None
+            if self.groups is None
+            else torch.cat([self.groups, self.groups.max() + torch.ones_like(other.y).cumsum(0)])
+        )
+        return Dataset(X, y, known, weight, self.names, groups=groups, encoding=self.encoding)
+
+    def numbers(self, rows: list[int]) -> list[int]:
+        """As the user counts them, from 0."""
+        return rows if self.row_numbers is None else self.row_numbers[rows].tolist()
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"scratch": {}}
@@ -204,8 +229,9 @@ def read_dataset(
         exposure=given[2],
     )._map(Tensor.detach)
     data = data if groups is None else replace(data, groups=_numbered(groups, inputs))
-    empty = data.X.isnan().all(1) & data.y.isnan() if skip_empty and data.y.sum().isnan() else None
-    if empty is not None:
+    empty = None
+    if skip_empty and data.y.sum().isnan():
+        empty = data.y.isnan() & (data.X.isnan() | _marks_blank(data.X, encoding)).all(1)
         # They are filled for the checks below, so that an error gives the user's own row number.
         data = data._map(lambda values: values.masked_fill(empty.view(-1, *[1] * (values.ndim - 1)), 0))
     check_finite(data.X if encoding is None else data.X.masked_fill(data.X.isnan(), 0), "X", names)
@@ -218,6 +244,11 @@ def read_dataset(
     return data
 
 
+def _marks_blank(X: Tensor, encoding: Encoding | None) -> Tensor:
+    """Which entries are what an empty entry of the table becomes."""
+    return X.eq(X.double().new_tensor(math.nan if encoding is None else encoding.blank_row))
+
+
 def require_exposed(exposure: Tensor | None) -> None:
     if exposure is not None and not exposure.all():
         raise ValueError("exposure must be above zero. Rows without any say nothing, so drop them.")
@@ -227,7 +258,7 @@ def with_repeats_grouped(data: Dataset, continuous: bool, fewest: int) -> Datase
     """Rows with the same inputs as one group, if that leaves the ``fewest`` groups that are worth holding out.
 
     Noise that is ``continuous`` never repeats itself. So where the targets are the same too, the rows are copies
-    of one measurement, and that is kept once.
+    of one measurement, and that is kept once. With few distinct rows, the repeats are rather the point.
     """
     if not data.is_small:
         return data
@@ -235,7 +266,13 @@ def with_repeats_grouped(data: Dataset, continuous: bool, fewest: int) -> Datase
     original = torch.from_numpy(first[place.reshape(-1)]).to(data.X.device)
     if len(first) == len(data):
         return data
-    if continuous and data.known_std is None and data.weight is None and torch.equal(data.y, data.y[original]):
+    if (
+        continuous
+        and len(first) >= fewest
+        and data.known_std is None
+        and data.weight is None
+        and torch.equal(data.y, data.y[original])
+    ):
         return data[original.unique()]
     return replace(data, groups=original.double()) if data.groups is None and len(first) >= fewest else data
 

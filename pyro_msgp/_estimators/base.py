@@ -189,7 +189,7 @@ class Estimator(BaseEstimator):
             raise ValueError("This estimator requires y to be passed, but the target y is None.")
         names, device = column_names(X), find_device(self.device)
         # Processes would each find other levels.
-        encoding, X = (None if getattr(self, "distributed", False) else learn_encoding(X)) or (None, X)
+        encoding, X = (None if getattr(self, "distributed", False) else learn_encoding(X, y)) or (None, X)
         names = names if encoding is None else encoded_names(encoding.columns, names)
         inputs = read_inputs(X, None, names, estimator="", check=False)
         data = read_dataset(

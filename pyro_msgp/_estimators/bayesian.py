@@ -9,6 +9,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from .._candidates.jumps import FREE, Sizing, suits_jumps
+from .._candidates.policy import fit_default
+from .._candidates.search import FEWEST_ROWS, Candidate, Search
+from .._candidates.task import Task, Trial
 from .._core.cells import count_distinct
 from .._core.dataset import Dataset, read_dataset, with_repeats_grouped
 from .._core.inputs import Device, find_device, find_dtype, warn_of_sentinels
@@ -16,6 +20,7 @@ from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Priors, Values
 from .._core.sites import check_keys
 from .._core.units import Units
+from .._families.rotated import RotatedRule
 from .._families.sums import SumFamily
 from .._infer.arviz import to_arviz
 from .._infer.bound import bind
@@ -23,7 +28,7 @@ from .._infer.codec import find_missing
 from .._infer.density import LogDensity
 from .._infer.map import MAX_ITER, STOPPED_EARLY
 from .._infer.nuts import run_nuts
-from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converged
+from .._infer.progress import Callback, Monitor, deadline_after, progress_bar, warn_not_converged
 from .._infer.result import Result
 from .._infer.starts import continued_starts
 from .._infer.svi import run_svi
@@ -36,9 +41,9 @@ from .._objectives.gaussian_noise import OBJECTIVES
 from .._objectives.likelihoods import NOISE, NOISE_FLOOR, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
 from .._predict.changing import in_users_units
 from .._predict.posterior import N_BASIS, Posterior
-from .._rkhs.basis import BasisLike
+from .._rkhs.basis import Basis, BasisLike
 from .._rkhs.features import WEIGHTS
-from .._rkhs.kernel import KernelLike
+from .._rkhs.kernel import Kernel, KernelLike
 from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
@@ -46,9 +51,7 @@ from .base import Estimator, keep_fit
 from .config import is_exact
 from .finishing import warn_of_limits, with_floor
 from .plan import Plan
-from .search import FEWEST_ROWS, Candidate, Search
-from .settings import configure, jump_limit
-from .sizing import EXACT_ROWS, Sizing
+from .settings import configure, find_background, jump_limit
 from .varying import VaryingNoise
 
 _OPTIONS = {
@@ -145,17 +148,29 @@ class BayesianEstimator(Estimator):
         if method == "nuts" and isinstance(self.n_basis, str):
             method = "jump"
         seed, later_seed = data.agreed(spawn_seeds(self.random_state, 2), data.X.device)
-        grouped, data = data.groups is not None, _rows_that_count(data, find_likelihood(likelihood))
+        deadline, background = deadline_after(self.time_limit), find_background(self, method, data, likelihood)
+        grouped, data = data.groups is not None, _rows_that_count(data, find_likelihood(likelihood), background)
         config, n_basis = configure(self, method, data, likelihood, noise, seed)
 
-        units = config.units_for(data)
+        units = config.units_for(data, background if isinstance(background, Kernel) else None)
         standard = units.standard_data(data)
         most = n_basis if isinstance(n_basis, int) else DEFAULT_N_BASIS
         device = find_device(self.device)
         sample = standard.stand_in(whole_number("n_basis", most), _CPU if method == "jump" else device)
 
         with isolated(seed):
-            plan = Plan(method, config, config.in_units(units, data), n_basis, units, sample, grouped, seed)
+            plan = Plan(
+                method,
+                config,
+                config.in_units(units, data),
+                n_basis,
+                units,
+                sample,
+                grouped,
+                seed,
+                background,
+                deadline,
+            )
             plan = plan.settled(standard)
             if method != "jump" and (earlier := self._earlier(plan.model, units)):
                 plan = replace(plan, earlier=earlier)
@@ -171,7 +186,7 @@ class BayesianEstimator(Estimator):
             result, sample = result.with_posterior(result.posterior.to(device)), sample.to(device)
         warn_of_limits(model, result.posterior, standard, units)
         posterior = in_users_units(with_floor(result.posterior, standard, sample, seed), units)
-        posterior = replace(posterior, encoding=data.encoding)
+        posterior = replace(posterior, encoding=data.encoding, known_variance=_common_variance(data.known_std))
         result = replace(result.with_posterior(posterior), density=None, diagnosis=diagnosis, seed=later_seed)
         attributes |= reported | {"n_groups_": data.n_groups, "noise_": config.noise}
         rows = replace(data) if data.is_small else None
@@ -188,7 +203,7 @@ class BayesianEstimator(Estimator):
         search = Search(
             plan.build, data, objective, self._max_iter(), plan.seed, plan.grouped, plan.pilot, plan.earlier
         )
-        return self._optimize(Sizing(search, plan.model, plan.standard, self.n_jobs), plan.units)
+        return self._optimize(plan, search)
 
     def _with_varying_noise(self, plan: Plan, data: Dataset) -> tuple[Plan, Result, dict[str, object]]:
         constant = plan.with_noise("constant")
@@ -197,12 +212,8 @@ class BayesianEstimator(Estimator):
 
         # A size that the fit chose is chosen again, since it depends on the noise.
         few_inputs = plan.model.function.n_features <= MAX_INPUTS
-        chosen = (
-            few_inputs
-            if isinstance(self.n_basis, str)
-            else self.n_basis is None and (few_inputs or len(data) <= EXACT_ROWS)
-        )
-        afresh = chosen and plan.earlier is None
+        chosen = bool(plan.background) or (few_inputs and isinstance(self.n_basis, str | None))
+        afresh = chosen and (plan.earlier is None or bool(plan.background))
 
         def width_std() -> float:
             return cast(float, last[1]["width_prior_std_"] or 1.0)
@@ -222,6 +233,12 @@ class BayesianEstimator(Estimator):
         found = VaryingNoise(data, plan.sample, priors, plan.seed).fit(first[0].posterior, refit)
         if found is None or not found.further:
             return constant, *first
+        if plan.background:
+            return (
+                plan.with_noise("varying", found.further_functions[NOISE].n_basis),
+                replace(last[0].with_posterior(found), diagnosis=last[0].judged()),
+                last[1],
+            )
         plan = plan.going_on_from(found).with_noise("varying", found.further_functions[NOISE].n_basis)
         model = plan.model.variant(found.objective, width_std())
         density = LogDensity.of(bind(model, (data,), {}), model.latent_only(found.draw(0)))
@@ -241,40 +258,65 @@ class BayesianEstimator(Estimator):
         renamed = function.feature_names and posterior.feature_names not in (None, function.feature_names)
         if posterior.n_features != function.n_features or renamed:
             raise ValueError("warm_start needs the columns of the earlier fit, in the same order.")
+        if not posterior.n_basis:
+            return None
         values = {name: value.to(function.device) for name, value in posterior.labelled().draw(-1).items()}
         return units.standard(values, posterior.parameters)
 
-    def _optimize(self, sizing: Sizing, units: Units) -> tuple[Result, dict[str, object]]:
-        model, search = sizing.model, sizing.search
-        goes_on = search.earlier is not None and _size_of(search.earlier) == model.function.n_basis
-        grow = isinstance(self.n_basis, str) and model.is_plain
+    def _optimize(self, plan: Plan, search: Search) -> tuple[Result, dict[str, object]]:
+        model, units, encoding = plan.model, plan.units, search.data.encoding
+        given = plan.background if isinstance(plan.background, Kernel) else None
+        n_basis = self.n_basis if isinstance(self.n_basis, int) else None
+        task = Task(search, plan.build, given, n_basis, encoding.levels if encoding else (), self.n_jobs)
+        candidate, tried = FREE, list[Trial]()
         with progress_bar("MAP", None, self.verbose) as bar:
-            search.monitor = Monitor(bar, self.callback, partial(units.users, declared=model.parameters))
-            if is_exact(self.basis):
-                candidate, result = search.run_exact(model)
+            search.monitor = Monitor(
+                bar, self.callback, partial(units.users, declared=model.parameters), plan.deadline
+            )
+            if plan.background:
+                result, winner, tried = fit_default(task)
             else:
-                sized = sizing.run(sparse=grow) if grow or (self.n_basis is None and not goes_on) else None
-                candidate, result = sized or search.run(model, grow)
+                candidate, result = self._bases_alone(plan, task)
+        search.monitor.warn_if_late()
         if not (result.converged or search.monitor.stopped):
             warn_not_converged(STOPPED_EARLY.format(search.max_iter))
-
-        # The diagnosis reads the model's priors and its rows.
-        m, point = result.posterior.n_basis, result.posterior.draw(0)
-        final = (model if m == model.function.n_basis else search.build(m)).variant(*candidate)
-        result = replace(result, density=LogDensity.of(bind(final, (search.data,), {}), final.latent_only(point)))
 
         def chosen(candidate: Candidate, n_basis: int) -> dict[str, object]:
             width_std = candidate.width_std if model.function.widths.is_default else None
             return {"n_basis": n_basis, "objective": candidate.objective, "width_prior_std": width_std}
 
-        attributes = {f"{name}_": value for name, value in chosen(candidate, m).items()}
+        attributes = {f"{name}_": value for name, value in chosen(candidate, result.posterior.n_basis).items()}
         attributes |= {"loss_curve_": result.losses, "n_iter_": len(result.losses)}
         attributes["log_objective_"] = result.log_objective + search.data.mass * units.log_jacobian
         attributes["candidates_"] = [
             chosen(each, size) | {"held_out_log_density": score + units.log_jacobian}
             for each, size, score in search.tried
+        ] + [
+            chosen(FREE, trial.n_basis)
+            | {"name": trial.name, "chosen": trial is winner, "held_out_rmse": trial.rmse * float(units.y.unit)}
+            | {"held_out_log_density": trial.log_density + units.log_jacobian}
+            for trial in tried
         ]
         return result, attributes
+
+    def _goes_on(self, plan: Plan) -> bool:
+        """Whether a warm start has an earlier basis of this size to go on from."""
+        return plan.earlier is not None and _size_of(plan.earlier) == plan.model.function.n_basis
+
+    def _bases_alone(self, plan: Plan, task: Task) -> tuple[Candidate, Result]:
+        model, search = plan.model, task.search
+        grow = isinstance(self.n_basis, str) and model.is_plain
+        if is_exact(self.basis):
+            candidate, result = search.run_exact(model)
+        else:
+            is_open = grow or (self.n_basis is None and not self._goes_on(plan))
+            if is_open and suits_jumps(model, search) and (jumps := (sizing := Sizing.of(task)).sample()):
+                return FREE, sizing.one_basis(jumps, must_be_calm=grow)
+            candidate, result = search.run(model, grow)
+        m = result.posterior.n_basis
+        return candidate, search.judged(
+            (model if m == model.function.n_basis else search.build(m)).variant(*candidate), result
+        )
 
     def _sample(self, plan: Plan, objective: str, data: Dataset) -> tuple[Result, dict[str, object]]:
         method, earlier, units, seed = plan.method, plan.earlier, plan.units, plan.seed
@@ -282,7 +324,9 @@ class BayesianEstimator(Estimator):
         model, data = plan.model.variant(objective, 1.0), data.to(plan.model.function.device)
         options = self._options(method)
         if method == "svi":
-            options["callback"] = Monitor(None, self.callback, partial(units.users, declared=model.parameters))
+            options["callback"] = Monitor(
+                None, self.callback, partial(units.users, declared=model.parameters), plan.deadline
+            )
         if earlier is not None and (
             _size_of(earlier) == model.function.n_basis or isinstance(model.function, SumPrior)
         ):
@@ -292,6 +336,8 @@ class BayesianEstimator(Estimator):
             )
         run = run_svi if method == "svi" else run_nuts
         result = run(model, *data.as_arguments(), random_state=seed, **options)
+        if method == "svi":
+            options["callback"].warn_if_late()
         attributes: dict[str, object] = {"objective_": objective, "loss_curve_": result.losses}
         attributes["width_prior_std_"] = 1.0 if model.function.widths.is_default and method != "jump" else None
         attributes["n_iter_"] = len(result.losses) if method == "svi" else result.n_draws // result.num_chains
@@ -305,6 +351,17 @@ class BayesianEstimator(Estimator):
         result, config = self._result, self._config
         posterior, device = result.posterior, result.posterior.spread.device
         data, m = data.to(device), posterior.n_basis
+        if posterior.background is not None:
+            return replace(result, rows=data)
+        if isinstance(posterior.family.rule, RotatedRule) and not isinstance(config.basis, Basis):
+            # The default may have chosen it.
+            config = replace(
+                config,
+                basis="rotated",
+                kernel=posterior.family.kernel_at(posterior.draw(0))
+                if isinstance(config.kernel, str) and posterior.family.rule.turning
+                else config.kernel,
+            )
         if missing := find_missing(config.priors):
             raise ValueError(
                 f"The file could not hold the prior {missing[0].description}. Use load(path, priors=...)."
@@ -355,11 +412,16 @@ class BayesianEstimator(Estimator):
         return y
 
 
-def _rows_that_count(data: Dataset, likelihood: Likelihood) -> Dataset:
+def _rows_that_count(data: Dataset, likelihood: Likelihood, has_background: object) -> Dataset:
     data = data if data.weight is None or data.weight.all() else data[data.weight > 0]
     if likelihood.name in ("gaussian", "poisson") and data.exposure is None:
         warn_of_sentinels(data.y[:, None], "y")
-    return with_repeats_grouped(data, likelihood.link == "identity", FEWEST_ROWS)
+    # A background has a place for repeats.
+    return data if has_background else with_repeats_grouped(data, likelihood.link == "identity", FEWEST_ROWS)
+
+
+def _common_variance(known_std: torch.Tensor | None) -> float:
+    return 0.0 if known_std is None or known_std.min() < known_std.max() else float(known_std[0]) ** 2
 
 
 def _size_of(draw: Values) -> int | None:

@@ -78,11 +78,11 @@ class ModelConfig:
         basis = "kernel" if exact else self.basis
         return replace(self, basis=basis, centers=None, priors=self.priors | {CENTERS.name: distinct})
 
-    def units_for(self, data: Dataset) -> Units:
+    def units_for(self, data: Dataset, background: Kernel | None = None) -> Units:
         """Standard ones, except where a setting is given in the user's, or the rows are too many to copy."""
         if not data.is_small:
             return Units()
-        named, likelihood = isinstance(self.kernel, str), find_likelihood(self.likelihood)
+        named, likelihood = isinstance(self.kernel, str) and background is None, find_likelihood(self.likelihood)
         family, declared = self.family(data), self.parameters(data).values()
         settings = {p.name: p.prior for p in declared if isinstance(p.prior, Distribution)} | self.priors
         given = [p for p in declared if not isinstance(settings.get(p.name, ""), str)]
@@ -91,7 +91,7 @@ class ModelConfig:
         if not (placed or isinstance(self.basis, Basis)):
             if named and not any(p.x_power for p in given):
                 units = Units(Scale.of(data.X))
-            elif family.is_stationary:
+            elif family.is_stationary and (background is None or background._is_stationary):
                 units = Units(Scale.shifting(data.X))
         if named and likelihood.link == "identity" and not any(p.y_power for p in given):
             units = replace(units, y=Scale.of(data.y))

@@ -19,7 +19,7 @@ def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) 
     family = posterior.family
     # Under a bound a sum has the GP's own variance, and a floor would drown the parts that can be forecast.
     is_whole = isinstance(family, SumFamily) and posterior.objective != "evidence"
-    if family.extrapolates or is_whole or posterior.likelihood.has_classes:
+    if family.extrapolates or is_whole or posterior.background or posterior.likelihood.has_classes:
         return posterior
 
     def reach(part: Posterior) -> Tensor:
@@ -36,6 +36,8 @@ def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) 
 def warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:
     if data.known_std is None and NOISE_STD.name in model.other_sites.keys() - model.function.priors.keys():
         noise = float(posterior.draws[NOISE_STD.name].median())
+        # Rows that repeat exactly share their noise.
+        noise += float(getattr(posterior.background and posterior.background.kernel, "nugget", 0.0)) ** 0.5
         if noise < 2 * NOISE_FLOOR * float(model.size):
             warnings.warn(
                 f"The data look free of noise: noise_std = {float(units.y.unit) * noise:.3g} is at its floor, "

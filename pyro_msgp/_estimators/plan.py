@@ -1,17 +1,24 @@
 """What one fit is to build, once the settings have met the data."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
+
+import torch
 
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._core.units import Units
 from .._families.sums import SumFamily
 from .._infer.starts import fit_pilot
+from .._model.auto_prior import is_auto
 from .._model.function_prior import Sizes
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_PREFIX
 from .._predict.posterior import Posterior
+from .._rkhs.basis import CENTERS
+from .._rkhs.kernel import Kernel
 from .config import ModelConfig
 from .summands import suits_summands, summand_basis, with_centers
 
@@ -29,6 +36,9 @@ class Plan:
     """The rows that set the scaling and the default priors."""
     grouped: bool
     seed: int
+    background: Kernel | bool = False
+    """Whether the default's candidates are tried, or the kernel that the background is to have."""
+    deadline: float = math.inf
     pilot: Values | None = None
     earlier: Values | None = None
     """A fit to go on from."""
@@ -43,8 +53,15 @@ class Plan:
         family = self.model.function.family
         return isinstance(family, SumFamily) and (family.is_structured or self.config.basis == "kernel")
 
-    def build(self, n_basis: Sizes) -> MultiscaleModel:
-        return self.standard.build(self.sample, n_basis)
+    def build(self, n_basis: Sizes, **changes: Any) -> MultiscaleModel:
+        config = replace(self.standard, **changes)
+        if self.method == "map" and is_auto(n_basis):
+            # The sampler that sizes the fit runs on the CPU, with a prior of its own for the centers.
+            priors = {key: value for key, value in config.priors.items() if key != CENTERS.name}
+            return replace(config, priors=priors, collapsed=None).build(
+                self.sample.to(torch.device("cpu")), n_basis
+            )
+        return config.build(self.sample, n_basis)
 
     def settled(self, data: Dataset) -> "Plan":
         """With whatever about the basis only a first, quick fit can tell."""
@@ -56,7 +73,7 @@ class Plan:
             config = replace(self.config, kernel=family.kernel_at(self.units.users(found, family.parameters)))
             standard = replace(self.standard, kernel=family.kernel_at(found))
             return replace(self, config=config, standard=standard, n_basis=function.n_basis, pilot=pilot)
-        if self.n_basis is None and suits_summands(self.config, model, data, self.method):
+        if self.n_basis is None and suits_summands(self.config, model, data):
             constant = self.with_noise("constant")
             centers, sizes, start = summand_basis(
                 constant.standard, constant.model, data, self.sample, self.method, self.seed

@@ -24,7 +24,7 @@ from .._predict.joint import SampledFunction, joint_covariance, sample_functions
 from .._predict.posterior import Posterior
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import INTERCEPT
-from .._rkhs.kernel import KernelLike
+from .._rkhs.kernel import Kernel, KernelLike
 from .._runtime.checks import read_exposure, whole_number
 from .._runtime.encoding import mean_and_std_of
 from .._runtime.formulas import Formulas, with_exposure
@@ -43,9 +43,9 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
     It scales the data itself. All that you give it and read from it is in your own units.
 
     Args:
-        n_basis: m; for "jump", its limit (200). By default MAP finds it, given up to three inputs or up to 2,000
-            rows; otherwise it is the number of ``centers`` given, or 50. "auto" keeps only as many as pay,
-            and with "nuts" is the same as "jump".
+        n_basis: m; for "jump", its limit (200). By default MAP chooses it along with the ``background``, and may
+            choose none. Without a background it is found for up to three inputs, and is otherwise the number of
+            ``centers`` given, or 50. "auto" keeps only as many as pay, and with "nuts" is the same as "jump".
             For a sum of kernels it is that of each part, or a dict by their labels.
         basis: "axis" for a width in every dimension; "rotated" for full covariances; "tied" for
             σᵢ = lengthscale², the usual sparse GP; "exact" for the exact GP; or see ``MultiscaleFunction``.
@@ -55,6 +55,10 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             are plentiful or held-out ones show it to be better, and else "tight". Otherwise it is "evidence".
             For a sum of kernels it is "tight".
         inference: "map", "svi", "nuts", or for up to three inputs "jump", which samples m too.
+        background: An ordinary GP that is added to the bases, for what they would fit badly. "auto" lets the
+            data choose between bases, a background and both; see docs/default.md. It means none if you set
+            ``n_basis``, ``kernel``, ``basis``, ``centers``, ``objective``, ``inference``, ``likelihood`` or the
+            bases' ``priors``. None gives the bases alone. A kernel gives a background that starts from it.
         trend: "constant", or "linear" to add a line or a plane, which goes on beyond the data.
         noise: "constant", or "varying" for Gaussian noise whose deviation is a second function of the inputs.
         likelihood: "gaussian", "student_t", "poisson", "negative_binomial", or a function from f to a Pyro
@@ -66,7 +70,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         batch_size: For SVI: the rows of each step. The weights are then explicit, not integrated out.
         max_iter: The limit on iterations of SVI (by default 10,000), or of each fit that MAP tries (3,000).
         num_chains, num_warmup, target_accept, engine: For NUTS and "jump"; see ``run_nuts``.
-        time_limit: Likewise, in seconds. It does not limit MAP or SVI.
+        time_limit: In seconds. A fit that reaches it ends with the best so far, and a warning.
         num_samples: Draws from each chain, or from the guide. By default 1,000, and for "jump" 500.
         warm_start: Whether ``fit`` goes on from the earlier fit. Raise ``n_basis`` to grow it, or change
             ``basis`` to free its widths.
@@ -91,8 +95,9 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             or the likelihood declares. For a sum of kernels, the parts' own are dicts by their labels.
         noise_: "varying" if that was asked for, unless a MAP fit found no sign of it; else "constant".
         n_basis_, objective_, width_prior_std_: What was used. The last is the sd of the prior on ``log_width``.
-        candidates_: For MAP: each choice of those three that was tried, with its mean log density on rows
-            that were left out.
+        background_: The fitted kernel of the background, or None. If no basis was kept, ``lengthscale_`` and
+            ``variance_`` are its own.
+        candidates_: For MAP: each choice that was tried, with its mean log density on rows that were left out.
         log_objective_: For MAP: the objective on all rows, without the priors.
         loss_curve_: The loss at each iteration of MAP or SVI, up to a constant.
         encoded_names_: For a table: the d columns that the other attributes speak of, with one for each level.
@@ -115,6 +120,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         kernel: str | KernelLike = "gaussian",
         objective: str = "auto",
         inference: str = "map",
+        background: str | KernelLike | None = "auto",
         trend: str = "constant",
         noise: str = "constant",
         likelihood: LikelihoodLike = "gaussian",
@@ -139,6 +145,12 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         verbose: bool | None = None,
     ) -> None:
         self._keep_settings(locals())
+
+    @property
+    def background_(self) -> Kernel | None:
+        """The fitted kernel of the background, or None if the fit has none."""
+        background = self._posterior().background
+        return background and background.kernel
 
     @torch.inference_mode(False)
     def fit(
@@ -166,14 +178,28 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
     def update(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
         """Take in more rows ``X``, ``y`` and ``known_std``, as for ``fit``, without the earlier ones.
 
-        Only the weights and the intercept change. It needs a MAP fit with Gaussian noise.
+        The weights, the intercept and any background take them in; the kernels, the bases and the noise stay. It
+        needs a MAP fit with Gaussian noise. Bases alone cannot follow rows that lie far from all earlier ones. A
+        default fit that still has those is then fitted again to all rows, and any other warns.
         """
         posterior = self._posterior()
         if posterior.precision_tril is None or posterior.likelihood.name != "gaussian":
             raise ValueError("update needs a MAP fit with Gaussian noise, whose weights were integrated out.")
         data = self._completed(self._read_rows(X, y, known_std), posterior)
+        is_default = any("name" in each for each in getattr(self, "candidates_", ()))
+        every = self._data.joined(data) if is_default and self._data is not None else None
+        if _has_remote_rows(posterior, data):
+            if every is not None:
+                return self._fit(every, self.likelihood, self.noise)
+            warnings.warn(
+                "Some of these rows lie beyond the reach of the basis functions, so update cannot learn them. "
+                "Fit again to all rows, or with a background such as background=RadialMaternKernel(1.0).",
+                stacklevel=2,
+            )
         result = self._result.with_posterior(updated(posterior, data))
-        return self._publish(result, self._attributes, self._dtype, self._config)
+        return self._publish(
+            result, self._attributes, self._dtype, self._config, every if every and every.is_small else None
+        )
 
     def predict(
         self,
@@ -210,12 +236,13 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             raise ValueError("return_cov needs Gaussian or Student-t noise. Use sample_y instead.")
         rows, shift, extra = self._filled_rows(X, include_noise)
         matrix = joint_covariance(posterior, rows)
-        noise = include_noise * posterior.noise_scale * posterior.noise_variances(rows).mean(0)
+        noise = include_noise * posterior.new_noise(rows).mean(0)
         matrix.diagonal().add_(noise + extra)
         return self._array(posterior.in_chunks(posterior.mean, rows) + shift), self._array(matrix)
 
     def predict_components(self, X: ArrayLike) -> dict[str, np.ndarray]:
-        """The posterior mean (n,) of "intercept" and of each summand of the kernel, at the rows ``X`` (n, d).
+        """The posterior mean (n,) of "intercept" , of each summand of the kernel and of any "background", at the
+        rows ``X`` (n, d).
 
         They add up to ``predict(X)``; under a likelihood with a link, such as "poisson", to the link's input.
         """
@@ -340,3 +367,10 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         posterior = self._posterior()
         with seeded(spawn_seeds(random_state, 1)[0]), torch.no_grad():
             return sample_functions(posterior, whole_number("n_samples", n_samples))
+
+
+def _has_remote_rows(posterior: Posterior, data: Dataset) -> bool:
+    """Whether at some the floor under the variance, which stands for what no basis reaches, exceeds the noise."""
+    rows = data.few(_FIRST_ROWS, 0, posterior.device)
+    moments = posterior.moments_of(rows)
+    return bool((posterior.shortfall(rows.X, moments) > 4 * moments.noise).any())

@@ -4,7 +4,9 @@ import copy
 from typing import Any
 
 from torch import Tensor
+from torch.distributions import Distribution, Normal
 
+from .._candidates.search import SIZES
 from .._core.cells import count_distinct
 from .._core.dataset import SAMPLE, Dataset, T
 from .._core.inputs import find_device
@@ -15,11 +17,10 @@ from .._model.auto_prior import MOST, UpTo
 from .._model.function_prior import DEFAULT_N_BASIS, Sizes
 from .._objectives.likelihoods import NOISE_PREFIX, NOISE_STD, LikelihoodLike, find_likelihood
 from .._rkhs.basis import CENTERS, Basis
-from .._rkhs.features import WEIGHTS
-from .._rkhs.kernel import SumKernel
+from .._rkhs.features import INTERCEPT, WEIGHTS
+from .._rkhs.kernel import Kernel, SumKernel
 from .._runtime.checks import as_table, one_of, whole_number
 from .config import ModelConfig, is_exact
-from .search import SIZES
 from .tables import on_encoded_columns
 
 
@@ -111,6 +112,39 @@ def configure(
         n_basis = count_distinct(data.X, DEFAULT_N_BASIS)
     on_rows = config.with_centers_on_rows(data.X, n_basis, seed)
     return on_rows, n_basis if on_rows is config else None
+
+
+def find_background(settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike) -> Kernel | bool:
+    """The user's kernel for it, or else whether the default's candidates are to be tried."""
+    given = getattr(settings, "background", None)
+    if given is None:
+        return False
+    needs = {
+        "inference='map'": method == "map",
+        "the Gaussian likelihood": find_likelihood(likelihood).name == "gaussian",
+        "one process": not settings.distributed,
+        "the default kernel, basis, centers and objective for the bases": settings.centers is None
+        and all(isinstance(each, str) for each in (settings.kernel, settings.basis))
+        and (settings.kernel.lower(), settings.basis.lower(), settings.objective.lower())
+        == ("gaussian", "axis", "auto"),
+        "no priors but those of 'noise_std' and a normal or fixed 'intercept'": all(
+            key == NOISE_STD.name
+            or key.startswith(NOISE_PREFIX)
+            or (key == INTERCEPT.name and (isinstance(value, Normal) or not isinstance(value, Distribution)))
+            for key, value in check_keys(settings.priors).items()
+        ),
+    }
+    if isinstance(given, str):
+        one_of("background", given, ["auto"])
+        return all(needs.values()) and settings.n_basis is None
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise ValueError(f"A background needs {unmet[0]}. Use background=None.")
+    kernel = copy.copy(as_kernel(given, data.few(SAMPLE, 0, find_device(settings.device)).X))
+    kernel = on_encoded_columns(kernel, data.encoding) if data.encoding else kernel
+    kernel = kernel._numbered(data.names, data.X.shape[1]) if isinstance(kernel, SumKernel) else kernel
+    kernel._check_features(data.X.shape[1])
+    kernel._check_values()
+    return kernel
 
 
 def jump_limit(n_basis: Sizes) -> UpTo:

@@ -11,6 +11,7 @@ from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._families.periodic import PeriodicKernel
 from .._families.series import count_harmonics, count_terms
+from .._families.spectral import SpectralRule
 from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.starts import fit_pilot
@@ -20,24 +21,32 @@ from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import JITTER
 from .config import ModelConfig
-from .sizing import EXACT_ROWS
+
+EXACT_ROWS = 2000
+"""The most on which the basis is chosen."""
 
 _HEADROOM, _LEFT = 0.85, 0.003
 """It leaves this share of the noise variance unexplained, at lengthscales that are so much shorter."""
-_MOST, _MOST_IF_DEAR = 600, 250
+_MOST, _MOST_IF_DEAR = 1000, 250
 """Basis functions for one summand."""
 
 
-def suits_summands(config: ModelConfig, model: MultiscaleModel, data: Dataset, method: str) -> bool:
-    """If all that was asked for is a trend, sampling and many rows keep their free widths."""
+def suits_summands(config: ModelConfig, model: MultiscaleModel, data: Dataset) -> bool:
+    """One kernel with a trend keeps its free widths."""
     function = model.function
     if not (isinstance(function, SumPrior) and isinstance(config.basis, str) and config.basis.lower() == "axis"):
         return False
     own = [
         p for name, p in model.function.family.parameters.items() if name in function.priors and "basis" in p.axes
     ]
-    wanted = function.family.is_structured or (method == "map" and model.is_gaussian and len(data) <= EXACT_ROWS)
-    return wanted and not own and config.centers is None and len(data) == data.count
+    # Copies of a kernel that is known only by its spectrum are dear, and Gaussians are not.
+    is_spectral = any(isinstance(rule, SpectralRule) for rule in function.family.rules.values())
+    return (
+        function.family.is_structured
+        and not (own or is_spectral)
+        and config.centers is None
+        and len(data) == data.count
+    )
 
 
 def summand_basis(
@@ -45,7 +54,7 @@ def summand_basis(
 ) -> tuple[Values, dict[str, int], Values]:
     """The centers of each part's copies of its kernel, the periodic parts' harmonics, and where to start."""
     rows, values = data.few(EXACT_ROWS, seed, model.function.device), fit_pilot(model, data, seed)
-    most = _MOST if method == "map" and model.is_gaussian and len(data) <= EXACT_ROWS else _MOST_IF_DEAR
+    most = _MOST if method == "map" and model.is_gaussian else _MOST_IF_DEAR
     centers, harmonics, short = _basis_at(model, rows, values, most)
     if model.collapsed:
         # The pilot has seen too few rows to know the finest scales.

@@ -22,20 +22,29 @@ from .._runtime.checks import CATEGORY, DATE, NUMBER, as_table, column_names, lo
 from .._runtime.columns import TEXT, columns_of, dates_of, kind_of, labels_of, numbers_of
 from .._runtime.encoding import Encoding, encode, width_of
 
-MAX_LEVELS = 40
+MAX_LEVELS, _MAX_INDICATORS = 1000, 2 * 10**7
+"""Of one column; and its levels times the rows, which then take 160 MB."""
+
+_FEW_LEVELS = 40
+_FEWEST_GAPS = 3
+"""From so many gaps in a column of numbers, a further column marks them."""
+
 _QUANTITY = re.compile(
     r"[^\w\s]{0,2} ?\d[\d\s.,'/:]*(?:[eE][-+−]?\d+|-\d+-\d.*|-[A-Za-z]{3}-\d+)?\s*(?P<unit>[^\d]*)"
 )
 """Digits with a sign, separators or a unit, such as "0,5", "$12", "12 kg" or "31/01/2020"."""
 
 
-def learn_encoding(X: ArrayLike) -> tuple[Encoding, np.ndarray] | None:
+def learn_encoding(X: ArrayLike, y: ArrayLike) -> tuple[Encoding, np.ndarray] | None:
     """With the encoded rows; None for what is no table, or an empty one."""
     frame, names = as_table(X), column_names(X)
     if frame is None or len(frame.shape) == 1 or 0 in frame.shape:
         return None
     given = columns_of(X, names, None, "")
-    columns = [_describe(values, f"Column {names[j] if names else j!r} of X") for j, values in enumerate(given)]
+    # Rows without a target are skipped or refused later, and must not make blanks seem to occur.
+    used = ~np.asarray(pd.isna(y.detach().cpu().numpy() if isinstance(y, torch.Tensor) else np.asarray(y))).ravel()
+    kept = [values[used] if len(used) == len(values) and used.any() else values for values in given]
+    columns = [_describe(values, f"Column {names[j] if names else j!r} of X") for j, values in enumerate(kept)]
     x = encode(given, columns, names)
     if not x.shape[1]:
         raise ValueError("X has no column that can be used: each is empty, or text that never repeats.")
@@ -45,7 +54,7 @@ def learn_encoding(X: ArrayLike) -> tuple[Encoding, np.ndarray] | None:
     ):
         if (
             column["kind"] == NUMBER
-            and len(counts := np.unique(values[np.isfinite(values)], return_counts=True)[1]) == 2
+            and len(counts := np.unique(values[np.isfinite(values[:, 0]), 0], return_counts=True)[1]) == 2
         ):
             column["shares"] = (counts / counts.sum()).tolist()
 
@@ -104,7 +113,10 @@ def _describe(values: pd.Series, what: str) -> dict[str, Any]:
         kind = _kind_of_text(values, what)
     if kind == DATE:
         return {"kind": DATE, "zoned": dates_of(values, what).dt.tz is not None}
-    return _category(labels_of(values), what) if kind == CATEGORY else {"kind": kind}
+    if kind == CATEGORY:
+        return _category(labels_of(values), what)
+    marks_gaps = kind == NUMBER and np.isnan(numbers_of(values, what)).sum() >= _FEWEST_GAPS
+    return {"kind": kind} | ({"marks_gaps": True} if marks_gaps else {})
 
 
 def _kind_of_text(values: pd.Series, what: str) -> str:
@@ -118,7 +130,7 @@ def _kind_of_text(values: pd.Series, what: str) -> str:
     with contextlib.suppress(ValueError):
         numbers = pd.Series(numbers_of(distinct, what))
         same = distinct[numbers.duplicated(keep=False) & pd.to_numeric(distinct, errors="coerce").notna()].tolist()
-        kind = CATEGORY if same and len(distinct) <= MAX_LEVELS else NUMBER
+        kind = CATEGORY if same and len(distinct) <= _FEW_LEVELS else NUMBER
         if same:
             warnings.warn(
                 f"{what} is text that spells a number in several ways, {same[:4]}. Each spelling is read as a "
@@ -147,11 +159,11 @@ def _kind_of_text(values: pd.Series, what: str) -> str:
 
 
 def _category(labels: np.ndarray, what: str) -> dict[str, Any]:
-    counts = Counter(labels[labels != ""])
-    kept, many = sorted(counts), len(counts) > MAX_LEVELS
-    if many:
-        kept = sorted(label for label, count in counts.most_common(MAX_LEVELS) if count >= 3)
-        kept = kept if sum(counts[label] for label in kept) >= 0.2 * counts.total() else []
+    counts, most = Counter(labels), min(MAX_LEVELS, max(_FEW_LEVELS, _MAX_INDICATORS // len(labels)))
+    kept, many = sorted(label for label, _ in counts.most_common(most)), len(counts) > most
+    repeated = sum(counts[label] for label in kept if label and counts[label] > 1)
+    if kept == [""] or (len(counts) > _FEW_LEVELS and repeated < 0.2 * (len(labels) - counts[""])):
+        kept, many = [], kept != [""]
     if not kept:
         warnings.warn(
             f"{what} is left out: it is {'text that seldom repeats' if many else 'empty'}.", stacklevel=7

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .._candidates.search import PLENTY
 from .._core.cells import count_distinct
 from .._core.dataset import SAMPLE, Dataset
 from .._core.inputs import as_float
@@ -25,7 +26,6 @@ from .._objectives.likelihoods import NOISE, NOISE_FLOOR, NOISE_PREFIX, NOISE_ST
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
-from .search import PLENTY
 
 _ROUNDS = 3
 _SMOOTH, _MOST = 12, 40

@@ -67,7 +67,7 @@ class _Diagonal(_FromInputs):
 
 
 def _groups(v: Tensor, t: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    size = max(1, _GROUP // v.shape[-1] ** 2)
+    size = max(1, _GROUP // max(1, v.shape[-1]) ** 2)
     for centers, widths in zip(v.split(size, -2), t.split(size, -2), strict=True):
         yield centers[..., :, None] - centers[..., None, :], widths[..., :, None] + widths[..., None, :]
 

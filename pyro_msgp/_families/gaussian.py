@@ -102,7 +102,7 @@ class GaussianBasis(Basis):
     def _expansion(self, origin: Tensor | None = None) -> Expansion:
         # Expanding (x − v)² cancels badly far from the origin and in float32, so avoid both.
         centers = self.centers.double()
-        origin = centers.detach().mean(-2, keepdim=True) if origin is None else origin
+        origin = centers.detach().sum(-2, keepdim=True) / max(1, centers.shape[-2]) if origin is None else origin
         offset = centers - origin
         curvature = -0.5 / self.sigma.double()
         slope = curvature * offset

@@ -211,7 +211,7 @@ class SumFamily(Family):
         """Each factor over all the inputs, with the functions that it is in; None if it cannot be exported."""
         spans, count = self.spans(draws), len(draws[WEIGHTS.name])
         for name, places in self.places(draws).items():
-            for label, place in places.items():
+            for label, place in (each for each in places.items() if len(each[1])):
                 layers = self.parts[label].feature_map(self.own(label, draws)).basis._layers()
                 lift = torch.diag(draws[WEIGHTS.name].new_ones(self.n_features))[self.columns(label)]
                 yield from [None] * (layers is None)

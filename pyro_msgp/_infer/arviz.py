@@ -10,9 +10,11 @@ from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoDelta, AutoGuide
 from pyro.infer.autoguide.initialization import InitMessenger
 
+from .._core.cells import some_rows
+from .._core.dataset import Dataset
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
-from .._predict.joint import choose_draws
+from .._predict.joint import choose_draws, sample_targets
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import whole_number
@@ -21,7 +23,7 @@ from .._runtime.memory import require_room
 from .bound import bind
 from .density import BoundModel, LogDensity, Model
 from .draws import over_draws, replay
-from .result import PRIOR_DRAWS, HoldsResult, Result, by_chain, may_be_pointwise
+from .result import PRIOR_DRAWS, Groups, HoldsResult, Result, by_chain, may_be_pointwise
 from .svi import OwnGuide
 
 _MAP_DRAWS = _GUIDE_DRAWS = 1000
@@ -77,6 +79,8 @@ def to_arviz(
         )
 
     density = result.density
+    if density is None and result.rows is not None:
+        return result.as_data(_with_background(result, result.rows), result.findings)
     if density is None:
         return result.as_data(result.groups(result.draws), result.findings)
     with isolated(result.seed, result.store):
@@ -113,6 +117,26 @@ def to_arviz(
             )
             groups["prior"] = by_chain(result.shown(prior, lasting=False), 1)
     return result.as_data(groups, result.findings)
+
+
+@torch.no_grad()
+def _with_background(result: Result, rows: Dataset) -> Groups:
+    """The groups of a fit that has no Pyro model. Each replicate of an observation is drawn by itself."""
+    posterior = result.posterior
+    with isolated(result.seed):
+        groups = result.groups(choose_draws(replace(posterior, function_scale=1.0), _MAP_DRAWS).draws)
+        probes = rows.X[some_rows(rows.X, 100)]
+        values = sample_targets(posterior, probes, _MAP_DRAWS, False, probes.new_zeros(()))
+        groups |= {
+            "predictions": by_chain({"mean": values.mT}, 1),
+            "observed_data": {"obs": rows.y.cpu().numpy().copy()},
+        }
+        if may_be_pointwise(_MAP_DRAWS, len(rows)):
+            mean, variance, noise = posterior.moments_of(rows)
+            known = 0 if rows.known_std is None else rows.known_std.square() - posterior.known_variance
+            replicates = mean + (variance + noise + known).sqrt() * torch.randn_like(mean.expand(_MAP_DRAWS, -1))
+            groups["posterior_predictive"] = by_chain({"obs": replicates}, 1)
+    return groups
 
 
 def diagnose(fit: object) -> Diagnosis:

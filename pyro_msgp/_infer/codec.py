@@ -13,6 +13,7 @@ from torch.distributions import Distribution
 
 from .._families.sums import SumFamily
 from .._objectives.likelihoods import NOISE, LikelihoodLike, find_likelihood
+from .._predict.background import Background
 from .._predict.basis_doubt import BasisDoubt
 from .._predict.floor import VarianceFloor
 from .._predict.kernel_doubt import KernelDoubt
@@ -32,6 +33,7 @@ RECORDS: dict[str, type] = {
     "BasisDoubt": BasisDoubt,
     "KernelDoubt": KernelDoubt,
     "Encoding": Encoding,
+    "Background": Background,
 }
 """Dataclasses by their names in a file. The names of their fields are part of the format too."""
 
@@ -98,6 +100,8 @@ POSTERIOR_FIELDS = {
         "doubt",
         "further",
         "encoding",
+        "background",
+        "known_variance",
     )
 } | {"remoteness": "floor"}
 """The name in the file of each field of a ``Posterior``."""

@@ -1,15 +1,12 @@
-"""An exact GP with a model's priors, on few enough rows: to find the scales, and as a yardstick."""
+"""An exact GP with a model's priors, on few enough rows, from which a fit finds its scales."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from .._core.cells import pivot_rows
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._core.sites import Site, factor, make_site
@@ -18,11 +15,8 @@ from .._families.sums import SumFamily
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import exact_log_evidence
 from .._objectives.likelihoods import NOISE_STD
-from .._rkhs.features import JITTER
 from .._rkhs.kernel import Kernel
 from .density import BoundModel, LogDensity
-from .optimize import Maximizer
-from .progress import Monitor
 
 
 @dataclass(frozen=True)
@@ -33,8 +27,6 @@ class ExactGP:
     data: Dataset
     values: Values = field(default_factory=dict)
     """Of its latent sites. Those that are left out are at their starts."""
-    losses: Sequence[float] = ()
-    converged: bool = True
 
     @cached_property
     def density(self) -> LogDensity:
@@ -52,25 +44,6 @@ class ExactGP:
         y = self.model.likelihood.regression_targets(self.data)
         return y - y.mean(0)
 
-    def refined(self, max_iter: int, monitor: Monitor) -> "ExactGP":
-        """At the mode that ``run_map`` would find, which has no Jacobian."""
-        # Its few evaluations are mostly one large factorization, which compiling would not speed up.
-        density = replace(self.density, jacobian=False)
-        found = Maximizer(density, max_iter, 0.03, monitor, patience=math.inf, window=5).run([density.start])
-        return replace(
-            self, values=self.density.values(found.point), losses=found.losses[1:], converged=found.converged
-        )
-
-    @cached_property
-    def left_out(self) -> tuple[Tensor, float]:
-        """Each row's log density given all the others, and the effective number of parameters."""
-        kernel, noise = self._fitted()
-        own = noise / (1 if self.data.weight is None else self.data.weight)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel(self.data.X) + torch.diag(own)))
-        variance = 1 / inverse.diagonal()
-        errors = dist.Normal(0 * own, (variance - own + noise).sqrt(), validate_args=False)
-        return errors.log_prob(variance * (inverse @ self.targets)), float((1 - own / variance).sum())
-
     @cached_property
     def residuals(self) -> Tensor:
         """Of the targets from the posterior mean, over the noise's deviation."""
@@ -78,13 +51,6 @@ class ExactGP:
         own = noise / (1 if self.data.weight is None else self.data.weight)
         tril = torch.linalg.cholesky(kernel(self.data.X) + torch.diag(own))
         return own.sqrt() * torch.cholesky_solve(self.targets[:, None], tril)[:, 0]
-
-    def pivots(self, share: float, most: int) -> list[int]:
-        """Rows whose copies of the kernel explain the prior at all rows, but for this share of the noise."""
-        kernel, noise = self._fitted()
-        # Less than the Gram matrix's jitter cannot be reached.
-        left = max(share * float(noise.min()), 10 * JITTER * float(kernel.variance))
-        return pivot_rows(kernel(self.data.X), left)[:most]
 
     def _fitted(self) -> tuple[Kernel, Tensor]:
         """The kernel, and each row's noise variance."""

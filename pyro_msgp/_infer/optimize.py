@@ -150,6 +150,45 @@ class Maximizer:
         return Descent(best[1], losses, converged) if sound else self._descend(start, max_iter)
 
 
+def descend(
+    objective: Differentiated,
+    starts: Sequence[Tensor],
+    max_iter: int,
+    tol: float,
+    report: Callable[[float, Tensor], bool],
+) -> Descent:
+    """Maximize a plain function by L-BFGS, from the best of some ``starts`` after a few steps of each.
+
+    It has converged when five iterations gain under ``tol``. ``report`` may end it sooner.
+    """
+    if len(starts) > 1:
+        trials = [descend(objective, [start], min(8, max_iter), tol, report) for start in starts]
+        starts = [min(trials, key=lambda trial: trial.losses[-1]).point]
+    value, gradient = objective(starts[0])
+    best, losses, stopped = (-value, starts[0], -gradient), [math.inf if math.isnan(value) else -value], False
+
+    def loss(z: Tensor) -> tuple[float, Tensor]:
+        nonlocal best
+        if torch.equal(z, best[1]):
+            return best[0], best[2].clone()
+        value, gradient = objective(z)
+        if math.isnan(value):
+            return losses[-1] + 1 + 0.01 * abs(losses[-1]), gradient
+        best = (-value, z, -gradient) if -value < best[0] else best
+        return -value, -gradient
+
+    def step() -> bool:
+        nonlocal stopped
+        losses.append(best[0])
+        stalled = len(losses) > 5 and losses[-6] - losses[-1] < tol
+        stopped = report(best[0], best[1]) or (len(losses) > max_iter and not stalled)
+        return stopped or stalled
+
+    if math.isfinite(losses[0]):
+        lbfgs(loss, starts[0], step)
+    return Descent(best[1], losses, not stopped)
+
+
 def _possible(descent: Descent) -> Descent:
     if math.isinf(descent.losses[-1]):
         raise ValueError(NOT_FINITE)

@@ -66,6 +66,8 @@ class Monitor:
     callback: Callback | None = None
     convert: Callable[[Values], Values] = dict
     """To the user's units."""
+    deadline: float = math.inf
+    """On the clock of ``time.monotonic``."""
     count: int = 0
     stopped: bool = False
 
@@ -84,7 +86,15 @@ class Monitor:
             self.bar.update()
         if self.callback is not None and not self.stopped:
             self.stopped = bool(self.callback(Step(self.count, loss, lambda: self.convert(values()))))
+        self.stopped |= time.monotonic() > self.deadline
         return self.stopped
+
+    def warn_if_late(self) -> None:
+        if self.stopped and time.monotonic() > self.deadline:
+            warnings.warn(
+                "time_limit ended the fit early, with the best so far, so its seed will not repeat it.",
+                stacklevel=5,
+            )
 
 
 def warn_not_converged(message: str) -> None:

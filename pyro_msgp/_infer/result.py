@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .. import __version__
 from .._core.cells import some_rows
+from .._core.dataset import Dataset
 from .._core.isolation import isolated, stored_params
 from .._core.parameter import Values, with_prefix
 from .._core.sites import LABEL
@@ -96,6 +97,8 @@ class Result:
     """For the draws that ``to_arviz`` makes."""
     density: LogDensity | None = None
     """The model, to run it again. A saved fit has none."""
+    rows: Dataset | None = None
+    """In place of the model, for a fit with a background."""
     params: Values = field(default_factory=dict)
     store: StateDict | None = None
     sites: dict[str, Any] | None = None
@@ -357,7 +360,11 @@ class Result:
             if lasting and (found := self.lasting(name)).present.size:
                 own = {key: found.posterior.draws[key] for key in along_basis(posterior)}
                 added |= with_prefix(own | {PRESENT: torch.from_numpy(found.present).long()}, prefix)
-        return {name: value for name, value in draws.items() if name not in hidden} | added
+        if "" in self.posteriors and (background := self.posterior.background):
+            count, kernel = len(draws[WEIGHTS.name]), background.kernel
+            own = {p.name: kernel.get_params()[p.name] for p in kernel._declared() if p.shown}
+            added |= {f"background.{name}": value.expand(count, *value.shape) for name, value in own.items()}
+        return {name: value for name, value in draws.items() if name not in hidden and value.numel()} | added
 
     def _axes(self, lasting: bool = True) -> dict[str, tuple[Axis, ...]]:
         if self.sites is not None:
@@ -370,6 +377,14 @@ class Result:
                 prefix + key: plates + own for key, own in posterior.axes().items() if prefix + key in self.draws
             }
             axes[f"{prefix}width_deviation"] = plates
+            for p in posterior.background.kernel._declared() if posterior.background else ():
+                if (
+                    p.axes == ("feature",)
+                    and posterior.background.kernel.get_params()[p.name].numel() == posterior.n_features
+                ):  # type: ignore[union-attr]
+                    axes[f"background.{p.name}"] = (
+                        ("feature", posterior.feature_names or range(posterior.n_features)),
+                    )
         for function in self._functions:
             axes[function.predictions_name] = (
                 *axes[function.prefix + WEIGHTS.name][:-1],

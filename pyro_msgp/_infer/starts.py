@@ -180,6 +180,8 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
     """A fit's basis, kernel and weights, as a start for the first function of its size in any model."""
     posterior = posterior.labelled()
     size = posterior.n_basis, posterior.n_features
+    if not posterior.n_basis:
+        return _kernel_alone(posterior, density)
     function = next((each for each in density.functions if (each.n_basis, each.n_features) == size), None)
     if function is None:
         raise ValueError(
@@ -193,6 +195,22 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
     else:
         found = match_priors(function, found | family.as_latent(family.basis_in(found), kernel))
     start = with_prefix(found | function.white_start(found), function.prefix)
+    return _possible(start, density)
+
+
+def _kernel_alone(posterior: Posterior, density: LogDensity) -> Values:
+    """A fit that kept no basis hands over the scales of its background, and its noise."""
+    function = next((each for each in density.functions if each.n_features == posterior.n_features), None)
+    if function is None:
+        raise ValueError(f"init has {posterior.n_features} input(s), and no function of the model has.")
+    names = {function.prefix + p.name: p.name for p in (LENGTHSCALE, VARIANCE, NOISE_STD)}
+    start = {
+        name: posterior.draws[key][0].to(function.device) for name, key in names.items() if name in density.blocks
+    }
+    return _possible(start, density)
+
+
+def _possible(start: Values, density: LogDensity) -> Values:
     sites = {name: density.sites[name] for name in start if name in density.blocks}
     return {
         name: start[name]

@@ -347,7 +347,8 @@ class FunctionPrior:
         """Find the family and the size, and add every site but those of the weights."""
         self.family = find_family(kernel, basis, X, self.spread)
         self._check_keys()
-        given = basis if isinstance(basis, Basis) else None
+        # A fit that kept no basis functions gives an empty basis, which says only what kind they are.
+        given = basis if isinstance(basis, Basis) and basis.centers.shape[-2] else None
         anchors = self._given_centers(given.centers if given is not None and centers is None else centers)
         self.centers_given, self.n_basis = anchors is not None, self._count(X, n_basis, anchors)
         anchors = cell_centers(X, self.n_basis, self.spread) if anchors is None else anchors

@@ -22,6 +22,7 @@ def in_users_units(posterior: Posterior, units: Units) -> Posterior:
         spread=units.x.unit * posterior.spread,
         precision_tril=None if tril is None else tril / units.y.unit,
         floor=floor and floor.in_users_units(units),
+        background=posterior.background and posterior.background.in_users_units(units),
         doubt=posterior.doubt and posterior.doubt.in_users_units(units),
     )
 
@@ -57,16 +58,25 @@ def updated(posterior: Posterior, data: Dataset) -> Posterior:
     ((feature_map, draws),), tril = posterior.groups, posterior.precision_tril
     assert tril is not None
     information, pull = torch.diag(torch.ones_like(tril[0])), torch.zeros_like(tril[0])
-    for chunk in data.chunks(len(tril), tril.device):
-        white = posterior.white_design(feature_map, chunk.X)[0]
-        variance = posterior.noise_variances(chunk.X)[0] + (
-            0 if chunk.known_std is None else chunk.known_std.square()
-        )
+    background = posterior.background
+    # A background takes the rows all at once, since they are not independent under it.
+    for chunk in data.chunks(len(tril), tril.device) if background is None else [data.to(tril.device)]:
+        known = posterior.known_variance if chunk.known_std is None else chunk.known_std.square()
+        variance = (posterior.noise_variances(chunk.X)[0] + known).expand(len(chunk))
+        left = chunk.y - posterior.without_background.latent(chunk.X)
         if posterior.objective == "fitc":
             variance = variance + feature_map.residuals(chunk.X)[0]
-        information += (white / variance) @ white.mT
-        pull += (white / variance) @ (chunk.y - posterior.latent(chunk.X))
+        if background is None:
+            rows = torch.cat([posterior.design(chunk.X), left[None]]) / variance.sqrt()
+        else:
+            background = background.extended(chunk.X, left, variance)
+            design = posterior.design(background.X)
+            rows = background.whiten(torch.cat([design, background.residuals[None]]))[:, -len(chunk) :]
+        white = torch.linalg.solve_triangular(tril, rows[:-1], upper=False)
+        information += white @ white.mT
+        pull += white @ rows[-1]
     factor = torch.linalg.cholesky(information)
     step, m = solve_transposed(tril, torch.cholesky_solve(pull[:, None], factor)[:, 0]), posterior.n_basis
     moved = {WEIGHTS.name: posterior.weights + step[:m], INTERCEPT.name: posterior.intercept + step[m:].sum()}
-    return replace(posterior, draws=draws | moved, precision_tril=tril @ factor)
+    background = background and background.leaving(background.residuals - step @ design)
+    return replace(posterior, draws=draws | moved, precision_tril=tril @ factor, background=background)

@@ -12,6 +12,10 @@ from torch import Tensor
 
 from .._core.cells import median
 from .._core.parameter import Values
+from .._families.background import BackgroundKernel
+from .._families.gaussian import GaussianKernel
+from .._families.matern import HALF_INTEGERS
+from .._families.radial import RadialMaternKernel
 from .._families.series import LinearKernel
 from .._families.sums import SumFamily
 from .._objectives.likelihoods import CONCENTRATION, NOISE, Gaussian
@@ -19,6 +23,7 @@ from .._objectives.linearized import NUDGE
 from .._rkhs.basis import Layer
 from .._rkhs.features import INTERCEPT, WEIGHTS, by_output
 from .._runtime.formulas import LAYERS, Formulas
+from .background import Background
 from .basis_doubt import BasisDoubt
 from .kernel_doubt import KernelDoubt
 from .posterior import Posterior
@@ -27,6 +32,8 @@ from .posterior import Posterior
 def mean_formulas(posterior: Posterior) -> Formulas | None:
     """Those of a regression's mean alone, if it can be exported."""
     if posterior.likelihood.link != "identity" or _basis(posterior) is None:
+        return None
+    if (background := posterior.background) and (background.n_neighbors or not _as_own_kernel(background)):
         return None
     return formulas_of(
         replace(
@@ -52,6 +59,11 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
             f"A model with {what} cannot be exported: that needs Gaussian basis functions, a stationary kernel "
             "and a built-in likelihood. Use save and load instead."
         )
+    if posterior.background and not _as_own_kernel(posterior.background):
+        raise ValueError(
+            "Of backgrounds, only the default, a GaussianKernel or a RadialMaternKernel with nu 0.5, 1.5 or 2.5 "
+            "can be exported."
+        )
     weights, count = by_output(posterior.weights).mT, posterior.n_draws
     noise = weights.new_zeros(count)
     if link == "identity":
@@ -68,7 +80,10 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
     prior = None
     m, scale = weights.shape[1], posterior.sharpness**2 * posterior.function_scale
     if posterior.precision_tril is not None:
-        root = scale**0.5 * posterior.contrast_roots.flatten(0, 1).mT
+        widening = posterior.background.weight_scale if posterior.background else 1.0
+        root = (scale * widening) ** 0.5 * posterior.contrast_roots.flatten(0, 1).mT
+        # Where nothing was integrated out, it still needs a column.
+        root = torch.nn.functional.pad(root, (0, int(not root.shape[1])))
         arrays["weight_root"] = torch.nn.functional.pad(root, (0, 0, 0, m + 1 - len(root)))
     if posterior.objective != "evidence":
         identity = torch.diag(weights.new_ones(m))
@@ -96,8 +111,47 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         others["rivals"] = formulas_of(
             Posterior(posterior.family, draws, None, posterior.spread), "identity"
         ).tree()
+    if posterior.background is not None:
+        others["background"] = _background(posterior, arrays.get("weight_root"))
+    if not m:
+        # Empty arrays cannot be reshaped, so it gets one function without weight.
+        arrays |= {name: weights.new_zeros(count, 1, posterior.n_features) for name in ("centers", "precision")}
+        arrays["weights"] = weights.new_zeros(count, 1, 1)
+        if "weight_root" in arrays:
+            arrays["weight_root"] = torch.nn.functional.pad(arrays["weight_root"], (0, 0, 1, 0))
+    others["known_variance"] = float(posterior.known_variance)
     every: dict[str, Any] = others | {name: _array(value) for name, value in arrays.items()}
     return Formulas(link, **every)
+
+
+def _as_own_kernel(background: Background) -> BackgroundKernel | None:
+    """The same kernel, in the one form that the predictor knows."""
+    kernel, nu = background.kernel, getattr(background.kernel, "nu", math.inf)
+    if isinstance(kernel, BackgroundKernel):
+        return kernel
+    if type(kernel) not in (GaussianKernel, RadialMaternKernel) or nu not in (*HALF_INTEGERS, math.inf):
+        return None
+    own = BackgroundKernel.for_rows(background.X, [], has_curves=False)
+    return own._replace(lengthscale=kernel.lengthscale.expand_as(own.unit), variance=kernel.variance, nu=nu)
+
+
+def _background(posterior: Posterior, weight_root: Tensor | None) -> dict[str, Any]:
+    background = cast(Background, posterior.background)
+    kernel, X = cast(BackgroundKernel, _as_own_kernel(background)), background.X
+    white = X[:, :0]
+    if weight_root is not None:
+        white = torch.cat([posterior.groups[0][0].values(X)[0], X.new_ones(1, len(X))]).mT @ weight_root
+    settings = {"nu": kernel.nu, "numbers": kernel._numbers, "has_curves": kernel._has_curves}
+    return {
+        "kernel": {name: _array(value) for name, value in kernel.get_params().items()} | settings,
+        **{name: _array(getattr(background, name)) for name in ("X", "residuals", "noise")},
+        "groups": None if background.groups is None else _array(background.groups),
+        "shared": float(background.shared),
+        "n_neighbors": background.n_neighbors,
+        "coefficients": None if background.n_neighbors else _array(background.coefficients),
+        "white": _array(white),
+        "scale": posterior.function_scale,
+    }
 
 
 def _basis(posterior: Posterior) -> list[Layer] | None:

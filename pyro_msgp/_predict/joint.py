@@ -1,6 +1,7 @@
 """A regression posterior at many points at once: its covariance, samples, and whole functions."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,12 +24,12 @@ _WAVES = 256
 def joint_covariance(posterior: Posterior, X: Tensor) -> Tensor:
     """Of intercept + f. Its diagonal is the variance that ``predict`` gives."""
     _check_size(len(X))
-    mean, total = posterior.latent(X), _beyond_weights(posterior, X)
+    mean, total = posterior.without_background.latent(X), _beyond_weights(posterior, X)
     for feature_map, draws in posterior.groups:
         deviations = posterior.values(feature_map, draws, X) - mean
         total.addmm_(deviations.mT, deviations, alpha=1 / posterior.n_draws)
         if posterior.precision_tril is not None:
-            white = posterior.white_design(feature_map, X)[0]
+            white = posterior.white_design(X)[0]
             total.addmm_(white.mT, white, alpha=posterior.function_scale)
     return total
 
@@ -44,7 +45,9 @@ def batched_covariance(posterior: Posterior, X: Tensor) -> tuple[Tensor, Tensor]
     draws = posterior.each_draw(rows)
     total = products(draws - draws.mean(0)) / posterior.n_draws
     if posterior.precision_tril is not None:
-        total = total + scale * products(posterior.white_design(posterior.groups[0][0], rows))
+        total = total + scale * products(posterior.white_design(rows))
+    if posterior.background is not None:
+        total = total + scale * posterior.background.covariance(X)
     if posterior.doubt is not None:
         total = total + scale * products(torch.cat(list(posterior.doubt.white(rows)), 1))
     for k in range(posterior.n_draws if posterior.objective != "evidence" else 0):
@@ -64,16 +67,27 @@ def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: b
     require_room(5 * count * (len(X) + posterior.n_basis), n_samples=count, rows=len(X))
     X, place = X.unique(dim=0, return_inverse=True)
     _check_size(len(X))
-    root, likelihood = _root(_beyond_weights(posterior, X)), posterior.likelihood
-    chosen, result = choose_draws(posterior, count), X.new_empty(len(place), count)
+    likelihood, result = posterior.likelihood, X.new_empty(len(place), count)
+    if posterior.background is None:
+        root, chosen, shift = _root(_beyond_weights(posterior, X)), choose_draws(posterior, count), 0 * X[:, 0]
+    else:
+        # The weights and the background depend on each other, so they are drawn as one normal.
+        bases = replace(posterior, background=None, precision_tril=None)
+        root, chosen, shift = (
+            _root(joint_covariance(posterior, X)),
+            choose_draws(bases, count),
+            posterior.background.mean(X),
+        )
     normal = posterior.precision_tril is not None and posterior.calibrated(*posterior.components(X))
     for part in row_chunks(count, max(len(place), posterior.n_basis * len(X)), X.device):
         some = replace(chosen, draws={name: value[part] for name, value in chosen.draws.items()})
-        f = some.each_draw(X)
+        f = some.each_draw(X) + shift
         f += torch.randn(len(f), len(root), dtype=X.dtype, device=X.device) @ root
         f = likelihood.from_normal(f, normal.mean, normal.variance) if normal else f
         values = some.scalars(some.draws, X[place])
-        values[NOISE_STD.name] = values[NOISE_STD.name] * posterior.noise_scale**0.5
+        values[NOISE_STD.name] = (
+            posterior.noise_scale * values[NOISE_STD.name].square() + posterior.known_variance
+        ).sqrt()
         given = likelihood.distribution(f[:, place] + offset, values)
         result[:, part] = (given.sample() if include_noise else given.mean).mT
     return result
@@ -86,7 +100,7 @@ def _root(covariance: Tensor) -> Tensor:
 
 
 def choose_draws(posterior: Posterior, count: int) -> Posterior:
-    """Draws at random, with the collapsed weights of a MAP fit drawn too."""
+    """Draws of the bases at random, with the collapsed weights of a MAP fit drawn too."""
     device = posterior.device
     picks = torch.randperm(max(count, posterior.n_draws), device=device)[:count] % posterior.n_draws
     draws = {
@@ -96,13 +110,17 @@ def choose_draws(posterior: Posterior, count: int) -> Posterior:
     tril = posterior.precision_tril
     if tril is not None:
         white = torch.randn(count, len(tril), dtype=tril.dtype, device=device)
-        offsets = posterior.function_scale**0.5 * torch.linalg.solve_triangular(
+        widening = posterior.background.weight_scale if posterior.background else 1.0
+        offsets = (posterior.function_scale * widening) ** 0.5 * torch.linalg.solve_triangular(
             tril, white, upper=False, left=False
         )
-        offsets, m = offsets.view(*draws[INTERCEPT.name].shape, -1), posterior.n_basis
+        offsets, m = (
+            offsets.view(*draws[INTERCEPT.name].shape, len(tril) // draws[INTERCEPT.name][0].numel()),
+            posterior.n_basis,
+        )
         draws[WEIGHTS.name] = draws[WEIGHTS.name] + offsets[..., :m]
         draws[INTERCEPT.name] = draws[INTERCEPT.name] + offsets[..., m:].sum(-1)
-    return replace(posterior, draws=draws, precision_tril=None, doubt=None)
+    return replace(posterior, draws=draws, precision_tril=None, doubt=None, background=None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,6 +134,7 @@ class SampledFunction:
     phases: Tensor
     change: Tensor
     """Of the basis, whitened."""
+    background: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, X: ArrayLike) -> Tensor | np.ndarray:
         rows = self.posterior.read(X)
@@ -123,6 +142,8 @@ class SampledFunction:
         return values.to(rows) if isinstance(X, Tensor) else values.cpu().numpy()
 
     def _at(self, X: Tensor) -> Tensor:
+        if self.background is not None:
+            return self.draw.latent(X) + self.background(X)
         posterior = self.posterior
         variance = posterior.shortfall(X, posterior.moments(X))
         if posterior.objective != "evidence":
@@ -151,10 +172,39 @@ def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
         frequencies = torch.randn(len(scale), _WAVES, dtype=scale.dtype, device=scale.device) / scale[:, None]
         phases = 2 * math.pi * torch.rand_like(frequencies[0])
         change = torch.randn_like(scale.new_empty(posterior.doubt.size if posterior.doubt else 0))
+        background = posterior.background and _background_draw(posterior, draw)
         functions.append(
-            SampledFunction(posterior, draw, origin, frequencies, phases, posterior.function_scale**0.5 * change)
+            SampledFunction(
+                posterior, draw, origin, frequencies, phases, posterior.function_scale**0.5 * change, background
+            )
         )
     return functions
+
+
+def _background_draw(posterior: Posterior, bases: Posterior) -> Callable[[Tensor], Tensor]:
+    """Given a draw of the ``bases``: a draw from the prior, moved to agree with the rows (Matheron's rule)."""
+    background, scale = posterior.background, posterior.function_scale**0.5
+    assert background is not None
+    kernel, rows = background.kernel, background.rows.embedded
+    d, nu = kernel._coordinates(rows).shape[1], getattr(kernel, "nu", math.inf)
+    frequencies, phases = (
+        torch.randn_like(rows.new_empty(d, 4 * _WAVES)),
+        2 * math.pi * torch.rand_like(rows.new_empty(4 * _WAVES)),
+    )
+    if nu < math.inf:
+        # A Matérn kernel's frequencies have Student's distribution.
+        frequencies /= torch.distributions.Gamma(phases.new_tensor(nu), nu).sample(phases.shape).sqrt()
+    effects, origin = torch.randn_like(rows[0, d:]), rows[0]
+
+    def prior(embedded: Tensor) -> Tensor:
+        waves = (kernel._coordinates(embedded - origin) @ frequencies + phases).cos().sum(-1)
+        return scale * ((kernel.variance / (2 * _WAVES)).sqrt() * waves + embedded[:, d:] @ effects)
+
+    noise = scale * (background.noise + getattr(kernel, "nugget", 0)).sqrt() * torch.randn_like(background.noise)
+    moved = bases.latent(background.X) - posterior.without_background.latent(background.X)
+    seen = torch.cat([prior(part) for part in rows.split(2048)])
+    mean = background.leaving(background.residuals - moved - seen - noise).mean
+    return lambda X: prior(kernel._embed(X)) + mean(X)
 
 
 def _beyond_weights(posterior: Posterior, X: Tensor) -> Tensor:
@@ -165,6 +215,8 @@ def _beyond_weights(posterior: Posterior, X: Tensor) -> Tensor:
         features, share = feature_map.features(X), posterior.function_scale / posterior.n_draws
         for rows in chunks:
             total[rows] += share * (feature_map.kernel(X[rows], X) - features[:, rows].mT @ features)
+    if posterior.background is not None:
+        total += posterior.function_scale * posterior.background.covariance(X)
     if posterior.doubt is not None:
         white = torch.cat(list(posterior.doubt.white(X)), 1)
         total.addmm_(white.mT, white, alpha=posterior.function_scale)

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._core.isolation import seeded
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import WEIGHTS, by_output
+from .._rkhs.kernel import LENGTHSCALE
 from .joint import choose_draws
 from .posterior import Posterior
 
@@ -48,7 +49,14 @@ def local_lengthscale_draws(posterior: Posterior, X: Tensor) -> Tensor:
     outputs, X = groups[0][1].shape[1], X.to(posterior.weights)
     if posterior.precision_tril is not None:
         with seeded(0):
-            groups = [(groups[0][0], choose_draws(posterior, DRAWS).weights.reshape(1, -1, posterior.n_basis))]
+            groups = [
+                (
+                    groups[0][0],
+                    choose_draws(posterior, DRAWS).weights.reshape(
+                        1, DRAWS * outputs, -1 if posterior.n_basis else 0
+                    ),
+                )
+            ]
 
     # Changes that the data could hardly show do not count, or a bump's far tail would set the scale there.
     noise = posterior.draws.get(NOISE_STD.name, 0.1 * posterior.prior_variance.sqrt().clamp(max=1))
@@ -59,7 +67,10 @@ def local_lengthscale_draws(posterior: Posterior, X: Tensor) -> Tensor:
 
     found = []
     for feature_map, weights in groups:
-        function = partial(feature_map.evaluate_outputs, weights)
+        function: Callable[[Tensor], Tensor] = partial(feature_map.evaluate_outputs, weights)
+        if posterior.background is not None:
+            function, spacing = _with_background(posterior, function)
+            narrowest = narrowest.minimum(spacing)
         size = max(1, _VALUES // ((2 * _STEPS + 1) * len(weights) * max(weights.shape[1:])))
         steps = torch.diag(narrowest.minimum(posterior.spread) / 3)
         along = [
@@ -68,6 +79,27 @@ def local_lengthscale_draws(posterior: Posterior, X: Tensor) -> Tensor:
         ]
         found.append(torch.stack(along, -1))
     return torch.cat(found)
+
+
+def _with_background(
+    posterior: Posterior, bases: Callable[[Tensor], Tensor]
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Draws of the bases, each with the mean that the background would have after new noise; and a first step.
+
+    A draw of a rough background is rough at every scale, and so would say nothing of the data.
+    """
+    background = posterior.background
+    assert background is not None
+    moved = bases(background.X)[0] - posterior.weights @ posterior.groups[0][0].values(background.X)[0]
+    with seeded(0):
+        mean = background.smoother(
+            background.residuals - moved + background.noise.sqrt() * torch.randn_like(moved)
+        )
+    n, d = background.X.shape
+    spacing = (6 * posterior.spread * n ** (-1 / d)).minimum(
+        getattr(background.kernel, LENGTHSCALE.name, posterior.spread)
+    )
+    return lambda X: bases(X) + mean(X), spacing
 
 
 def _along(

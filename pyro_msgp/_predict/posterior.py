@@ -24,6 +24,7 @@ from .._rkhs.kernel import LENGTHSCALE, kind_of
 from .._runtime.arviz_data import Axis
 from .._runtime.checks import Names, as_table
 from .._runtime.encoding import Encoding
+from .background import Background, Kriging
 from .basis_doubt import BasisDoubt
 from .floor import VarianceFloor
 from .further import further_at, further_parameters
@@ -77,6 +78,9 @@ class Posterior:
     """Of the likelihood's ``functions``, whose draws are among the others."""
     encoding: Encoding | None = None
     """If it was fitted to a table. All else here is about the encoded columns."""
+    background: Background | None = None
+    known_variance: Tensor | float = 0.0
+    """The known noise, if all training rows had the same. A new observation is then taken to have it too."""
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -151,7 +155,8 @@ class Posterior:
         for name, places in family.places(self.draws).items():
             for label in (label for label in places if label in family.located):
                 own, columns = family.own(label, self.draws), family.columns(label)
-                weights = self.weights[..., spans[name]].unflatten(-1, (own[CENTERS.name].shape[1], -1))
+                count = own[CENTERS.name].shape[1]
+                weights = self.weights[..., spans[name]].unflatten(-1, (count, -1 if count else 1))
                 own |= {WEIGHTS.name: weights[..., 0] if weights.shape[-1] == 1 else weights.norm(dim=-1)}
                 own |= {INTERCEPT.name: self.intercept}
                 names = self.feature_names and tuple(self.feature_names[j] for j in columns)
@@ -167,7 +172,7 @@ class Posterior:
     def narrowest(self, measure: Callable[["Posterior"], Tensor]) -> Tensor:
         """For each input, the least of what is measured on each of the ``parts``; inf if none reads it."""
         least = torch.full_like(self.spread, math.inf)
-        for _, columns, part in self.parts():
+        for _, columns, part in (each for each in self.parts() if each[2].n_basis):
             least[columns] = least[columns].minimum(measure(part))
         return least
 
@@ -184,7 +189,13 @@ class Posterior:
                 name: sums[name] + (weights[..., span] @ values[:, span]).sum((0, 1))
                 for name, span in spans.items()
             }
-        return {name: total / self.n_draws for name, total in sums.items()}
+        found = {name: total / self.n_draws for name, total in sums.items()}
+        return found if self.background is None else found | {"background": self.background.mean(X)}
+
+    @property
+    def without_background(self) -> "Posterior":
+        """The intercept and the bases."""
+        return replace(self, background=None)
 
     @property
     def sharpness(self) -> float:
@@ -196,7 +207,7 @@ class Posterior:
         return list(self.family.feature_maps(self.draws))
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "groups"}
+        return {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}
 
     def read(self, X: ArrayLike) -> Tensor:
         """Rows as a model takes them, or a table with its gaps filled. A tensor is encoded already."""
@@ -287,7 +298,7 @@ class Posterior:
             .flatten(1)
             for _, _, part in self.parts()
         ]
-        return torch.cat(squares, 1).mean(1) if squares else self.weights.new_zeros(self.n_draws)
+        return torch.cat(squares, 1).mean(1).nan_to_num(0) if squares else self.weights.new_zeros(self.n_draws)
 
     def axes(self) -> dict[str, tuple[Axis, ...]]:
         """Each parameter's dimensions and their coordinates."""
@@ -334,11 +345,13 @@ class Posterior:
 
     def latent(self, X: Tensor) -> Tensor:
         """The posterior mean of intercept + f."""
-        return sum(self.values(feature_map, draws, X).sum(0) for feature_map, draws in self.groups) / self.n_draws  # type: ignore[return-value]
+        bases = sum(self.values(feature_map, draws, X).sum(0) for feature_map, draws in self.groups) / self.n_draws
+        return bases + (0 if self.background is None else self.background.mean(X))  # type: ignore[return-value]
 
     def each_draw(self, X: Tensor) -> Tensor:
         """intercept + f: (draws, n), or (draws, k, n)."""
-        return torch.cat([self.values(feature_map, draws, X) for feature_map, draws in self.groups])
+        bases = torch.cat([self.values(feature_map, draws, X) for feature_map, draws in self.groups])
+        return bases if self.background is None else bases + self.background.mean(X)
 
     def mean(self, X: Tensor) -> Tensor:
         """The posterior mean of y."""
@@ -369,7 +382,7 @@ class Posterior:
             sums = sums + torch.stack([level - shift, (level - shift).square() + spread, noise]).sum(1)
         first, second, noise = sums / self.n_draws
         variance = (second - first.square()).clamp(min=0) if self.n_draws > 1 else spread[0]
-        return Moments(shift + first, variance, self.noise_scale * noise)
+        return Moments(shift + first, variance, self.noise_scale * noise + self.known_variance)
 
     def mean_and_std(self, X: Tensor, include_noise: bool) -> Tensor:
         moments = self.moments(X)
@@ -408,15 +421,33 @@ class Posterior:
         zeros = self.weights.new_zeros(self.n_draws, 1)
         return self.likelihood.moments(zeros, zeros, self.scalars(self.draws, X))[2]
 
-    def white_design(self, feature_map: FeatureMap, X: Tensor) -> Tensor:
+    def new_noise(self, X: Tensor | None = None) -> Tensor:
+        """The same for a new observation, with all that widens it."""
+        return self.noise_scale * self.noise_variances(X) + self.known_variance
+
+    def white_design(self, X: Tensor, kriging: Kriging | None = None) -> Tensor:
         """B (k, p, n), such that the collapsed weights give function j the covariance BⱼᵀBⱼ."""
         assert self.precision_tril is not None
         k = by_output(self.weights).shape[1]
-        values = feature_map.values(X)[0]
-        design = torch.cat([values, torch.ones_like(values[:1])])[: len(self.precision_tril) // k]
+        design = self.design(X)
+        if self.background is not None:
+            # The background makes up for most of any change in the weights.
+            design = design - (kriging or self.background.kriging(X))(self._design_at_rows)
+            design = self.background.weight_scale**0.5 * design
         if k == 1:
             return torch.linalg.solve_triangular(self.precision_tril, design, upper=False)[None]
         return self.contrast_roots @ design
+
+    def design(self, X: Tensor) -> Tensor:
+        """(p, n): what one function's collapsed weights and intercept multiply."""
+        assert self.precision_tril is not None
+        design = torch.cat([self.groups[0][0].values(X)[0], X.new_ones(1, len(X))])
+        return design[: len(self.precision_tril) // by_output(self.weights).shape[1]]
+
+    @cached_property
+    def _design_at_rows(self) -> Tensor:
+        assert self.background is not None
+        return self.design(self.background.X).detach()
 
     @property
     def contrast_roots(self) -> Tensor:
@@ -424,7 +455,7 @@ class Posterior:
         assert self.precision_tril is not None
         identity = torch.diag(torch.ones_like(self.precision_tril[0]))
         inverse = torch.linalg.solve_triangular(self.precision_tril, identity, upper=False)
-        roots = inverse.unflatten(1, (by_output(self.weights).shape[1], -1)).transpose(0, 1)
+        roots = inverse.unflatten(1, (k := by_output(self.weights).shape[1], len(inverse) // k)).transpose(0, 1)
         return roots - roots.mean(0) if len(roots) > 1 else roots
 
     def log_density_given(self, data: Dataset, components: list[Component]) -> Tensor:
@@ -437,7 +468,7 @@ class Posterior:
         extra, parts = self.shortfall(X, self.moments_given(components)) if identity else 0.0, []
         for mean, variance, values in map(self.calibrated, _exposed(components, data)):
             if likelihood.name == "gaussian":
-                known = 0 if data.known_std is None else data.known_std.square()
+                known = self.known_variance if data.known_std is None else data.known_std.square()
                 total = variance + extra + self.noise_scale * values[NOISE_STD.name].square() + known
                 terms = likelihood.distribution(mean, {NOISE_STD.name: total.sqrt()}).log_prob(y)
             else:
@@ -453,14 +484,17 @@ class Posterior:
                 # These objectives stand for the exact GP, which also varies outside the span of the basis.
                 residual = feature_map.residual_variance(X, feature_map.features(X))
                 variance = variance + (residual[:, None] if mean.ndim == 3 else residual)
+            if kriging := self.background and self.background.kriging(X):
+                mean, variance = mean + kriging(self.background.residuals), variance + kriging.variance  # type: ignore[union-attr]
             if self.precision_tril is not None:
-                variance = variance + self.white_design(feature_map, X).square().sum(1)
+                variance = variance + self.white_design(X, kriging).square().sum(1)
             if self.doubt is not None:
                 variance = variance + self.doubt.variance(X)
             yield Component(mean, variance, self.scalars(draws, X))
 
     def _chunks(self, n_rows: int) -> Iterator[slice]:
-        return row_chunks(n_rows, self.groups[0][1][WEIGHTS.name].numel(), self.device)
+        rows = 0 if self.background is None else self.background.n_neighbors or len(self.background.X)
+        return row_chunks(n_rows, rows + self.groups[0][1][WEIGHTS.name].numel(), self.device)
 
 
 def _exposed(components: Iterable[Component], data: Dataset) -> Iterator[Component]:

@@ -158,7 +158,7 @@ class Basis(Parameterized):
 
 def as_centers(centers: ArrayLike) -> Tensor:
     centers = as_float(centers, "centers")
-    if centers.ndim < 2 or 0 in centers.shape[-2:]:
+    if centers.ndim < 2 or not centers.shape[-1]:
         raise ValueError(f"centers must have shape (..., m, d); got {tuple(centers.shape)}.")
     return centers
 

@@ -99,7 +99,7 @@ class Family:
 
     def feature_maps(self, draws: Mapping[str, Tensor]) -> Iterator[tuple[FeatureMap, Values]]:
         """The draws in groups that are small enough to handle at once, each with its batch of feature maps."""
-        count, m = len(draws[WEIGHTS.name]), draws[WEIGHTS.name].shape[-1]
+        count, m = len(draws[WEIGHTS.name]), max(1, draws[WEIGHTS.name].shape[-1])
         d = max(draws[name].shape[-1] for name in self.parameters if name.endswith(CENTERS.name))
         size = max(1, min(128, 2**12 // m, 2**22 // self.rule.gram_terms(m, d)))
         for first in range(0, count, size):

@@ -178,8 +178,12 @@ def find_rule(kernel_type: type, basis_type: type) -> GramRule:
 
 def registered_type(name: str) -> type:
     """The kernel or basis class of this name that was registered last."""
-    # A basis that is only a profile needs no registering.
-    kinds = {kind.__name__: kind for both in [Basis.__subclasses__(), *known_rules()] for kind in both}
+    # A basis that is only a profile needs no registering, and nor does a background's kernel.
+    kinds = {
+        kind.__name__: kind
+        for both in [Kernel.__subclasses__(), Basis.__subclasses__(), *known_rules()]
+        for kind in both
+    }
     if name not in kinds:
         raise ValueError(
             f"This model uses {name}, which is not registered. First run the code that defines it and calls "

@@ -159,6 +159,17 @@ class Kernel(Parameterized):
         """``correlation`` with batch dimensions."""
         return one_by_one(type(self).correlation, self, x, other)
 
+    def _embed(self, x: Tensor) -> Tensor:
+        """What ``_of_embedded`` needs of each row, so that work on rows is done once and not for each pair."""
+        return x
+
+    def _of_embedded(self, one: Tensor, other: Tensor) -> Tensor:
+        return self._covariance(one, other)
+
+    def _coordinates(self, embedded: Tensor) -> Tensor:
+        """In which the nearest rows are the most correlated."""
+        return embedded / getattr(self, "lengthscale", 1.0)
+
     def _diagonal(self, x: Tensor) -> Tensor:
         """k(x, x) for each row, broadcastable to (..., n)."""
         return self.variance[..., None]

@@ -51,7 +51,7 @@ class Encoding:
     columns: list[dict[str, Any]]
     """Each has its "kind". A category has its "levels", their "shares", and whether rarer ones were
     "left_out". A number that takes only two values, such as a boolean, has their "shares". Dates say whether
-    they are "zoned"."""
+    they are "zoned". If a number "marks_gaps", a second encoded column is 1 where it is missing."""
     mean: np.ndarray
     """This and the rest describe the encoded columns."""
     std: np.ndarray
@@ -63,13 +63,19 @@ class Encoding:
 
     @cached_property
     def is_plain(self) -> bool:
-        return all(column["kind"] == NUMBER for column in self.columns)
+        return all(column["kind"] == NUMBER and width_of(column) == 1 for column in self.columns)
 
     @cached_property
     def places(self) -> list[list[int]]:
         """Of each column among the encoded ones."""
         ends = np.cumsum([0, *map(width_of, self.columns)]).tolist()
         return [list(range(*each)) for each in itertools.pairwise(ends)]
+
+    @property
+    def levels(self) -> tuple[tuple[int, ...], ...]:
+        """The indicator columns of each category."""
+        pairs = zip(self.columns, self.places, strict=True)
+        return tuple(tuple(at) for column, at in pairs if column["kind"] == CATEGORY and at)
 
     def read(self, X: ArrayLike, who: str) -> np.ndarray:
         """(n, encoded columns), with NaN for what is not known."""
@@ -85,6 +91,17 @@ class Encoding:
         if np.isinf(x).any():
             require_finite(np.where(np.isnan(x), 0, x), "X", encoded_names(self.columns, names))
         return x
+
+    @property
+    def blank_row(self) -> np.ndarray:
+        """A row that is empty in every column, encoded."""
+        row = np.full(len(self.mean), np.nan)
+        for column, at in zip(self.columns, self.places, strict=True):
+            if "" in column.get("levels", ()):
+                row[at] = codes_of(column)[column["levels"].index("")]
+            elif column.get("marks_gaps"):
+                row[at[1]] = 1
+        return row
 
     def filled(self, x: np.ndarray) -> np.ndarray:
         """With the mean of the completions for what is not known."""
@@ -117,6 +134,7 @@ class Encoding:
         found, numbers, normals = np.repeat(x[None], COMPLETIONS, 0), [], []
         gaps = [(column, at) for column, at in zip(self.columns, self.places, strict=True) if unknown[at].any()]
         for k, (column, at) in enumerate(gaps):
+            at = at if column["kind"] == CATEGORY else at[:1]
             quantiles = (
                 np.arange(COMPLETIONS) * pow(_GENERATOR, k, COMPLETIONS) % COMPLETIONS + 0.5
             ) / COMPLETIONS
@@ -143,14 +161,14 @@ def codes_of(column: dict[str, Any]) -> np.ndarray:
 
 
 def width_of(column: dict[str, Any]) -> int:
-    return codes_of(column).shape[1] if column["kind"] == CATEGORY else 1
+    return codes_of(column).shape[1] if column["kind"] == CATEGORY else 1 + column.get("marks_gaps", False)
 
 
 def encoded_names(columns: list[dict[str, Any]], names: Names) -> Names:
     def own(name: str, column: dict[str, Any]) -> list[str]:
         if column["kind"] != CATEGORY:
-            return [name]
-        return [f"{name}={level}" for level in column["levels"][len(column["levels"]) == 2 :]]
+            return [name, f"{name}=(blank)"][: width_of(column)]
+        return [f"{name}={level or '(blank)'}" for level in column["levels"][len(column["levels"]) == 2 :]]
 
     return names and tuple(each for pair in zip(names, columns, strict=True) for each in own(*pair))
 
@@ -165,7 +183,8 @@ def encode(given: list[Any], columns: list[dict[str, Any]], names: Names) -> np.
         if column["kind"] == CATEGORY:
             parts.append(_indicators(labels_of(values), column, what))
         elif column["kind"] == NUMBER:
-            parts.append(numbers_of(values, what)[:, None])
+            numbers = numbers_of(values, what)
+            parts.append(np.stack([numbers, np.isnan(numbers)], 1)[:, : width_of(column)])
         else:
             parts.append(days_of(values, column, what)[:, None])
     return np.concatenate(parts, 1)

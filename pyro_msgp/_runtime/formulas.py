@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .background import BackgroundFormulas
+
 Array = Any
 
 
@@ -111,6 +113,8 @@ class Formulas:
     prior: dict[str, Any] | None = None
     noise: dict[str, Any] | None = None
     rivals: dict[str, Any] | None = None
+    background: dict[str, Any] | None = None
+    known_variance: float = 0.0
 
     def tree(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -122,7 +126,8 @@ class Formulas:
     def latent(self, x: Array) -> Array:
         """The mean of intercept + f, (n, k)."""
         weights, intercept = self._averaged
-        return self._basis(x) @ weights + intercept
+        bases = self._basis(x) @ weights + intercept
+        return bases if self._background is None else bases + self._background.mean(x)
 
     def mean(self, x: Array) -> Array:
         """The mean of y, the probabilities of the classes, or their scores, (n, k)."""
@@ -145,9 +150,11 @@ class Formulas:
         by_draw = values.reshape((-1, count, m)).transpose((1, 0, 2))
         level, within = by_draw @ self.weights + self.intercept[:, None], np.zeros((1, 1, 1))
         if self.weight_root is not None:
-            white = (values @ self.weight_root[:m] + self.weight_root[m]).reshape(
-                (-1, k, self.weight_root.shape[1] // k)
-            )
+            white = values @ self.weight_root[:m] + self.weight_root[m]
+            if self._background is not None:
+                mean, variance, taken = self._background.moments(x)
+                level, within, white = level + mean, within + variance, white - taken
+            white = white.reshape((-1, k, self.weight_root.shape[1] // k))
             within = within + _squares(white).reshape((1, -1, k))
         if self.residual_root is not None and self.prior_variance is not None:
             prior = self.prior_variance[:, None, None]
@@ -182,13 +189,17 @@ class Formulas:
             level = np.exp(level - level.max(-1, keepdims=True))
             level = level / level.sum(-1, keepdims=True)
         mean = level.sum(0) / count
-        return mean, ((level - mean) * (level - mean) + within).sum(0) / count, noise
+        return mean, ((level - mean) * (level - mean) + within).sum(0) / count, noise + self.known_variance
 
     @cached_property
     def _basis(self) -> Callable[[Array], Array]:
         first = Gaussians(np.concatenate(self.centers), np.concatenate(self.precision))
         others = [layer(**each) for each in self.layers or ()]
         return (lambda x: math.prod((each(x) for each in others), start=first(x))) if others else first
+
+    @cached_property
+    def _background(self) -> BackgroundFormulas | None:
+        return None if self.background is None else BackgroundFormulas(**self.background)
 
     @cached_property
     def _lines(self) -> list[Callable[[Array], Array]]:

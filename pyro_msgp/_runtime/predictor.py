@@ -35,7 +35,7 @@ class Predictor:
         self._formulas, self._names, self.classes, self._encoding = formulas, feature_names, classes, encoding
         self.feature_names = feature_names if encoding is None else encoding.names and tuple(encoding.names)
         draws, m, self._n_features = formulas.centers.shape
-        self._rows = max(16, _CHUNK // (draws * m))
+        self._rows = max(16, _CHUNK // (draws * m + (1000 if formulas.background else 0)))
 
     def __repr__(self) -> str:
         draws, m, d = self._formulas.centers.shape
@@ -110,6 +110,11 @@ class Predictor:
         the class labels are JSON in its metadata. For a table, "X" has the encoded columns, and no gaps.
         """
         from .onnx_export import export
+
+        if self._formulas.background and self._formulas.background["n_neighbors"]:
+            raise ValueError(
+                "ONNX cannot search for the neighbors that this background needs. Fit with background=None."
+            )
 
         write_atomically(path, export(self._formulas, self._names, self.classes))
 

@@ -26,6 +26,8 @@ def rows_of(posterior: Posterior, X: ArrayLike | None) -> Tensor:
     posterior = posterior.labelled()
     if X is not None:
         return posterior.read(X).detach().to(posterior.weights)
+    if posterior.background is not None:
+        return posterior.background.X
     if isinstance(posterior.family, SumFamily):
         raise ValueError("For a sum of kernels, pass X to set the range.")
     centers = median(posterior.centers)
@@ -54,6 +56,11 @@ def feature_name(posterior: Posterior, column: int) -> str:
 
 def as_array(values: Tensor) -> np.ndarray:
     return values.detach().cpu().numpy()
+
+
+def say_no_basis(ax: Axes) -> Axes:
+    ax.text(0.5, 0.5, "This fit has no basis function that lasts.", ha="center", transform=ax.transAxes)
+    return ax
 
 
 def new_axes() -> Axes:

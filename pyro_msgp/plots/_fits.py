@@ -18,7 +18,7 @@ from .._rkhs.basis import CENTERS, COVARIANCE, SIGMA
 from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
 from .._rkhs.kernel import LENGTHSCALE
-from ._axes import as_array, column_of, feature_name, limits_of, new_axes, rows_of, use_log_scale
+from ._axes import as_array, column_of, feature_name, limits_of, new_axes, rows_of, say_no_basis, use_log_scale
 from ._sources import basis_of, posterior_of, prior_ratios
 
 _INTERVAL = (0.05, 0.5, 0.95)
@@ -67,7 +67,7 @@ def plot_fit(
     ax.plot(as_array(grid[:, 0]), as_array(mean), color="C0", label="mean")
     ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
     ax.set_ylabel(name or "y", parse_math=False)
-    if len(parts := posterior.parts()) == 1:
+    if len(parts := posterior.parts()) == 1 and parts[0][2].n_basis:
         _draw_width_strip(ax, parts[0][2])
     ax.legend(loc="upper center", ncols=4, fontsize="small", frameon=False)
     return ax
@@ -149,6 +149,8 @@ def plot_widths(fit: object, *, feature: int | str = 0, name: str | None = None,
     """
     lasting, ax = basis_of(fit, name), ax or new_axes()
     posterior, column = lasting.posterior, column_of(lasting.posterior, feature)
+    if not posterior.n_basis:
+        return say_no_basis(ax)
     widths = as_array(posterior.draws[SIGMA.name if lasting.is_sampled else SIGMA_RATIO.name])[..., column]
     if not lasting.is_sampled:
         prior = prior_ratios(fit, name)
@@ -196,6 +198,8 @@ def plot_basis(
         2
     """
     posterior = basis_of(fit, name).posterior
+    if not posterior.n_basis:
+        return say_no_basis(ax or new_axes())
     column = column_of(posterior, feature)
     rows = rows_of(posterior, X)
     grid = torch.linspace(*limits_of(rows)[column], 300, dtype=torch.float64, device=rows.device)

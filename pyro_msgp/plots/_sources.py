@@ -36,6 +36,8 @@ def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
     for each in families:
         if (own := site_prefix(each).replace("/", ".")) + N_BASIS in draws and EVERY_BASIS in fit:
             draws |= _padded(fit, own, draws[own + N_BASIS])
+    if not name and any(key.startswith("background.") for key in draws):
+        raise ValueError("ArviZ data cannot rebuild a background. Pass the estimator itself.")
     if draws[prefix + CENTERS.name].ndim > 3:
         raise ValueError(f"{name!r} is several functions. Pass the result, and a name such as '{name}[0]'.")
     inputs = variables.get(prefix + CENTERS.name, variables[prefix + LENGTHSCALE.name])

@@ -38,6 +38,8 @@ PREDICTORS = [
     "svc_three_classes",
     "sum",
     "varying",
+    "background",
+    "background_and_bases",
 ]
 
 

@@ -17,6 +17,8 @@ from torch import Tensor
 from .._core.cells import count_distinct
 from .._core.dataset import SAMPLE, Dataset
 from .._core.parameter import Values
+from .._infer.bound import bind
+from .._infer.density import LogDensity
 from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.result import Result
@@ -146,6 +148,11 @@ class Search:
 
     def widened(self, model: MultiscaleModel, result: Result) -> Result:
         return result.with_posterior(widened(model, result.posterior, self.data))
+
+    def judged(self, model: MultiscaleModel, result: Result) -> Result:
+        """With the model on the rows, which the diagnosis reads."""
+        point = model.latent_only(result.posterior.draw(0))
+        return replace(result, density=LogDensity.of(bind(model, (self.data,), {}), point))
 
     def _is_far_ahead(self, model: MultiscaleModel, bold: Posterior) -> bool:
         """Whether a fit clearly beats a brief safe one, even if it overfits twice as much as counting says."""

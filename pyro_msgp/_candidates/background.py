@@ -1,0 +1,369 @@
+"""The background alone, which is kriging: the fit of its kernel, and its posterior beside any bases."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.parameter import Scales, Values
+from .._core.sites import make_site
+from .._families.background import BackgroundKernel
+from .._infer.density import differentiate
+from .._infer.findings import in_misfit
+from .._infer.jump.bases import Vector
+from .._infer.optimize import descend
+from .._infer.result import Result
+from .._objectives.kriging import Rows, compact_blocks, in_parts, log_conditionals, log_evidence
+from .._objectives.likelihoods import NOISE_STD
+from .._predict.background import FIT_NEIGHBORS, MOST_EXACT, Background, neighbors_for
+from .._predict.posterior import Posterior
+from .._rkhs.basis import CENTERS
+from .._rkhs.family import Family
+from .._rkhs.features import INTERCEPT, WEIGHTS, solve_transposed
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel
+from .._runtime.diagnosis import judge_optimizer
+from .task import Task, Trial
+
+SMOOTHNESSES = 1.5, 0.5, 2.5, math.inf
+_BLOCK = 800
+"""More places than this are cut into blocks for the fit of the kernel, as if those were independent."""
+
+_TERMS = 3000
+"""By neighbors, each place has a term of its own, and so many of those are enough to fit a kernel."""
+
+_TOL = 0.5
+"""Nats, over five iterations."""
+
+
+@dataclass(frozen=True)
+class _OwnKernel:
+    """The free numbers of a ``BackgroundKernel``. The levels of a category count as one input."""
+
+    base: BackgroundKernel
+    size: Tensor
+    source: Tensor
+    """(d,): the input that each column belongs to."""
+    has_nugget: bool
+
+    @property
+    def n_inputs(self) -> int:
+        return int(self.source.max()) + 1
+
+    @property
+    def start(self) -> Tensor:
+        """The medians of the priors."""
+        d = self.n_inputs
+        return self.size.new_tensor([0.5 * math.log(d) - (d < 3)] * d + [-1.0] * d + [-5.0] * d + [0, 0, -3])
+
+    def shorter(self, z: Tensor) -> Tensor:
+        return torch.cat([z[: self.n_inputs] - 2.5, z[self.n_inputs :]])
+
+    def kernel(self, z: Tensor) -> Kernel:
+        (reach, warp, effect), (variance, slant, nugget) = z[:-3].view(3, -1)[:, self.source], z[-3:]
+        scale = self.size.square()
+        return self.base._replace(
+            lengthscale=self.base.unit * reach.exp(),
+            warp=warp.sigmoid(),
+            effect=scale * effect.exp(),
+            variance=scale * variance.exp(),
+            slant=0.99 * slant.tanh() * (len(self.source) == 2),
+            nugget=scale * nugget.exp() * self.has_nugget,
+        )
+
+    def log_prior(self, z: Tensor) -> Tensor:
+        """Lengthscales lie around a common one, and so do effects. Few rows then leave them alike."""
+        white = z - self.start
+        (reach, warp, effect), rest = white[:-3].view(3, -1), white[-3:] / z.new_tensor([2.0, 0.5, 3.0])
+        spreads = torch.cat([(reach - reach.mean()) / 1.5, (effect - effect.mean()) / 2, warp / 2])
+        return -0.5 * (
+            torch.cat([spreads, rest]).square().sum() + (reach.mean() ** 2 + effect.mean() ** 2) / 2.5**2
+        )
+
+
+@dataclass(frozen=True)
+class _GivenKernel:
+    """The same for a user's kernel, under the default priors of its parameters."""
+
+    base: Kernel
+    vector: Vector
+    start: Tensor
+
+    def kernel(self, z: Tensor) -> Kernel:
+        return self.base._replace(**self.vector.values(z))
+
+    def log_prior(self, z: Tensor) -> Tensor:
+        return self.vector.log_prior(z, {})
+
+
+@dataclass(frozen=True)
+class BackgroundFit:
+    """Its vector has the kernel's numbers, the log of the groups' variance, and the noise's."""
+
+    task: Task
+    form: _OwnKernel | _GivenKernel
+    z: Tensor
+    explained: Tensor
+    """What the intercept and the bases make of each row. The kernel is fitted to the rest."""
+    excess: Tensor
+    """What each row has of noise variance beyond the others, if it is an outlier."""
+    family: Family
+    basis: Values = field(default_factory=dict)
+    """The values of any bases, as their family takes them."""
+    weights: Tensor | None = None
+    """Theirs, if those are held."""
+    losses: tuple[float, ...] = ()
+    converged: bool = True
+
+    @classmethod
+    def first(cls, task: Task) -> "BackgroundFit":
+        places, model = task.places, task.model
+        y, X = places.data.y, places.X
+        if task.kernel is None:
+            source = torch.arange(X.shape[1], device=X.device)
+            for columns in task.levels:
+                source[list(columns)] = columns[0]
+            levels, source = [j for columns in task.levels for j in columns], source.unique(return_inverse=True)[1]
+            # By neighbors, an effect of one input would be seen only near each row.
+            base = BackgroundKernel.for_rows(X, levels, has_curves=int(source.max()) > 0 and len(X) <= MOST_EXACT)
+            form: _OwnKernel | _GivenKernel = _OwnKernel(base, model.size, source, places.has_copies)
+        else:
+            given = {name: value.detach().to(X) for name, value in task.kernel.get_params().items()}
+            spread, declared = model.function.spread, task.kernel._declared()
+            sites = {
+                p.name: make_site(p, None, Scales(spread, spread, model.size, given[p.name]))
+                for p in declared
+                if p.shown and (p.positive or p.prior)
+            }
+            vector = Vector(sites)
+            form = _GivenKernel(task.kernel._replace(**given), vector, X.new_zeros(vector.size))
+        z = torch.cat([form.start, X.new_tensor([-2.0]), X.new_zeros(_noise(task).size)])
+        level, std = model.intercept_prior()
+        fit = cls(
+            task,
+            form,
+            z,
+            torch.zeros_like(y) + (level if std is None else y.mean()),
+            torch.zeros_like(y),
+            model.function.family,
+        )
+        return (
+            fit
+            if model.is_plain
+            else replace(fit, explained=fit.posterior.without_background.latent(places.data.X))
+        )
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.form.kernel(self.z[: len(self.form.start)])
+
+    @property
+    def noise_std(self) -> Tensor:
+        return self._noise_std(self.z)
+
+    def with_smoothness(self, nu: float) -> "BackgroundFit":
+        return replace(self, form=replace(self.form, base=self.form.base._replace(nu=nu)))  # type: ignore[arg-type]
+
+    def fitted(self, rivals: bool = False) -> "BackgroundFit":
+        """With the kernel and the noise at their mode. With ``rivals``, a short lengthscale is tried too.
+
+        Which rows are neighbors depends on the kernel, so those are found twice.
+        """
+        search, fit, n = self.task.search, self, len(self.form.start)
+        for again in range(1 + (rivals and len(self.task.places) > _BLOCK)):
+            objective, starts = fit._objective(), [fit.z]
+            if rivals and not again and isinstance(self.form, _OwnKernel):
+                # From a long lengthscale, fine detail passes for noise.
+                starts.append(torch.cat([self.form.shorter(fit.z[:n]), fit.z[n:]]))
+
+            def report(loss: float, z: Tensor, fit: BackgroundFit = fit) -> bool:
+                return search.monitor.step(loss, lambda: replace(fit, z=z).posterior.draw(0))
+
+            found = descend(objective, starts, search.max_iter, _TOL, report)
+            fit = replace(fit, z=found.point, losses=(*fit.losses, *found.losses[1:]), converged=found.converged)
+        return fit
+
+    def _noise_std(self, z: Tensor) -> Tensor:
+        found = _noise(self.task).values(z[len(self.form.start) + 1 :])
+        return found.get(NOISE_STD.name, self.task.model.other_sites[NOISE_STD.name].start)
+
+    def _rows(self, z: Tensor) -> tuple[Rows, Tensor, Tensor]:
+        """The places, what is left of their targets, and the log density of each one's rows around that."""
+        places, n = self.task.places, len(self.form.start)
+        values, noise, within = places.pooled(
+            places.data.y - self.explained, self._noise_std(z) ** 2 + self.excess
+        )
+        shared = 0.0 if places.groups is None else self.task.model.size**2 * z[n].exp()
+        return Rows(self.form.kernel(z[:n]), places.X, noise, places.groups, shared), values, within
+
+    def _objective(self) -> Callable[[Tensor], tuple[float, Tensor]]:
+        """The log posterior of the vector, with its gradient."""
+        now, n, level = self._rows(self.z)[0], len(self.form.start), 4 * float(self.task.model.size) ** 2
+        if len(now) <= MOST_EXACT:
+            blocks = compact_blocks(now.kernel._coordinates(now.embedded), _BLOCK)
+            used = counted = torch.arange(len(now), device=self.z.device)
+        else:
+            chosen = np.random.default_rng(self.task.search.seed).choice(len(now), _TERMS, replace=False)
+            counted = torch.from_numpy(np.sort(chosen)).to(self.z.device)
+            terms = now.with_earlier(counted, FIT_NEIGHBORS)
+            used = terms[terms >= 0].unique()
+            blocks = list(in_parts(torch.where(terms < 0, -1, torch.searchsorted(used, terms))))
+
+        def log_posterior(z: Tensor) -> Tensor:
+            rows, values, within = self._rows(z)
+            groups = None if rows.groups is None else rows.groups[used]
+            rows, values = replace(rows, X=rows.X[used], noise=rows.noise[used], groups=groups), values[used]
+            terms = (
+                log_evidence(rows, values, block, level)
+                if block.ndim == 1
+                else log_conditionals(rows, values, block)
+                for block in blocks
+            )
+            prior = (
+                self.form.log_prior(z[:n])
+                - ((z[n] + 2) / 2) ** 2 / 2
+                + _noise(self.task).log_prior(z[n + 1 :], {})
+            )
+            return sum(terms, within[counted].sum() + prior)
+
+        return lambda z: differentiate(log_posterior, z)
+
+    @cached_property
+    def background(self) -> Background:
+        """Its residuals are the places' targets."""
+        rows, values, _ = replace(self, explained=0 * self.explained)._rows(self.z)
+        return Background(
+            rows.kernel, rows.X, values, rows.noise, rows.groups, rows.shared, neighbors_for(len(rows))
+        )
+
+    def draw(self, basis: Values) -> Values:
+        """The bases' values, without their weights. With none, it has the background's scales."""
+        function, kernel = self.task.model.function, self.kernel
+        values = function.filled({})
+        values |= function.family.report(values)
+        # A trend's values have a prefix, and stay as they are.
+        trend = {name: value for name, value in values.items() if "." in name}
+        own = {
+            name: value
+            for name, value in values.items()
+            if function.family.parameters[name].shown and "." not in name
+        }
+        own = function.family.select(own, [])
+        if LENGTHSCALE.name in kernel.get_params():
+            own |= {
+                LENGTHSCALE.name: kernel.lengthscale.expand(function.n_features),
+                VARIANCE.name: kernel.variance,
+            }
+        found = trend | own | basis
+        return found | self.family.report(found) | {NOISE_STD.name: self.noise_std}
+
+    @cached_property
+    def conditioned(self) -> tuple[Posterior, float]:
+        """The joint posterior of the weights, the intercept and the background; and the log evidence."""
+        model, background, draw = self.task.model, self.background, self.draw(self.basis)
+        feature_map, (level, std) = self.family.feature_map(draw), model.intercept_prior()
+        design, root = feature_map.values(background.X), feature_map.precision_tril
+        m, left = len(root), background.residuals - level
+        if std is not None:
+            design, root = torch.cat([design, torch.ones_like(left)[None]]), torch.block_diag(root, 1 / std)
+        features = background.whiten(torch.linalg.solve_triangular(root, design, upper=False))
+        white = background.whiten(left[None])[0]
+        factor = torch.linalg.cholesky(features @ features.mT + torch.diag(left.new_ones(len(root))))
+        half = torch.linalg.solve_triangular(factor, (features @ white)[:, None], upper=False)[:, 0]
+        tril = root @ factor
+        mean = solve_transposed(tril, half)
+        if self.weights is not None:
+            # The intercept follows its posterior given those.
+            mean[m:] -= ((tril[m:] @ tril[:m].mT) @ (self.weights - mean[:m])) / tril[m:].square().sum(1)
+            mean[:m] = self.weights
+        draw |= {WEIGHTS.name: mean[:m], INTERCEPT.name: level + mean[m:].sum()}
+        posterior = model.with_likelihood(
+            Posterior(
+                self.family,
+                {k: v[None] for k, v in draw.items()},
+                model.function.feature_names,
+                model.function.spread,
+            )
+        )
+        posterior = replace(posterior, precision_tril=tril, background=background.leaving(left - mean @ design))
+        own = background.factor
+        log_root = own.diagonal().log().sum() if isinstance(own, Tensor) else -own.entries[:, -1].log().sum()
+        log_evidence = 0.5 * (half @ half - white @ white) - factor.diagonal().log().sum() - log_root
+        return posterior, float(log_evidence + self._rows(self.z)[2].sum())
+
+    @property
+    def posterior(self) -> Posterior:
+        return self.conditioned[0]
+
+    @cached_property
+    def left_out(self) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+        return self.background.left_out(self.task.scored)
+
+    def trial(self, name: str, errors: Tensor | None = None) -> Trial:
+        """By default, with each scored place left out of the background, and the bases charged for their
+        numbers."""
+        (to_errors, variance), n = self.left_out, len(self.task.places)
+        m = len(self.basis.get(CENTERS.name, ()))
+        own = m * (1 + 2 * self.task.places.X.shape[1])
+        if errors is None:
+            # Without the joint posterior, which by neighbors takes all rows.
+            left = self.posterior.background.residuals if m else self._rows(self.z)[1]  # type: ignore[union-attr]
+            errors = to_errors(left) * math.sqrt(1 + 2 * own / n)
+        size = own + n * float((1 - self.background.noise[self.task.scored] / variance).mean())
+        return Trial(name, errors, variance, m, size, lambda: self._finished(errors, variance), self)
+
+    def _finished(self, errors: Tensor, variance: Tensor) -> Result:
+        """The left-out errors set the error bars. Every number that the kernel's fit has used widens them."""
+        (posterior, log_evidence), places, scored = self.conditioned, self.task.places, self.task.scored
+        known = errors.isfinite() & (places.total(self.excess)[scored] == 0)
+        z, count = (errors / variance.sqrt())[known], int(known.sum())
+        used = min(len(self.form.start) / 2, count / 4) * min(1, count / len(places))
+        # Few rows say little, so the model's own variance counts as ten more.
+        scale = (float(z.square().sum()) + 10) / (count + 10) * (count + used + 1) / (count - used + 1)
+        noise = self.noise_std.square()
+        further = self.excess.mean() + self.background.shared
+        # Where rows repeat, the noise can seem to vanish until a new row disagrees with its twin.
+        least = 0.01 * errors[known].square().mean() if places.has_copies else 0.0
+        noise_scale = float((scale * noise + further).clamp(min=least) / noise)
+        assert posterior.background is not None
+        # As in a linear regression, each number of a basis function adds as much variance as its weight does.
+        background = posterior.background.leaving(
+            posterior.background.residuals, weight_scale=1.0 + 2 * places.X.shape[1] * bool(self.basis)
+        )
+        posterior = replace(posterior, function_scale=scale, noise_scale=noise_scale, background=background)
+        rows = replace(places.data, X=places.X[scored][known], y=z, known_std=None, weight=None, groups=None)
+        findings = in_misfit(rows, self.task.model.function.spread.cpu().numpy(), True, _REMEDIES)
+        if len(outliers := self.excess.nonzero()[:, 0].tolist()):
+            findings.append(
+                f"{len(outliers)} row(s) lie far from what their neighbors suggest, and were given little weight: "
+                f"{places.data.numbers(outliers[:20])}. Check them. If they are real, use background=None."
+            )
+        fields = {"losses": np.array(self.losses), "converged": self.converged, "log_objective": log_evidence}
+        return Result.of(
+            posterior, diagnosis=judge_optimizer("map", self.converged).with_findings(findings), **fields
+        )
+
+
+_REMEDIES = (
+    "Try a kernel that suits it, such as a periodic one.",
+    "Try noise='varying', a transform of y such as the logarithm, or known_std.",
+)
+
+
+def _noise(task: Task) -> Vector:
+    return Vector({NOISE_STD.name: task.model.other_sites[NOISE_STD.name]})
+
+
+def background_alone(task: Task, best: Trial | None) -> list[Trial]:
+    """One trial for each smoothness. The others start from the first."""
+    first = BackgroundFit.first(task).fitted(rivals=True)
+    if task.kernel is not None:
+        return [first.trial("background")]
+    fits = [
+        first,
+        *(first.with_smoothness(nu).fitted() for nu in SMOOTHNESSES[1:] if not task.search.monitor.stopped),
+    ]
+    return [fit.trial(f"background, nu={fit.kernel.nu:g}") for fit in fits]  # type: ignore[attr-defined]
