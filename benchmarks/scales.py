@@ -8,20 +8,14 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pywt
-from common import header, options, row, table, timed
+from common import header, options, row
 from functions import ONE_SCALE, REAL, SEVERAL_SCALES, problem
 from scipy import linalg, optimize, spatial
 from stochtree import BARTModel
 
-from pyro_msgp import MultiscalePeaks, MultiscaleRegressor
+from pyro_msgp import MultiscaleRegressor
 
 SEEDS, TERRAIN_SEEDS = range(10), range(3)
-# NIST's certified centers, their deviations, and the heights and widths b that give the areas.
-CERTIFIED = {
-    "gauss1": [(67.48, 0.105, 100.49, 23.13), (179.00, 0.124, 72.00, 18.39)],
-    "gauss2": [(107.03, 0.150, 101.88, 23.58), (153.27, 0.195, 72.05, 19.53)],
-    "gauss3": [(111.64, 0.353, 100.70, 23.30), (147.76, 0.405, 73.71, 19.67)],
-}
 
 
 def exact_gp(X, y, X_test):
@@ -152,21 +146,8 @@ def time(chosen):
         row(f"{rows:,}", f"{seconds:.1f}", f"{megabytes:.0f}")
 
 
-def peaks(chosen):
-    header("data", "peaks", "least probability", "centers off by, in certified sd", "areas off by", "seconds")
-    for name, certified in CERTIFIED.items():
-        fit, seconds = timed(MultiscalePeaks(random_state=0, verbose=False).fit, *table(chosen.data, name))
-        (center, std, height, width), found = np.transpose(certified), fit.peaks_
-        off = ", ".join(f"{each:.1f}" for each in abs(found["center"] - center) / std)
-        areas = ", ".join(f"{each:+.1%}" for each in found["area"] / (height * width * np.sqrt(np.pi)) - 1)
-        row(name, len(found), f"{found['probability'].min():.2f}", off, areas, f"{seconds:.1f}")
-    noise = (np.random.default_rng(seed).normal(size=250) for seed in SEEDS)
-    counts = [len(MultiscalePeaks(random_state=0, verbose=False).fit(np.arange(250), y).peaks_) for y in noise]
-    row(f"{len(counts)} sets of pure noise", sum(counts), "", "", "", "")
-
-
 if __name__ == "__main__":
-    parts = {"accuracy": accuracy, "time": time, "peaks": peaks}
+    parts = {"accuracy": accuracy, "time": time}
     chosen = options(__doc__, list(parts))
     for part in chosen.only:
         parts[part](chosen)

@@ -28,15 +28,14 @@ from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel
 from .._runtime.diagnosis import judge_optimizer
 from .task import Task, Trial
 
-SMOOTHNESSES = 1.5, 0.5, 2.5, math.inf
 _BLOCK = 800
 """More places than this are cut into blocks for the fit of the kernel, as if those were independent."""
 
 _TERMS = 3000
 """By neighbors, each place has a term of its own, and so many of those are enough to fit a kernel."""
 
-_TOL = 0.5
-"""Nats, over five iterations."""
+_TOL, _TOL_EACH = 0.5, 0.002
+"""The nats that five iterations must gain: at least, and for each term. Less moves the error by 0.2% at most."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ class _OwnKernel:
     source: Tensor
     """(d,): the input that each column belongs to."""
     has_nugget: bool
+    is_wide: bool
 
     @property
     def n_inputs(self) -> int:
@@ -57,27 +57,31 @@ class _OwnKernel:
     def start(self) -> Tensor:
         """The medians of the priors."""
         d = self.n_inputs
-        return self.size.new_tensor([0.5 * math.log(d) - (d < 3)] * d + [-1.0] * d + [-5.0] * d + [0, 0, -3])
+        return self.size.new_tensor(
+            [0.5 * math.log(d) - (d < 3)] * d + [-1.0] * d + [-5.0] * d + [0, 0, -3, -1, 2]
+        )
 
     def shorter(self, z: Tensor) -> Tensor:
         return torch.cat([z[: self.n_inputs] - 2.5, z[self.n_inputs :]])
 
     def kernel(self, z: Tensor) -> Kernel:
-        (reach, warp, effect), (variance, slant, nugget) = z[:-3].view(3, -1)[:, self.source], z[-3:]
+        (reach, warp, effect), (variance, slant, nugget, wide, ratio) = z[:-5].view(3, -1)[:, self.source], z[-5:]
         scale = self.size.square()
         return self.base._replace(
             lengthscale=self.base.unit * reach.exp(),
             warp=warp.sigmoid(),
-            effect=scale * effect.exp(),
+            effect=scale * effect.exp() * self.base._has_effect,
             variance=scale * variance.exp(),
             slant=0.99 * slant.tanh() * (len(self.source) == 2),
             nugget=scale * nugget.exp() * self.has_nugget,
+            wide_variance=scale * wide.exp() * self.is_wide,
+            wide_ratio=1 + ratio.exp(),
         )
 
     def log_prior(self, z: Tensor) -> Tensor:
         """Lengthscales lie around a common one, and so do effects. Few rows then leave them alike."""
         white = z - self.start
-        (reach, warp, effect), rest = white[:-3].view(3, -1), white[-3:] / z.new_tensor([2.0, 0.5, 3.0])
+        (reach, warp, effect), rest = white[:-5].view(3, -1), white[-5:] / z.new_tensor([2.0, 0.5, 3.0, 3.0, 2.0])
         spreads = torch.cat([(reach - reach.mean()) / 1.5, (effect - effect.mean()) / 2, warp / 2])
         return -0.5 * (
             torch.cat([spreads, rest]).square().sum() + (reach.mean() ** 2 + effect.mean() ** 2) / 2.5**2
@@ -129,7 +133,9 @@ class BackgroundFit:
             levels, source = [j for columns in task.levels for j in columns], source.unique(return_inverse=True)[1]
             # By neighbors, an effect of one input would be seen only near each row.
             base = BackgroundKernel.for_rows(X, levels, has_curves=int(source.max()) > 0 and len(X) <= MOST_EXACT)
-            form: _OwnKernel | _GivenKernel = _OwnKernel(base, model.size, source, places.has_copies)
+            form: _OwnKernel | _GivenKernel = _OwnKernel(
+                base, model.size, source, places.has_copies, len(X) > MOST_EXACT
+            )
         else:
             given = {name: value.detach().to(X) for name, value in task.kernel.get_params().items()}
             spread, declared = model.function.spread, task.kernel._declared()
@@ -182,7 +188,13 @@ class BackgroundFit:
             def report(loss: float, z: Tensor, fit: BackgroundFit = fit) -> bool:
                 return search.monitor.step(loss, lambda: replace(fit, z=z).posterior.draw(0))
 
-            found = descend(objective, starts, search.max_iter, _TOL, report)
+            found = descend(
+                objective,
+                starts,
+                search.max_iter,
+                max(_TOL, _TOL_EACH * min(len(self.task.places), _TERMS)),
+                report,
+            )
             fit = replace(fit, z=found.point, losses=(*fit.losses, *found.losses[1:]), converged=found.converged)
         return fit
 
@@ -206,8 +218,10 @@ class BackgroundFit:
             blocks = compact_blocks(now.kernel._coordinates(now.embedded), _BLOCK)
             used = counted = torch.arange(len(now), device=self.z.device)
         else:
-            chosen = np.random.default_rng(self.task.search.seed).choice(len(now), _TERMS, replace=False)
-            counted = torch.from_numpy(np.sort(chosen)).to(self.z.device)
+            # Early rows lie far apart, and are the only ones that tell of long distances, so a third are spread
+            # over the logarithm of their number.
+            counts = np.geomspace(1, len(now) - 1, _TERMS // 3), np.linspace(1, len(now) - 1, 2 * _TERMS // 3)
+            counted = torch.from_numpy(np.unique(np.concatenate(counts).astype(int))).to(self.z.device)
             terms = now.with_earlier(counted, FIT_NEIGHBORS)
             used = terms[terms >= 0].unique()
             blocks = list(in_parts(torch.where(terms < 0, -1, torch.searchsorted(used, terms))))
@@ -358,12 +372,17 @@ def _noise(task: Task) -> Vector:
 
 
 def background_alone(task: Task, best: Trial | None) -> list[Trial]:
-    """One trial for each smoothness. The others start from the first."""
-    first = BackgroundFit.first(task).fitted(rivals=True)
+    """A trial for each smoothness: from 1.5 down, or else up, for as long as the left-out errors fall."""
+    fit = BackgroundFit.first(task).fitted(rivals=True)
     if task.kernel is not None:
-        return [first.trial("background")]
-    fits = [
-        first,
-        *(first.with_smoothness(nu).fitted() for nu in SMOOTHNESSES[1:] if not task.search.monitor.stopped),
-    ]
-    return [fit.trial(f"background, nu={fit.kernel.nu:g}") for fit in fits]  # type: ignore[attr-defined]
+        return [fit.trial("background")]
+    trials = [fit.trial("background, nu=1.5")]
+    for nu in (0.5, 2.5, math.inf):
+        is_rough = len(trials) == 2 and trials[1].rmse < trials[0].rmse
+        is_smooth_enough = len(trials) == 3 and trials[2].rmse > trials[0].rmse
+        if task.search.monitor.stopped or is_rough or is_smooth_enough:
+            break
+        smoother = fit.with_smoothness(nu).fitted()
+        trials.append(smoother.trial(f"background, nu={nu:g}"))
+        fit = smoother if nu > 1 else fit
+    return trials

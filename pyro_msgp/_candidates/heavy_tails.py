@@ -12,7 +12,7 @@ _GROSS = 6.0
 """In robust standard deviations of the left-out errors. Normal noise gets there once in 500 million rows."""
 
 _MOST = 0.1
-_ROUNDS, _LOCAL = 6, 30
+_ROUNDS, _LOCAL = 4, 30
 
 
 def heavy_tails(task: Task, best: Trial | None) -> list[Trial]:
@@ -34,7 +34,7 @@ def heavy_tails(task: Task, best: Trial | None) -> list[Trial]:
         is_peak = (z.abs()[:, None] >= z.abs()[near] * (is_other & (excess[near] == 0))).all(1)
         is_alone = (z.sign()[:, None] * z[near] * is_other < _GROSS / 2).all(1)
         gross = (z.abs() > _GROSS) & is_alone & (is_peak | (excess > 0))
-        if torch.equal(gross, excess > 0) or task.search.monitor.stopped:
+        if (gross != (excess > 0)).sum() <= (excess > 0).sum() // 10 or task.search.monitor.stopped:
             break
         excess = torch.where(gross, errors.square(), 0.0)
         fit = replace(fit, excess=excess[places.of_row]).fitted()

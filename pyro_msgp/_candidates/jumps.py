@@ -35,6 +35,9 @@ _HOPELESS = 3.0
 """With more rows than the sampler sees, the basis is fitted to them all unless its error is so many times the
 best."""
 
+_MOST_DETAIL = 10_000
+"""A background of more effective parameters is ten times what the most basis functions have."""
+
 _SUPPORTED = 0.7
 """From this leverage, a place decides its own prediction, and leaving it out cannot be worked out from the
 draws."""
@@ -61,6 +64,8 @@ def suits_jumps(model: MultiscaleModel, search: Search) -> bool:
 def jump_bases(task: Task, best: Trial | None) -> list[Trial]:
     """As a candidate. A place's error is scaled up by its leverage, as for a linear model."""
     assert best is not None
+    if best.size > _MOST_DETAIL:
+        return []
     places, scored, rows = task.places, task.scored, task.rows_at(task.scored)
     sizing = Sizing(task, rows.few(_JUMP_ROWS, task.search.seed, places.X.device))
     if (jumps := sizing.sample()) is None:

@@ -21,13 +21,16 @@ from .._core.isolation import RandomState, spawn_seeds
 from .._core.units import Scale, Units
 from .._infer.chain import RunLength
 from .._infer.findings import at_the_most, in_misfit
-from .._infer.jump.chains import NUM_SAMPLES, NUM_WARMUP, Run, sample_regression
+from .._infer.jump.chains import NUM_SAMPLES, NUM_WARMUP, Run
+from .._infer.jump.misfit import UNEXPLAINED, Misfit
 from .._infer.jump.peaks import WIDEST, Peaks, Spectrum
 from .._infer.jump.shapes import SHAPES
+from .._infer.jump.spectrum_chains import sample_peaks
 from .._infer.progress import warn_not_converged
 from .._infer.result import by_chain
 from .._model.auto_prior import MOST
 from .._native.language import NotCompilable
+from .._objectives.likelihoods import find_likelihood
 from .._predict.matching import recurring
 from .._runtime.arviz_data import InferenceData, inference_data, labelled
 from .._runtime.checks import one_of
@@ -43,10 +46,14 @@ _QUANTITIES = "center", "height", "fwhm", "area"
 
 
 class MultiscalePeaks(Regressor, BaseEstimator):
-    """Positive peaks on a smooth baseline, of which the number is sampled too. It needs no starting values.
+    """Peaks on a smooth baseline, of which the number is sampled too. It needs no starting values.
 
     Args:
-        shape: "gaussian", "lorentzian", or "voigt", in which each peak has its own mixture of those two.
+        shape: "auto" lets the data choose a tail and a Lorentzian share, which all peaks have in common. "skewed"
+            has only the tail, on either side. Or "gaussian", "lorentzian", or "voigt", in which each peak has
+            its own mixture of those two.
+        likelihood: "gaussian"; or "poisson" for counts, whose rate is the peaks plus the baseline.
+        sign: "positive", "negative" for dips, or "both".
         baseline_degree: The baseline is a polynomial of at most this degree, and no rougher than the data demand.
         min_probability: ``peaks_`` lists the peaks that are at least this probable.
         max_peaks: The most that a draw may have.
@@ -57,7 +64,10 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         peaks_: A pandas table, sorted by center. It has each peak's ``probability`` of being real; the medians,
             if it is, of its ``center``, ``height``, ``fwhm`` and ``area``; and ``center_std`` and so on,
             each half the width of the central 68% interval.
-        noise_std_: The posterior median.
+        noise_std_: The posterior median. It is 0 for counts.
+        tail_, lorentzian_share_: Likewise. The first is the length of the exponential tail in standard deviations
+            of the Gaussian, and is negative if the tail comes first.
+        misfit_: How far the data depart from the peaks' shape, as a share of their height.
         interrupted_fit_: After sampling was interrupted in a fitted estimator: another one, with the draws so far.
 
     Example:
@@ -70,8 +80,10 @@ class MultiscalePeaks(Regressor, BaseEstimator):
 
     def __init__(
         self,
-        shape: str = "gaussian",
+        shape: str = "auto",
         *,
+        likelihood: str = "gaussian",
+        sign: str = "positive",
         baseline_degree: int = 10,
         min_probability: float = 0.5,
         max_peaks: int = MOST,
@@ -87,7 +99,7 @@ class MultiscalePeaks(Regressor, BaseEstimator):
     def fit(self, x: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
         """Fit to positions ``x``, (n,) or (n, 1), in any order, and intensities ``y`` (n,).
 
-        ``known_std`` (n,) is each point's known noise, such as the root of a count. It adds to the fitted noise.
+        ``known_std`` (n,) is each point's known noise, which adds to the fitted noise. Counts need none.
         """
         with torch.inference_mode(False):
             return self._fit(x, y, known_std)
@@ -100,26 +112,32 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         if count_distinct(data.X, _FEWEST) < _FEWEST:
             raise ValueError(f"x must have at least {_FEWEST} distinct values.")
         warn_of_sentinels(data.X, "x")
+        data, has_counts = _as_counts(data, one_of("likelihood", self.likelihood, ("gaussian", "poisson")))
+        sign = one_of("sign", self.sign, ("positive", "negative", "both"))
 
         low, high = data.X.amin(0), data.X.amax(0)
         units = Units(Scale(low + (high - low) / 2, (high - low) / 2, rounds=True), Scale.of(data.y))
         require_room(float(degree) * len(data), baseline_degree=degree, rows=len(data))
-        space = Peaks(units.standard_data(data), shape, degree, most)
+        space = Peaks(units.standard_data(data), shape, sign, degree, most, units.y if has_counts else None)
         run = Run(length, spawn_seeds(self.random_state, 1)[0], self.n_jobs, self.verbose)
         try:
-            found, interrupted = sample_regression(
-                space, space.regression, run, lambda *both: both, baseline_degree=degree
-            )
+            found, interrupted, misfit = sample_peaks(space, run, baseline_degree=degree)
         except NotCompilable as reason:
             raise ValueError(f"Peaks are sampled in native code, but {reason}.") from None
         state = {"shape": shape, "draws": space.spectrum(found).draws, "stats": found.stats, "diagnosis": None}
         state["units"] = [float(value) for scale in (units.x, units.y) for value in (scale.origin, scale.unit)]
 
+        state |= {"has_counts": has_counts, "misfit": misfit.share}
+        if misfit.share and not has_counts:
+            # Where the misfit may be everywhere, the chains cannot tell the noise.
+            state["draws"]["noise_std"].fill_(misfit.noise)  # type: ignore[index]
         # The fit is finished in a copy, so that one that fails halfway leaves the earlier one.
         fit = copy.copy(self)._restore(state | {"least": self.min_probability})
         limits, fit._data = fit._at_limits(space) + at_the_most(found.n_basis, most, "max_peaks"), data
         convergence = judge_chains(labelled(fit._groups(), {})[0], _QUANTITIES)
-        fit._state["diagnosis"] = convergence.with_findings(limits + fit._in_residuals(space.regression.data))
+        fit._state["diagnosis"] = convergence.with_findings(
+            limits + fit._overlaps() + fit._in_residuals(space, misfit)
+        ).with_remarks(_remarks(misfit))
         state = {name: value for name, value in vars(fit).items() if name != "interrupted_fit_"}
         keep_fit(self, lambda holder: setattr(holder, "__dict__", state), interrupted)
         for message in limits:
@@ -137,16 +155,23 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         spectrum = self._spectrum.thinned(500)
         parts = [torch.stack(torch.var_mean(spectrum.values(part), 0, correction=0)) for part in rows.split(4096)]
         variance, mean = torch.cat(parts, 1)
+        if self._state["has_counts"]:
+            noise = self._units.y.users(mean).clamp(min=0) / self._units.y.unit**2
         std = self._units.y.unit * (variance + include_noise * noise).sqrt()
         return (
             (self._units.y.users(mean).numpy(), std.numpy()) if return_std else self._units.y.users(mean).numpy()
         )
 
     def predict_baseline(self, x: ArrayLike) -> np.ndarray:
-        """The baseline's posterior mean (n,) at ``x``. Outside the range of the data it stays level."""
+        """The baseline's posterior mean (n,) at ``x``, with the feet of any peaks. Beyond the data it stays
+        level."""
         rows = self._standard(x)
-        mean = replace(self._spectrum, draws={"baseline": self._spectrum.draws["baseline"].mean(0, keepdim=True)})
-        return self._units.y.users(mean.baseline(rows)[0]).numpy()
+        parts = [
+            (self._spectrum.thinned(500).values(part) - self._listed.thinned(500).values(part)).mean(0)
+            + self._spectrum.baseline(part).mean(0)
+            for part in rows.split(4096)
+        ]
+        return self._units.y.users(torch.cat(parts)).numpy()
 
     def diagnose(self) -> Diagnosis:
         """Whether the fit can be trusted, as a ``Diagnosis``; see ``pyro_msgp.diagnose``."""
@@ -172,10 +197,15 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         # Importing pandas takes a second.
         import pandas
 
-        self._state, self._spectrum = dict(state), Spectrum(state["shape"], state["draws"])
-        self._data = None
+        # Format 3 has neither counts nor tails.
+        self._state = state = {"has_counts": False, "misfit": 0.0} | dict(state)
+        self._spectrum = Spectrum(state["shape"], {"tail": 0 * state["draws"]["center"]} | state["draws"])
+        self._data, self._listed = (
+            None,
+            self._spectrum.without_feet() if "tail" in state["draws"] else self._spectrum,
+        )
         self._units = units = Units(Scale(*state["units"][:2]), Scale(*state["units"][2:]))
-        center, height, width = (self._spectrum.draws[name] for name in _QUANTITIES[:3])
+        center, height, width = (self._listed.draws[name] for name in _QUANTITIES[:3])
         users = (
             units.x.users(center),
             units.y.unit * height,
@@ -198,6 +228,10 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         table |= {f"{name}_std": (high - low) / 2 for name, (low, _, high) in levels.items()}
         self.peaks_: pandas.DataFrame = pandas.DataFrame(table)
         self.noise_std_ = float(units.y.unit * state["draws"]["noise_std"].median())
+        self.tail_, self.lorentzian_share_ = (
+            float(self._spectrum.draws[name].median()) for name in ("tail", "lorentzian_share")
+        )
+        self.misfit_ = state["misfit"]
         return self
 
     def _standard(self, x: ArrayLike) -> Tensor:
@@ -223,17 +257,44 @@ class MultiscalePeaks(Regressor, BaseEstimator):
             )
         return {"posterior": posterior | {"n_peaks": counts}, "predictions": predictions, "sample_stats": stats}
 
-    def _in_residuals(self, data: Dataset) -> list[str]:
-        spectrum = self._spectrum.thinned(50)
-        variance = spectrum.draws["noise_std"].square().mean() + (
-            0 if data.known_std is None else data.known_std.square()
+    def _in_residuals(self, space: Peaks, misfit: Misfit) -> list[str]:
+        data, spectrum = space.regression.data, self._spectrum.thinned(50)
+        mean = spectrum.values(data.X[:, 0]).mean(0)
+        variance = spectrum.draws["noise_std"].square().mean() + torch.from_numpy(
+            misfit.variance(spectrum.envelopes(data.X[:, 0]))
         )
-        residuals = (data.y - spectrum.values(data.X[:, 0]).mean(0)) / variance.sqrt()
+        if space.counts is not None:
+            variance += space.counts.users(mean).clamp(min=0.1) / space.counts.unit**2
+        elif data.known_std is not None:
+            variance += data.known_std.square()
         remedies = (
-            "Try another shape, or a higher baseline_degree.",
-            "If the noise is that of counts, pass their roots as known_std.",
+            "The error bars allow for it. If it is no noise, try another shape or sign, or a higher "
+            "baseline_degree.",
+            "If these are counts, use likelihood='poisson'.",
         )
-        return in_misfit(replace(data, y=residuals, names=("x",)), None, True, remedies)
+        found = in_misfit(
+            replace(data, y=(data.y - mean) / variance.sqrt(), names=("x",)), None, space.counts is None, remedies
+        )
+        if self.misfit_ > UNEXPLAINED:
+            found.append(
+                f"The residuals have structure under the peaks, of {self.misfit_:.0%} of their height. "
+                "Try another shape."
+            )
+        return found
+
+    def _overlaps(self) -> list[str]:
+        """Two peaks of like widths that are under half a width apart make one hump."""
+        peaks, found = self.peaks_, []
+        for k in range(1, len(peaks)):
+            (center, other), widths, heights = (
+                peaks[name].to_numpy()[k - 1 : k + 1] for name in ("center", "fwhm", "height")
+            )
+            if other - center < 0.5 * widths.max() < 2 * widths.min() and heights.prod() > 0:
+                found.append(
+                    f"The peaks at {center:.6g} and {other:.6g} overlap so far that they may be one peak of "
+                    "another shape. Only their total area is then to be trusted."
+                )
+        return found
 
     def _at_limits(self, space: Peaks) -> list[str]:
         found, unit = [], self._units.x.unit
@@ -249,6 +310,36 @@ class MultiscalePeaks(Regressor, BaseEstimator):
                     "wider, or part of the baseline. Fit a longer stretch if you have one."
                 )
         return found
+
+
+def _as_counts(data: Dataset, likelihood: str) -> tuple[Dataset, bool]:
+    """And whether they are counts. The root of a count is no fair noise for it: it gives low ones too much
+    weight."""
+    known, positive = data.known_std, data.y > 0
+    are_whole = bool((data.y >= 0).all() and (data.y == data.y.round()).all())
+    if (
+        known is not None
+        and are_whole
+        and torch.allclose(known[positive].square(), data.y[positive], rtol=1e-5)
+        and positive.any()
+    ):
+        warnings.warn(
+            "known_std is the root of the counts, so likelihood='poisson' is used in its place.", stacklevel=4
+        )
+        return replace(data, known_std=None), True
+    if likelihood == "poisson":
+        find_likelihood(likelihood).check(data.y)
+        find_likelihood(likelihood).check_known_std(known)
+    return data, likelihood == "poisson"
+
+
+def _remarks(misfit: Misfit) -> list[str]:
+    if not misfit.share:
+        return []
+    return [
+        f"The data depart from the peaks' shape by about {misfit.share:.2%} of their height. The error "
+        "bars allow for that, and a shoulder of that size would not be listed."
+    ]
 
 
 def _positions(x: ArrayLike, check: bool = True) -> Tensor:

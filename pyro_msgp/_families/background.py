@@ -21,6 +21,8 @@ _OWN = (
     Parameter("slant"),
     Parameter("effect", ("feature",), y_power=2),
     Parameter("nugget", y_power=2),
+    Parameter("wide_variance", y_power=2),
+    Parameter("wide_ratio"),
     Parameter("knots", ("knot", "feature"), x_power=1, location=True, shown=False),
     Parameter("steps", ("knot", "feature"), x_power=1, shown=False),
     Parameter("ends", ("end", "feature"), x_power=1, location=True, shown=False),
@@ -39,6 +41,8 @@ class BackgroundKernel(Kernel):
         effect: (d,). The prior variance of what each input adds by itself. The levels of a category share one,
             which pools them as a random effect does.
         nugget: The variance that only rows with equal inputs have in common.
+        wide_variance, wide_ratio: Of a further, exponential kernel, whose lengthscales are so many times as long.
+            Thousands of rows can show a field to be smooth nearby and yet correlated across wide gaps.
     """
 
     parameters = (*Kernel.parameters, *_OWN)
@@ -46,6 +50,8 @@ class BackgroundKernel(Kernel):
     slant: Tensor
     effect: Tensor
     nugget: Tensor
+    wide_variance: Tensor
+    wide_ratio: Tensor
     knots: Tensor
     steps: Tensor
     ends: Tensor
@@ -69,13 +75,17 @@ class BackgroundKernel(Kernel):
         unit[levels] = whole[levels]
         values = {"knots": knots, "steps": steps, "ends": ends, "unit": unit, "warp": 0 * unit, "effect": 0 * unit}
         numbers = [j for j in range(X.shape[1]) if j not in levels]
-        return cls(unit, slant=0.0, nugget=0.0, **values)._replace(
+        return cls(unit, slant=0.0, nugget=0.0, wide_variance=0.0, wide_ratio=1.0, **values)._replace(
             nu=1.5, _numbers=numbers, _has_curves=has_curves
         )
 
     def __repr__(self) -> str:
         shown = {p.name: getattr(self, p.name).tolist() for p in self.parameters if p.shown} | {"nu": self.nu}
         return f"BackgroundKernel({', '.join(f'{name}={value}' for name, value in shown.items())})"
+
+    @property
+    def _has_effect(self) -> Tensor:
+        return self.unit.new_tensor([self._has_curves or j not in self._numbers for j in range(len(self.unit))])
 
     def _embed(self, x: Tensor) -> Tensor:
         """The d coordinates in which the kernel is isotropic, and then the features of the effects."""
@@ -112,7 +122,10 @@ class BackgroundKernel(Kernel):
         else:
             squares = sum((a[..., :, None, j] - b[..., None, :, j]).square() for j in range(d))  # type: ignore[assignment]
         same = squares.detach() <= SAME * (norms.detach() + 1)
-        found = self.variance * radial_correlation(squares.masked_fill(same, 0) if d > 3 else squares, self.nu)
+        squares = squares.masked_fill(same, 0) if d > 3 else squares
+        found = self.variance * radial_correlation(squares, self.nu)
+        if self.wide_variance > 0:
+            found = found + self.wide_variance * radial_correlation(squares / self.wide_ratio.square(), 0.5)
         if self.nugget > 0:
             found = found + self.nugget * same
         return found + one[..., d:] @ other[..., d:].mT if one.shape[-1] > d else found
@@ -121,4 +134,9 @@ class BackgroundKernel(Kernel):
         return self._of_embedded(self._embed(x.to(self.unit)), self._embed(other.to(self.unit))).to(x)
 
     def _diagonal(self, x: Tensor) -> Tensor:
-        return self.variance + self.nugget + self._embed(x)[..., len(self.unit) :].square().sum(-1)
+        return (
+            self.variance
+            + self.wide_variance
+            + self.nugget
+            + self._embed(x)[..., len(self.unit) :].square().sum(-1)
+        )

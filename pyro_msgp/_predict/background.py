@@ -120,10 +120,10 @@ class Background:
             weights = torch.linalg.solve_triangular(self._tril, half, upper=False, left=False)
             return Kriging(weights, None, (prior - half.square().sum(-1)).clamp(min=0))
         embedded, parts = self.kernel._embed(X), []
-        index = self.rows.nearest(embedded, min(self.n_neighbors, len(self.X)))
+        index = self.rows.around(embedded, self.n_neighbors)
         for near in in_parts(index):
             points, embedded = embedded[: len(near), None], embedded[len(near) :]
-            cross = self.kernel._of_embedded(self.rows.embedded[near], points)
+            cross = self.kernel._of_embedded(self.rows.embedded[near], points) * (near >= 0)[..., None]
             weights = torch.cholesky_solve(cross, torch.linalg.cholesky(self.rows.covariance(near)))
             parts.append((weights[..., 0], (weights * cross).sum((1, 2))))
         weights, explained = map(torch.cat, zip(*parts, strict=True))
@@ -141,7 +141,7 @@ class Background:
         kriging = self.kriging(flat)
         assert kriging.index is not None
         count = kriging.index.shape[1]
-        while len(near := kriging.index[:, :count].unique()) > MOST_EXACT and count > 1:
+        while len(near := kriging.index[:, :count].clamp(min=0).unique()) > MOST_EXACT and count > 1:
             count //= 2
         found = self.subset(near).covariance(X)
         tiny = torch.finfo(X.dtype).tiny

@@ -187,24 +187,34 @@ def _background_draw(posterior: Posterior, bases: Posterior) -> Callable[[Tensor
     assert background is not None
     kernel, rows = background.kernel, background.rows.embedded
     d, nu = kernel._coordinates(rows).shape[1], getattr(kernel, "nu", math.inf)
-    frequencies, phases = (
-        torch.randn_like(rows.new_empty(d, 4 * _WAVES)),
-        2 * math.pi * torch.rand_like(rows.new_empty(4 * _WAVES)),
-    )
-    if nu < math.inf:
-        # A Matérn kernel's frequencies have Student's distribution.
-        frequencies /= torch.distributions.Gamma(phases.new_tensor(nu), nu).sample(phases.shape).sqrt()
+    parts = [(kernel.variance, nu, 1.0)]
+    if getattr(kernel, "wide_variance", 0) > 0:
+        parts.append((kernel.wide_variance, 0.5, kernel.wide_ratio))  # type: ignore[attr-defined]
+    count, like = 4 * _WAVES, rows.new_empty(4 * _WAVES)
+    frequencies = torch.cat([_frequencies(d, like, each) / ratio for _, each, ratio in parts], 1)
+    heights = torch.cat([(2 * variance / count).sqrt().expand(count) for variance, _, _ in parts])
+    phases = 2 * math.pi * torch.rand_like(heights)
     effects, origin = torch.randn_like(rows[0, d:]), rows[0]
 
     def prior(embedded: Tensor) -> Tensor:
-        waves = (kernel._coordinates(embedded - origin) @ frequencies + phases).cos().sum(-1)
-        return scale * ((kernel.variance / (2 * _WAVES)).sqrt() * waves + embedded[:, d:] @ effects)
+        waves = (kernel._coordinates(embedded - origin) @ frequencies + phases).cos()
+        return scale * (waves @ heights + embedded[:, d:] @ effects)
 
     noise = scale * (background.noise + getattr(kernel, "nugget", 0)).sqrt() * torch.randn_like(background.noise)
     moved = bases.latent(background.X) - posterior.without_background.latent(background.X)
     seen = torch.cat([prior(part) for part in rows.split(2048)])
     mean = background.leaving(background.residuals - moved - seen - noise).mean
     return lambda X: prior(kernel._embed(X)) + mean(X)
+
+
+def _frequencies(d: int, like: Tensor, nu: float) -> Tensor:
+    """(d, len(like)). A Matérn kernel's have Student's distribution."""
+    normal = torch.randn_like(like.expand(d, -1))
+    return (
+        normal
+        if nu == math.inf
+        else normal / torch.distributions.Gamma(like.new_tensor(nu), nu).sample(like.shape).sqrt()
+    )
 
 
 def _beyond_weights(posterior: Posterior, X: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from scipy import integrate, special
 from support import short_run, slow, tensor
 
 import pyro_msgp as ms
-from pyro_msgp._infer.jump.shapes import SHAPES
+from pyro_msgp._infer.jump.shapes import SHAPES, Form
 
 x = np.linspace(400, 700, 240)
 NOISE = np.random.default_rng(0).normal(0, 1, 240)
@@ -30,10 +30,10 @@ def test_the_voigt_shape_is_scipys(share):
     lorentzian = share / 2
     std = np.sqrt((1 - 0.5346 * share) ** 2 - 0.2166 * share**2 + 1e-5) / 2.35482
     top = special.voigt_profile(0, std, lorentzian)
-    found = SHAPES["voigt"].profile(tensor(z), tensor(share))
+    found = SHAPES["voigt"].profile(tensor(z), Form(tensor(share), None))
     np.testing.assert_allclose(found, special.voigt_profile(z, std, lorentzian) / top, atol=2e-5)
     assert found[0] == pytest.approx(0.5, abs=3e-4)
-    assert SHAPES["voigt"].area(tensor(share)) == pytest.approx(1 / top, rel=1e-4)
+    assert SHAPES["voigt"].area(Form(tensor(share), None)) == pytest.approx(1 / top, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["gaussian", "lorentzian"])

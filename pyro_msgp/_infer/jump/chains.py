@@ -181,16 +181,13 @@ def sample_regression(
     collect: Callable[[Draws, bool], T],
     judge: Callable[[T], Diagnosis] | None = None,
     heat: float = 1.0,
-    **sizes: object,
 ) -> T:
     """``collect`` is told whether the run was interrupted. A ``heat`` of 0 switches the likelihood off.
 
-    ``sizes`` are the user's arguments that the memory depends on. It raises ``NotCompilable``.
+    It raises ``NotCompilable``.
     """
     n_fixed = len(regression.fixed)
-    require_room(
-        run.length.num_chains * numbers_of_a_walker(space, n_fixed, 1, run.capacity), **vars(run.length), **sizes
-    )
+    require_room(run.length.num_chains * numbers_of_a_walker(space, n_fixed, 1, run.capacity), **vars(run.length))
     programs, chains = space.compile(), []
     for seed in run.seeds:
         walker = Walker(space, programs, run.capacity, run.visits, seed, n_fixed)

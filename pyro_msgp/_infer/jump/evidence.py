@@ -37,6 +37,7 @@ def read_shared(chain: Chain) -> float:
     chain.variance = program.results[1]
     if not chain.has_stand_in:
         chain.noise.variance = program.results[2]
+    if chain.has_own_fixed or not chain.has_stand_in:
         copy(chain.n_fixed, program.results[3:], chain.outputs[0].fixed_precisions)
     return program.results[0]
 

@@ -1,4 +1,4 @@
-"""The shapes of peaks. Each has a height of 1, and a full width at half maximum of 1."""
+"""The shapes of peaks. Each has a height of 1, and a full width at half maximum of 1, and its maximum at 0."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .tails import LONGEST, SHORTEST, landmarks, modified_gaussian
 
 _POLES = (
     (0.3723407830, 1.5818807860, -2.3532143827, 0.9382587821),
@@ -17,32 +19,65 @@ least-squares fit. Convolving such a term with a Lorentzian only adds to its y."
 _GAUSSIAN_RATE = 2 * math.sqrt(math.log(2))
 
 
+_GAUSSIAN_REACH = 2.8
+
+
+class Form(NamedTuple):
+    """What shapes a peak besides its place and size."""
+
+    share: Tensor
+    """The Lorentzian's: of the width in a Voigt shape, and else of the height."""
+    tail: Tensor
+    """The length of an exponential tail, in the Gaussian's standard deviations. It is negative for one in
+    front."""
+
+
 class Shape(NamedTuple):
-    """Its functions also take the Lorentzian's share of the width, which only a mixed shape reads."""
-
-    profile: Callable[[Tensor, Tensor], Tensor]
-    area: Callable[[Tensor], Tensor | float]
-    reach: float = math.inf
+    profile: Callable[[Tensor, Form], Tensor]
+    area: Callable[[Form], Tensor | float]
+    reach: Callable[[Form], Tensor | float] = lambda form: math.inf
     """Beyond this distance it is negligible."""
-    is_mixed: bool = False
 
 
-def _gaussian(z: Tensor, share: Tensor) -> Tensor:
+def _gaussian(z: Tensor, form: Form) -> Tensor:
     return torch.exp(z * z * -(_GAUSSIAN_RATE**2))
 
 
-def _lorentzian(z: Tensor, share: Tensor) -> Tensor:
+def _lorentzian(z: Tensor, form: Form) -> Tensor:
     return 0.25 / (0.25 + z * z)
 
 
-def _voigt(z: Tensor, share: Tensor) -> Tensor:
-    rate, damping = _parts(share)
+def _voigt(z: Tensor, form: Form) -> Tensor:
+    rate, damping = _parts(form.share)
     return _convolved(rate * z, damping) / _convolved(0 * damping, damping)
 
 
-def _voigt_area(share: Tensor) -> Tensor:
-    rate, damping = _parts(share)
+def _voigt_area(form: Form) -> Tensor:
+    rate, damping = _parts(form.share)
     return math.sqrt(math.pi) / (rate * _convolved(0 * damping, damping))
+
+
+def _tailed(z: Tensor, form: Form) -> Tensor:
+    """A modified Gaussian, plus a Lorentzian that has the same maximum and halves at the same two places."""
+    k = _length(form)
+    mode, left, right, top = landmarks(k)
+    x = z * torch.where(form.tail < 0, -(left + right), left + right)
+    wings = 1 / (1 + (x * torch.where(x < 0, 1 / left, 1 / right)).square())
+    return (1 - form.share) / top * modified_gaussian(x + mode, k) + form.share * wings
+
+
+def _tailed_area(form: Form) -> Tensor:
+    _, left, right, top = landmarks(_length(form))
+    return (1 - form.share) * 2 * _length(form) / (top * (left + right)) + form.share * math.pi / 2
+
+
+def _tailed_reach(form: Form) -> Tensor:
+    _, left, right, _ = landmarks(_length(form))
+    return (_GAUSSIAN_REACH + 18 * _length(form) / (left + right)).maximum(1000 * form.share.sqrt())
+
+
+def _length(form: Form) -> Tensor:
+    return form.tail.abs().clamp(SHORTEST, LONGEST)
 
 
 def _parts(share: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,7 +96,9 @@ def _convolved(z: Tensor, damping: Tensor) -> Tensor:
 
 
 SHAPES = {
-    "gaussian": Shape(_gaussian, lambda share: math.sqrt(math.pi) / _GAUSSIAN_RATE, reach=2.8),
-    "lorentzian": Shape(_lorentzian, lambda share: math.pi / 2),
-    "voigt": Shape(_voigt, _voigt_area, is_mixed=True),
+    "auto": Shape(_tailed, _tailed_area, _tailed_reach),
+    "gaussian": Shape(_gaussian, lambda form: math.sqrt(math.pi) / _GAUSSIAN_RATE, lambda form: _GAUSSIAN_REACH),
+    "lorentzian": Shape(_lorentzian, lambda form: math.pi / 2),
+    "voigt": Shape(_voigt, _voigt_area),
+    "skewed": Shape(_tailed, _tailed_area, _tailed_reach),
 }

@@ -144,6 +144,8 @@ class Chain(Record):
     # The rest of the model, if ``outputs`` only stand in for it:
     has_stand_in: bool
     model: Program
+    has_own_fixed: bool
+    """Whether the fixed weights' prior is the space's, and their columns are part of the model's values."""
     excess: float
     """Its log density less the stand-in's, at the chain's weights."""
 

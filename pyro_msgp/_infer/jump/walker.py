@@ -160,7 +160,7 @@ def draws_of(walkers: list[Walker], kept: list[slice]) -> Draws:
         )
     used = torch.arange(m, device="cpu") < count
     order = torch.where(used, own[..., 0], torch.inf).argsort(dim=1, stable=True)[..., None]
-    own, weights = own.take_along_dim(order, 1), weights.take_along_dim(order, 1)
+    own, weights = own.take_along_dim(order, 1), (weights * used[..., None]).take_along_dim(order, 1)
     stats = {name: statistics[:, k].reshape(len(walkers), -1).numpy() for k, name in enumerate(moves.STATISTICS)}
     return Draws(
         stacked("shared"), torch.where(used[..., None], own, own[:, :1]), weights.mT, stacked("fixed"), stats
