@@ -173,15 +173,15 @@ class BackgroundFit:
     def with_smoothness(self, nu: float) -> "BackgroundFit":
         return replace(self, form=replace(self.form, base=self.form.base._replace(nu=nu)))  # type: ignore[arg-type]
 
-    def fitted(self, rivals: bool = False) -> "BackgroundFit":
-        """With the kernel and the noise at their mode. With ``rivals``, a short lengthscale is tried too.
+    def fitted(self, afresh: bool = False) -> "BackgroundFit":
+        """With the kernel and the noise at their mode. With ``afresh``, a short lengthscale is tried too.
 
         Which rows are neighbors depends on the kernel, so those are found twice.
         """
         search, fit, n = self.task.search, self, len(self.form.start)
-        for again in range(1 + (rivals and len(self.task.places) > _BLOCK)):
+        for again in range(1 + (afresh and len(self.task.places) > _BLOCK)):
             objective, starts = fit._objective(), [fit.z]
-            if rivals and not again and isinstance(self.form, _OwnKernel):
+            if afresh and not again and isinstance(self.form, _OwnKernel):
                 # From a long lengthscale, fine detail passes for noise.
                 starts.append(torch.cat([self.form.shorter(fit.z[:n]), fit.z[n:]]))
 
@@ -373,7 +373,7 @@ def _noise(task: Task) -> Vector:
 
 def background_alone(task: Task, best: Trial | None) -> list[Trial]:
     """A trial for each smoothness: from 1.5 down, or else up, for as long as the left-out errors fall."""
-    fit = BackgroundFit.first(task).fitted(rivals=True)
+    fit = BackgroundFit.first(task).fitted(afresh=True)
     if task.kernel is not None:
         return [fit.trial("background")]
     trials = [fit.trial("background, nu=1.5")]

@@ -23,7 +23,7 @@ from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
 
-_LEAST_DOUBT, _MOST_DOUBT = np.array([0.1, 0.7]), np.array([0.7, 2.0])
+_LEAST_LOG_STD, _MOST_LOG_STD = np.array([0.1, 0.7]), np.array([0.7, 2.0])
 """How far the factors' logarithms may be from what counting gives: little, unless "evidence" is short of rows."""
 
 _TIMID = 0.25, 1.0
@@ -57,16 +57,16 @@ def widened(model: MultiscaleModel, posterior: Posterior, data: Dataset, *, roug
     if model.objective == "evidence" and model.likelihood.link == "identity" and not roughly:
         linear = Linearization.of(model, data, density())
     elif not (model.is_plain or roughly) and (scoring := Scoring.of(model, data.sample(SAMPLE, 0), density())):
-        return replace(posterior, doubt=scoring.doubt(scoring.linear.density.start))
+        return replace(posterior, laplace=scoring.laplace(scoring.linear.density.start))
     if linear is None:
         rows = min(data.n_groups, 10 * data.n_minority) if model.likelihood.has_classes else data.n_groups
         return calibrated(posterior, _factors_by_counting(model, rows), data)
 
-    doubt, determined = linear.doubt(linear.density.start, posterior)
+    laplace, determined = linear.laplace(linear.density.start, posterior)
     # Each parameter that the data determine has taken one row's worth of the noise.
     free = max(1, data.mass - posterior.n_basis)
     factor = free / max(free - determined, free / 4) if _fits_noise(model) else 1.0
-    return replace(posterior, doubt=doubt, noise_scale=factor, function_scale=factor)
+    return replace(posterior, laplace=laplace, noise_scale=factor, function_scale=factor)
 
 
 def _factors_by_counting(model: MultiscaleModel, n_rows: int) -> Factors:
@@ -87,7 +87,7 @@ def factors_by_folds(model: MultiscaleModel, folds: Sequence[Fold]) -> Factors:
     shortage = min(1, 5 * count_parameters(model)[1] / len(kept)) ** 2 * (model.objective == "evidence")
     # No count can say how much the rows of a group have in common.
     shortage = 1 if kept.n_groups < 0.8 * len(kept) else shortage
-    log_std = (_LEAST_DOUBT + shortage * (_MOST_DOUBT - _LEAST_DOUBT)) * [classes or _fits_noise(model), 1]
+    log_std = (_LEAST_LOG_STD + shortage * (_MOST_LOG_STD - _LEAST_LOG_STD)) * [classes or _fits_noise(model), 1]
     if classes and model.objective != "evidence":
         counted[0], log_std[0] = _TIMID
 

@@ -69,25 +69,25 @@ def fit_default(task: Task) -> tuple[Result, Trial, list[Trial]]:
     return best.finish(), best, tried
 
 
-def beats(task: Task, rival: Trial, best: Trial) -> bool:
+def beats(task: Task, challenger: Trial, best: Trial) -> bool:
     """By the squared errors at the places that both have left out, in standard errors of their difference."""
     assert isinstance(best.state, BackgroundFit)
-    if task.places.groups is not None and isinstance(rival.state, BackgroundFit):
-        return rival.state.losses[-1:] < best.state.losses[-1:]
-    own, theirs = rival.errors.square(), best.errors.square()
-    if rival.unsupported is not None:
-        own = torch.where(rival.unsupported, (1.2 if best.state.excess.any() else 1.0) * theirs, own)
+    if task.places.groups is not None and isinstance(challenger.state, BackgroundFit):
+        return challenger.state.losses[-1:] < best.state.losses[-1:]
+    own, theirs = challenger.errors.square(), best.errors.square()
+    if challenger.unsupported is not None:
+        own = torch.where(challenger.unsupported, (1.2 if best.state.excess.any() else 1.0) * theirs, own)
     # A place that is known to be noisy, or that counts for little, has less say.
     weights = task.places.total(task.places.precisions(theirs.nanmean() + 1e-300))[task.scored]
     gains = (weights * (theirs - own))[(own + theirs).isfinite()]
     if len(gains) < 2:
         return False
     margin = 0.0
-    if not isinstance(rival.state, BackgroundFit):
+    if not isinstance(challenger.state, BackgroundFit):
         # Bases alone predict in microseconds, and hold no training rows.
-        is_sparse = rival.size < _SPARSER * best.size or len(task.places) > MOST_EXACT
+        is_sparse = challenger.size < _SPARSER * best.size or len(task.places) > MOST_EXACT
         has_spikes = bool(best.state.excess.any())
         margin = -1.0 if is_sparse and not has_spikes else 1.0
-    elif rival.state.excess.any() and not best.state.excess.any():
+    elif challenger.state.excess.any() and not best.state.excess.any():
         margin = 1.0
     return bool(gains.mean() > margin * gains.std() / math.sqrt(len(gains)))

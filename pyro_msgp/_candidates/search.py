@@ -110,21 +110,23 @@ class Search:
         )
         # What a classifier can learn is limited by the rows of its rare classes.
         n = min(n, 10 * self.data.n_minority) if model.likelihood.has_classes else n
-        in_doubt = n < PLENTY * total and (
+        may_overfit = n < PLENTY * total and (
             self.objective == "auto" or (self.objective == "evidence" and total > weights)
         )
 
         countable = n >= _MANY and model.is_gaussian and suits_second_order(model, self.data)
-        if in_doubt and countable and not (grow or self.grouped):
+        if may_overfit and countable and not (grow or self.grouped):
             candidate, result = self._plain(model, Candidate("evidence", 3.0 if n >= 8 * total else 1.0))
             if self.objective == "evidence" or self.monitor.stopped or self._is_far_ahead(model, result.posterior):
                 return candidate, result
-        if may_hold_out and (grow or self.grouped or in_doubt):
+        if may_hold_out and (grow or self.grouped or may_overfit):
             chosen = self._grow(model) if grow else self._compare(model)
             return chosen.candidate, self._finish(chosen)
 
         plenty = n >= PLENTY * total or not model.collapsed
-        objective = self.objective if self.objective != "auto" else "evidence" if plenty else "tight"
+        objective = self.objective
+        if objective == "auto":
+            objective = "evidence" if plenty else "tight"
         return self._plain(
             model, Candidate(objective, 3.0 if objective == "evidence" and n >= PLENTY * total else 1.0)
         )
@@ -158,8 +160,8 @@ class Search:
         """Whether a fit clearly beats a brief safe one, even if it overfits twice as much as counting says."""
         rows, safe = self.data.few(_MANY, self.seed, model.function.device), model.variant(*Candidate("vfe"))
         starts = fresh_starts(safe, rows, self.pilot, self.seed)
-        rival = self.fit(safe, rows, starts[:1], 25).posterior
-        bold_error, safe_error = ((each.latent(rows.X) - rows.y).square().mean() for each in (bold, rival))
+        cautious = self.fit(safe, rows, starts[:1], 25).posterior
+        bold_error, safe_error = ((each.latent(rows.X) - rows.y).square().mean() for each in (bold, cautious))
         return bool(1.2 * bold.noise_scale**4 * bold_error < safe_error)
 
     def run_exact(self, model: MultiscaleModel) -> tuple[Candidate, Result]:

@@ -177,14 +177,9 @@ def _supplier(name: str) -> tuple[Messenger | None, str]:
     for handler in reversed(_PYRO_STACK):
         if isinstance(handler, ScopeMessenger):
             name = f"{handler.prefix}/{name}"
-        known = (
-            handler.data
-            if isinstance(handler, ConditionMessenger | DoMessenger)
-            else handler.trace
-            if isinstance(handler, ReplayMessenger)
-            else None
-        )
-        if known is not None and name in known:
+        if isinstance(handler, ConditionMessenger | DoMessenger) and name in handler.data:
+            return handler, name
+        if isinstance(handler, ReplayMessenger) and handler.trace is not None and name in handler.trace:
             return handler, name
     return None, name
 

@@ -16,10 +16,12 @@ from .._core.dataset import Dataset, read_dataset
 from .._core.inputs import find_device, read_inputs, warn_of_sentinels
 from .._infer.result import Result
 from .._objectives.likelihoods import NOISE
+from .._predict.draw_tables import summary_html
+from .._predict.effects import TYPICAL_ROWS
 from .._predict.export import formulas_of
 from .._predict.local_scale import median_and_spread
 from .._predict.posterior import Posterior
-from .._predict.summary import summary_html
+from .._predict.summary import Summary
 from .._rkhs.basis import Basis
 from .._rkhs.features import FeatureMap
 from .._rkhs.kernel import Kernel
@@ -28,6 +30,16 @@ from .._runtime.encoding import Combine, encoded_names, mean_of
 from .._runtime.files import FilePath
 from .._runtime.predictor import Predictor
 from .config import ModelConfig
+from .describing import (
+    NO_SCORES,
+    Scores,
+    column_table,
+    in_words,
+    noise_in_words,
+    repeating_arguments,
+    scores_on,
+    shares_of_variance,
+)
 from .options import check_options
 from .saving import ESTIMATORS, save
 from .tables import learn_encoding
@@ -130,6 +142,47 @@ class Estimator(BaseEstimator):
         """
         return self.__msgp_result__(False).basis_table("", min_probability)
 
+    @torch.inference_mode(False)
+    def summary(self, X: ArrayLike | None = None, y: ArrayLike | None = None) -> Summary:
+        """What was chosen, what each part and each column does, how well it predicts, and the diagnosis.
+
+        The parts and the columns are averaged over up to 500 training rows, or rows of ``X`` (n, d). With targets
+        ``y`` (n,), it is scored on those, so they should be rows that it has not seen. A model that was loaded has
+        no training rows unless it has a background, and then needs ``X`` for the parts and the columns.
+        """
+        result = self.__msgp_result__(False)
+        if X is None and y is not None:
+            raise ValueError("To score y, summary needs X too.")
+        posterior, rows = result.posterior, self._typical_rows(X)
+        chosen = in_words(posterior, result.method if self._config else "")
+        if rows is None:
+            chosen += " It does not hold its rows, so pass X to see what its parts and columns do."
+        return Summary(
+            " ".join(repr(self).split()),
+            chosen,
+            result.judged(),
+            repeating_arguments(self, posterior) if self._config else {},
+            noise_in_words(posterior, rows),
+            {} if rows is None else shares_of_variance(posterior, rows),
+            None if rows is None else column_table(posterior, rows),
+            None,
+            *(self._own_scores() if X is None or y is None else scores_on(self, X, y)),
+        )
+
+    def _own_scores(self) -> Scores:
+        return NO_SCORES
+
+    def _typical_rows(self, X: ArrayLike | None) -> Tensor | None:
+        """Up to ``TYPICAL_ROWS`` in random order, encoded: of ``X``, or else of the training rows."""
+        posterior = self._posterior()
+        rows = getattr(self, "_sample", None) if X is None else self._read(X)
+        if rows is None and posterior.background is not None:
+            rows = posterior.background.X
+        if rows is None:
+            return None
+        order = np.random.default_rng(0).permutation(len(rows))[:TYPICAL_ROWS]
+        return rows[torch.from_numpy(order).to(rows.device)].detach().to(posterior.spread)
+
     def _feature_map(self) -> FeatureMap:
         posterior = self._posterior()
         medians = {
@@ -154,8 +207,12 @@ class Estimator(BaseEstimator):
         dtype: str,
         config: ModelConfig | None = None,
         data: Dataset | None = None,
+        sample: Tensor | None = None,
     ) -> Self:
-        """Replace any earlier fit, in one step that cannot fail halfway. ``attributes`` are public ones."""
+        """Replace any earlier fit, in one step that cannot fail halfway.
+
+        ``attributes`` are public ones. ``data`` are all the rows if they are kept, and ``sample`` a few inputs.
+        """
         posterior = result.posterior
         if (classes := attributes.get("classes_")) is not None:
             posterior = replace(posterior, output_names=np.array(np.asarray(classes).tolist()).tolist())
@@ -171,7 +228,7 @@ class Estimator(BaseEstimator):
             state["n_features_in_"] = len(encoding.columns)
             state |= {"feature_names_in_": np.array(encoding.names, dtype=object)} if encoding.names else {}
         state |= {"_result": result.with_posterior(posterior), "_attributes": dict(attributes), "_dtype": dtype}
-        state |= {"_config": config, "_data": data, "_rebuilt": None, "_quick": None}
+        state |= {"_config": config, "_data": data, "_sample": sample, "_rebuilt": None, "_quick": None}
         self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | state
         return self
 

@@ -40,6 +40,7 @@ from .._model.sum_prior import SumPrior
 from .._objectives.gaussian_noise import OBJECTIVES
 from .._objectives.likelihoods import NOISE, NOISE_FLOOR, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
 from .._predict.changing import in_users_units
+from .._predict.effects import TYPICAL_ROWS
 from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import Basis, BasisLike
 from .._rkhs.features import WEIGHTS
@@ -49,6 +50,7 @@ from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
 from .base import Estimator, keep_fit
 from .config import is_exact
+from .describing import NO_SCORES, Scores, scores_by_leaving_out, scores_of_the_search
 from .finishing import warn_of_limits, with_floor
 from .plan import Plan
 from .settings import configure, find_background, jump_limit
@@ -190,8 +192,21 @@ class BayesianEstimator(Estimator):
         result = replace(result.with_posterior(posterior), density=None, diagnosis=diagnosis, seed=later_seed)
         attributes |= reported | {"n_groups_": data.n_groups, "noise_": config.noise}
         rows = replace(data) if data.is_small else None
-        keep_fit(self, lambda holder: holder._publish(result, attributes, dtype, config, rows), result.interrupted)
+        few = data.few(TYPICAL_ROWS, 0, _CPU).X.clone()
+        keep_fit(
+            self, lambda holder: holder._publish(result, attributes, dtype, config, rows, few), result.interrupted
+        )
         return self
+
+    def _own_scores(self) -> Scores:
+        if self._result.method == "map":
+            return scores_of_the_search(self)
+        if self._data is None or self._result.against_leaving_out:
+            return NO_SCORES
+        if "log_likelihood" not in (data := self.to_arviz()):
+            return NO_SCORES
+        (terms,) = data["log_likelihood"].data_vars.values()
+        return scores_by_leaving_out(terms.values.reshape(-1, terms.shape[-1]))
 
     def _run(self, plan: Plan, data: Dataset) -> tuple[Result, dict[str, object]]:
         objective = self._objective()

@@ -22,6 +22,7 @@ from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converge
 from .._infer.result import Result
 from .._model.function_prior import DEFAULT_N_BASIS, FunctionPrior
 from .._predict.changing import in_users_units
+from .._predict.effects import TYPICAL_ROWS
 from .._rkhs.basis import CENTERS
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
@@ -60,6 +61,7 @@ class KernelMachine(Estimator):
             Result.of(posterior, converged=result.converged, diagnosis=Diagnosis(bool(result.converged), message)),
             attributes,
             dtype,
+            sample=units.x.users(data.few(TYPICAL_ROWS, 0, data.X.device).X),
         )
 
     def _read_weighted(

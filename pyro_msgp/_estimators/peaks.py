@@ -30,14 +30,18 @@ from .._infer.progress import warn_not_converged
 from .._infer.result import by_chain
 from .._model.auto_prior import MOST
 from .._native.language import NotCompilable
-from .._objectives.likelihoods import find_likelihood
+from .._objectives.likelihoods import NOISE_STD, find_likelihood
 from .._predict.matching import recurring
+from .._predict.posterior import Component
+from .._predict.quantiles import MOST_DRAWS, mixture_quantiles, read_levels
+from .._predict.summary import Summary
 from .._runtime.arviz_data import InferenceData, inference_data, labelled
 from .._runtime.checks import one_of
 from .._runtime.diagnosis import Diagnosis, judge_chains
 from .._runtime.files import FilePath
 from .._runtime.memory import require_room
 from .base import Regressor, keep_fit
+from .describing import NO_SCORES, scores_on
 from .options import check_options
 from .saving import ESTIMATORS, save_state
 
@@ -161,6 +165,48 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         return (
             (self._units.y.users(mean).numpy(), std.numpy()) if return_std else self._units.y.users(mean).numpy()
         )
+
+    def predict_quantiles(self, x: ArrayLike, quantiles: ArrayLike) -> np.ndarray:
+        """The ``quantiles`` (q,) of a new observation at each of the positions ``x``, as (n, q)."""
+        rows, levels, found = self._standard(x), read_levels(quantiles), []
+        spectrum, scale = self._spectrum.thinned(MOST_DRAWS), self._units.y
+        noise = {NOISE_STD.name: scale.unit * spectrum.draws["noise_std"][:, None]}
+        likelihood = find_likelihood("poisson" if self._state["has_counts"] else "gaussian")
+        for part in rows.split(1024):
+            mean = scale.users(spectrum.values(part))
+            f = mean.clamp(min=1e-9).log() if likelihood.has_counts else mean
+            found.append(mixture_quantiles(likelihood, [Component(f, 0 * f, noise)], levels))
+        return np.concatenate(found)
+
+    def summary(self, x: ArrayLike | None = None, y: ArrayLike | None = None) -> Summary:
+        """The peaks, their shape, the noise and the diagnosis; and scores on any held-out ``x`` and ``y``."""
+        diagnosis, shape = self.diagnose(), self._state["shape"]
+        if (x is None) != (y is None):
+            raise ValueError("summary needs both x and y, or neither.")
+        chosen, arguments = f"{len(self.peaks_)} peak(s) of the shape {shape!r}, on a smooth baseline.", {}
+        if shape in ("auto", "skewed") and len(self.peaks_):
+            chosen += f" Their tail is {self.tail_:.2f}, and their Lorentzian share {self.lorentzian_share_:.2f}."
+            if shape == "auto" and not self.lorentzian_share_:
+                arguments = {"shape": "skewed" if self.tail_ else "gaussian"}
+        noise = f"Gaussian, with the standard deviation {self.noise_std_:.3g}."
+        return Summary(
+            " ".join(repr(self).split()),
+            chosen,
+            diagnosis,
+            dict(arguments),
+            "Poisson." if self._state["has_counts"] else noise,
+            self._shares(),
+            None,
+            self.peaks_,
+            *(NO_SCORES if x is None or y is None else scores_on(self, x, y)),
+        )
+
+    def _shares(self) -> dict[str, float]:
+        """Of the variance, over the range of the data."""
+        x = self._units.x.users(torch.linspace(-1, 1, 2000, dtype=torch.float64, device="cpu"))
+        (mean, std), baseline = self.predict(x, True), self.predict_baseline(x)
+        parts = np.array([np.cov(mean - baseline, mean)[0, 1], np.cov(baseline, mean)[0, 1], np.mean(std**2)])
+        return dict(zip(("peaks", "baseline", "noise"), (parts / parts.sum()).tolist(), strict=True))
 
     def predict_baseline(self, x: ArrayLike) -> np.ndarray:
         """The baseline's posterior mean (n,) at ``x``, with the feet of any peaks. Beyond the data it stays

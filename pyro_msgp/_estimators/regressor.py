@@ -22,6 +22,7 @@ from .._predict.changing import updated
 from .._predict.export import mean_formulas
 from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_targets
 from .._predict.posterior import Posterior
+from .._predict.quantiles import predictive_quantiles, read_levels
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import INTERCEPT
 from .._rkhs.kernel import Kernel, KernelLike
@@ -197,9 +198,8 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
                 stacklevel=2,
             )
         result = self._result.with_posterior(updated(posterior, data))
-        return self._publish(
-            result, self._attributes, self._dtype, self._config, every if every and every.is_small else None
-        )
+        kept = every if every and every.is_small else None
+        return self._publish(result, self._attributes, self._dtype, self._config, kept, self._sample)
 
     def predict(
         self,
@@ -240,8 +240,32 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         matrix.diagonal().add_(noise + extra)
         return self._array(posterior.in_chunks(posterior.mean, rows) + shift), self._array(matrix)
 
+    @torch.no_grad()
+    def predict_quantiles(
+        self, X: ArrayLike, quantiles: ArrayLike, *, exposure: ArrayLike | None = None
+    ) -> np.ndarray:
+        """The ``quantiles`` (q,) of a new observation at each of the rows ``X`` (n, d), as (n, q).
+
+        They follow the likelihood, so those of counts are whole numbers, and those of Student-t noise have its
+        tails. Under a likelihood of your own they come from 8,000 simulated values. ``exposure`` is as for
+        ``predict``.
+        """
+        posterior, levels, rows = self._posterior(), read_levels(quantiles), self._read_with_gaps(X)
+        amounts = 1.0 if exposure is None else read_exposure(exposure, len(rows), posterior.likelihood.has_counts)
+        offset = rows.new_tensor(np.array(amounts), dtype=torch.float64).log().expand(len(rows))
+        found, is_whole = np.empty((len(rows), len(levels)), self._dtype), ~rows.isnan().any(1)
+        found[is_whole.cpu().numpy()] = predictive_quantiles(
+            posterior, rows[is_whole][None], levels, offset[is_whole]
+        )
+        if posterior.encoding is not None and not is_whole.all():
+            for places, completions in posterior.encoding.completions(rows.numpy()):
+                found[places] = predictive_quantiles(
+                    posterior, torch.from_numpy(completions), levels, offset[places]
+                )
+        return found
+
     def predict_components(self, X: ArrayLike) -> dict[str, np.ndarray]:
-        """The posterior mean (n,) of "intercept" , of each summand of the kernel and of any "background", at the
+        """The posterior mean (n,) of "intercept", of each summand of the kernel and of any "background", at the
         rows ``X`` (n, d).
 
         They add up to ``predict(X)``; under a likelihood with a link, such as "poisson", to the link's input.

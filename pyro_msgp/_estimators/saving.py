@@ -107,7 +107,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
     if "kernel" in settings:
         family = replace(family, kernel=with_function(family.kernel, settings["kernel"]))
         posterior = replace(
-            posterior, family=family, doubt=posterior.doubt and replace(posterior.doubt, family=family)
+            posterior, family=family, laplace=posterior.laplace and replace(posterior.laplace, family=family)
         )
         config["kernel"] = with_function(config["kernel"], settings["kernel"])
     if config is not None:

@@ -107,7 +107,9 @@ def sparsify(
     }
     if classes is not None:
         errors["disagreement"] = float((_winners(found, classes) != _winners(wanted, classes)).double().mean())
-    return small._publish(small._result, small._attributes | {"remaining_error_": errors}, small._dtype)
+    return small._publish(
+        small._result, small._attributes | {"remaining_error_": errors}, small._dtype, sample=small._sample
+    )
 
 
 def _matching_values(original: KernelExpansion, X: Tensor, wanted: Tensor) -> Risk:

@@ -70,11 +70,11 @@ class VaryingNoise:
             posterior, before = refit(replace(data, known_std=known), posterior), after
         assert noise is not None
         # The mean of exp(2g), over what is not known of g.
-        doubt = math.exp(2 * float(noise.in_chunks(lambda X: noise.components(X)[0].variance, rows.X).mean()))
+        widening = math.exp(2 * float(noise.in_chunks(lambda X: noise.components(X)[0].variance, rows.X).mean()))
         return replace(
             posterior,
             draws=posterior.draws | self._draws(noise),
-            noise_scale=doubt,
+            noise_scale=widening,
             likelihood=VaryingGaussian(),
             further={NOISE: noise.family},
         )
@@ -137,7 +137,7 @@ def _residuals(posterior: Posterior, rows: Dataset, noise_std: Tensor) -> Datase
     total, counts = noise_std.square() + (0 if rows.known_std is None else rows.known_std.square()), rows.weight
     counts = torch.ones_like(total) if counts is None else counts
     leverage = counts * variance / total
-    if posterior.doubt is None:
+    if posterior.laplace is None:
         # The basis's share is then known only through the factors on the error bars.
         leverage *= max(1, min(posterior.function_scale / posterior.noise_scale, 0.5 / float(leverage.mean())))
     free, share = (1 - leverage).clamp(min=0.1), noise_std.square() / total

@@ -14,9 +14,9 @@ from torch.distributions import Distribution
 from .._families.sums import SumFamily
 from .._objectives.likelihoods import NOISE, LikelihoodLike, find_likelihood
 from .._predict.background import Background
-from .._predict.basis_doubt import BasisDoubt
+from .._predict.basis_laplace import BasisLaplace
 from .._predict.floor import VarianceFloor
-from .._predict.kernel_doubt import KernelDoubt
+from .._predict.kernel_laplace import KernelLaplace
 from .._predict.posterior import Posterior
 from .._rkhs.basis import Basis
 from .._rkhs.family import Family
@@ -30,8 +30,8 @@ RECORDS: dict[str, type] = {
     "Remoteness": VarianceFloor,
     "Check": Check,
     "Diagnosis": Diagnosis,
-    "BasisDoubt": BasisDoubt,
-    "KernelDoubt": KernelDoubt,
+    "BasisDoubt": BasisLaplace,
+    "KernelDoubt": KernelLaplace,
     "Encoding": Encoding,
     "Background": Background,
 }
@@ -97,13 +97,12 @@ POSTERIOR_FIELDS = {
         "function_scale",
         "noise_scale",
         "offset",
-        "doubt",
         "further",
         "encoding",
         "background",
         "known_variance",
     )
-} | {"remoteness": "floor"}
+} | {"remoteness": "floor", "doubt": "laplace"}
 """The name in the file of each field of a ``Posterior``."""
 
 

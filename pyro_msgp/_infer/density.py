@@ -101,7 +101,7 @@ class BoundModel:
         return z
 
     def starts(self, seed: int) -> list[Values] | None:
-        """Rival starting values from the data, or None if it has no way to find any."""
+        """Candidate starting values from the data, or None if it has no way to find any."""
         return None
 
     def second_order(self, density: "LogDensity", always: bool) -> Optimizer | None:

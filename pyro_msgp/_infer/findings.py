@@ -44,7 +44,7 @@ def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
     data = data.few(_ROWS, 0, posterior.device)
     if posterior.likelihood.has_classes:
         return []
-    posterior = replace(posterior.thinned(_DRAWS), doubt=None)
+    posterior = replace(posterior.thinned(_DRAWS), laplace=None)
     mean, _, noise = posterior.moments_of(data)
     variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
     shortest = posterior.narrowest(lambda part: median(part.draws[LENGTHSCALE.name]))

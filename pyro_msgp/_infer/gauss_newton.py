@@ -137,17 +137,12 @@ def _backtrack(
 
 def _damping_factor(length: float, gain: float) -> float:
     """``gain`` is the loss's fall over what the damped curvature foretold. Near 2, only damping held it."""
-    return (
-        min(10, 2 / length)
-        if length < 1
-        else 0.2
-        if gain > 1.6
-        else 0.4
-        if gain > 0.7
-        else 1
-        if gain > 0.3
-        else 1.5
-    )
+    if length < 1:
+        return min(10, 2 / length)
+    for least, factor in ((1.6, 0.2), (0.7, 0.4), (0.3, 1.0)):
+        if gain > least:
+            return factor
+    return 1.5
 
 
 def _corrected(solve: Solve, history: list[tuple[Tensor, Tensor]], gradient: Tensor) -> Tensor:

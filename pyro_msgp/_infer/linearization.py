@@ -13,7 +13,7 @@ from .._core.parameter import Values
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import prior_tril
 from .._objectives.linearized import NUDGE, Slopes, information, ridged_cholesky
-from .._predict.basis_doubt import BasisDoubt
+from .._predict.basis_laplace import BasisLaplace
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import FeatureMap, by_output
@@ -71,7 +71,7 @@ class Linearization:
         return Slopes(self.feature_map(self._nudged(z)), self.own.shape[1])
 
     @torch.no_grad()
-    def doubt(self, z: Tensor, posterior: Posterior) -> tuple[BasisDoubt, float]:
+    def laplace(self, z: Tensor, posterior: Posterior) -> tuple[BasisLaplace, float]:
         """For one function, at its mode; and how many of the basis's parameters the data determine."""
         tril = ridged_cholesky(self.precision(self.slopes(z), posterior, self.many_rows, torch.float64), 1e-12)
         first = posterior.n_basis + 1
@@ -79,7 +79,7 @@ class Linearization:
             tril[:first, :first], tril[first:, :first], upper=False, left=False
         )
         root = tril[first:, first:].contiguous()
-        doubt = BasisDoubt(
+        laplace = BasisLaplace(
             posterior.family,
             self._filled(self._nudged(z)),
             self.own.shape[1],
@@ -90,7 +90,7 @@ class Linearization:
         from_prior = torch.linalg.solve_triangular(
             root, torch.diag(self.prior_curvature[self.places].sqrt()), upper=False
         )
-        return doubt, max(0.0, len(root) - float(from_prior.square().sum()))
+        return laplace, max(0.0, len(root) - float(from_prior.square().sum()))
 
     @torch.no_grad()
     def precision(self, slopes: Slopes, posterior: Posterior, rows: Dataset, dtype: torch.dtype) -> Tensor:

@@ -59,9 +59,9 @@ def run_map(
 
     Args:
         model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
-        init: Starting values for latent sites; a list of rival ones, of which the best after a short trial goes
-            on; an earlier result; or a fitted estimator, whose basis goes to the first function of its size. By
-            default a ``MultiscaleModel`` starts from the data, and any other model near its priors' medians.
+        init: Starting values for latent sites; a list of candidate ones, of which the best after a short trial
+            goes on; an earlier result; or a fitted estimator, whose basis goes to the first function of its size.
+            By default a ``MultiscaleModel`` starts from the data, and any other model near its priors' medians.
         max_iter: The limit on iterations.
         tol: Stop when 20 iterations, or 8 of Gauss-Newton, gain fewer nats than this. By default 0.01 for each
             latent number of a ``MultiscaleModel``, or 0.001 for each of over 20,000 rows if that is more, and
@@ -165,20 +165,20 @@ def find_mode(
             reparams, z = fit_reparams(maximizer.density, best.point, density.functions), best.point.clone()
             for name in reparams:
                 z[density.blocks[name].part] = 0
-            rival = replace(
+            other = replace(
                 maximizer,
                 density=replace(maximizer.density, reparams=reparams),
                 max_iter=max_iter // _REPARAM_ROUNDS,
             )
-            if not (reparams and rival.is_possible(z)):
+            if not (reparams and other.is_possible(z)):
                 break
-            maximizer, best = rival, rival.run([z])
+            maximizer, best = other, other.run([z])
         best = best if maximizer.density.reparams else maximizer.finish(best)
         best = along_edges(maximizer, best, for_sampling=True)
     return maximizer.density.holding([]), best.point
 
 
-def rival_inits(init: Starts, bound: BoundModel) -> list[Init]:
+def candidate_inits(init: Starts, bound: BoundModel) -> list[Init]:
     """The user's starting values, or the medians of an earlier fit's."""
     if isinstance(init, HoldsResult):
         return [handed_over(init.__msgp_result__(False).posterior, LogDensity.of(bound))]
@@ -216,18 +216,21 @@ def _with(optimizer: str | Optimizer, maximizer: Maximizer) -> Maximizer:
 
 
 def _listed(init: Init | Sequence[Init] | None) -> list[Init]:
-    return [] if not init else [init] if isinstance(init, Mapping) else list(init)
+    if not init:
+        return []
+    return [init] if isinstance(init, Mapping) else list(init)
 
 
 def _begin(
     bound: BoundModel, init: Starts, seed: int, for_sampling: bool, verbose: bool | None
 ) -> tuple[LogDensity, list[Tensor], bool]:
-    """The density, the possible ones of its rival starts, and whether its functions still need a good basis."""
+    """The density, the possible ones of its candidate starts, and whether its functions still need a good
+    basis."""
     if auto := bound.auto_functions():
         if init is not None:
             raise ValueError("With n_basis='auto' the start comes from a short run of jumps, so init is not used.")
         bound, init = with_chosen_sizes(bound.prepared(True), auto, seed, verbose)
-    bound, given = bound.prepared(for_sampling), rival_inits(init, bound)
+    bound, given = bound.prepared(for_sampling), candidate_inits(init, bound)
     starts = given or bound.starts(seed)
     densities: list[LogDensity] = []
     # A proposed basis may be impossible, as when a grid cannot resolve it. The priors' medians come last.

@@ -26,7 +26,7 @@ from .draws import values_at
 from .engine import ENGINES, Compiled, fall_back, is_small
 from .jump import chains
 from .jump.driver import run_jumps
-from .map import Starts, find_mode, rival_inits
+from .map import Starts, candidate_inits, find_mode
 from .optimize import one_blas_thread
 from .progress import deadline_after, progress_bar, warn_not_converged
 from .result import HoldsResult, Result
@@ -143,7 +143,7 @@ def _other_sites(init: Starts, bound: BoundModel, auto: Sequence[FunctionPrior])
     """Jumps start from no basis function, so only the other sites take starting values."""
     if isinstance(init, HoldsResult):
         raise ValueError("Jumps start from no basis function, so init cannot be a fitted estimator.")
-    given = dict(next(iter(rival_inits(init, bound)), {}))
+    given = dict(next(iter(candidate_inits(init, bound)), {}))
     own = {function.prefix + name for function in auto for name in function.family.parameters} - {INTERCEPT.name}
     return {name: value for name, value in given.items() if not (isinstance(init, Result) and name in own)}  # type: ignore[misc]
 

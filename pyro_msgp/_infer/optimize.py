@@ -1,4 +1,4 @@
-"""The one loop that minimizes: rival starts, the stopping rule, and an optimizer that can be swapped."""
+"""The one loop that minimizes: candidate starts, the stopping rule, and an optimizer that can be swapped."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -25,10 +25,10 @@ from .._families.foreign import has_function
 from .._families.sums import SumFamily
 from .._model.auto_prior import AutoPrior
 from .._model.function_prior import FunctionPrior, site_prefix
+from .._predict.draw_tables import summary_html
 from .._predict.lasting import PRESENT, Lasting, along_basis
 from .._predict.local_scale import local_lengthscale_draws, median_and_spread
 from .._predict.posterior import LOG_POSTERIOR, N_BASIS, Posterior
-from .._predict.summary import summary_html
 from .._rkhs.features import WEIGHTS
 from .._runtime.arviz_data import EVERY_BASIS, Axis, InferenceData, inference_data, labelled
 from .._runtime.diagnosis import HONEST_SCORES, LOCAL_SCALE, MAX_PARETO_K, Diagnosis, judge_chains, judge_optimizer

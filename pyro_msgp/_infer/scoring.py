@@ -19,7 +19,7 @@ from .._core.dataset import Dataset
 from .._model.model import MultiscaleModel
 from .._model.sum_prior import SumPrior
 from .._objectives.likelihoods import NOISE_STD
-from .._predict.kernel_doubt import KernelDoubt
+from .._predict.kernel_laplace import KernelLaplace
 from .._rkhs.features import FeatureMap
 from .density import Differentiated, LogDensity
 from .linearization import Linearization
@@ -69,7 +69,7 @@ class Scoring:
         """R (p, size), where RᵀR is the covariance of Laplace's approximation."""
         return torch.linalg.solve_triangular(torch.linalg.cholesky(self.precision(z)), self.axes, upper=False)
 
-    def doubt(self, z: Tensor) -> KernelDoubt:
+    def laplace(self, z: Tensor) -> KernelLaplace:
         """From 2p points that have that covariance. Each moves all the parameters a little, as a draw would."""
         model, root = self.linear.model, self.root(z)
         steps = root.new_tensor(fft.dct(np.eye(len(root)), 4, norm="ortho")) @ root * len(root) ** 0.5
@@ -78,7 +78,7 @@ class Scoring:
             # A kernel under which the model fails has no probability.
             with contextlib.suppress(torch.linalg.LinAlgError):
                 draws.append(model.posterior_at(self.linear.data, self.linear.values(point))[0].draws)
-        return KernelDoubt(
+        return KernelLaplace(
             model.function.family, {name: torch.cat([each[name] for each in draws]) for name in draws[0]}
         )
 

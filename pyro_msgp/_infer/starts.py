@@ -75,8 +75,8 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     if not density.blocks or not maximizer.is_possible(density.start):
         return periods
     found = maximizer.run([density.start])
-    for rivals in (_rescaled, _shortened, _sharpened, _sharpened):
-        if starts := rivals(replace(exact, values=density.values(found.point))):
+    for propose in (_rescaled, _shortened, _sharpened, _sharpened):
+        if starts := propose(replace(exact, values=density.values(found.point))):
             found = min(
                 found, maximizer.trial([density.pack(each) for each in starts]), key=lambda each: each.losses[-1]
             )
@@ -118,7 +118,7 @@ def _sharpened(exact: ExactGP) -> list[Values]:
 
 
 def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values | None, seed: int) -> list[Values]:
-    """Rival values for the latent sites: a basis that is spread evenly, a greedy one, and the priors' own."""
+    """Candidate values for the latent sites: a basis that is spread evenly, a greedy one, and the priors' own."""
     function = model.function
     if pilot is None:
         return data.agreed([model.latent_only(_wide_start(model))], function.device)
@@ -158,7 +158,8 @@ def _proposed_bases(
 def continued_starts(model: MultiscaleModel, data: Dataset, earlier: Values, seed: int) -> list[Values]:
     """An earlier fit's values, for a model that may have another kind of basis, and more functions.
 
-    The new ones are chosen greedily: among the widths that the kernel permits and, as a rival, among all.
+    The new ones are chosen greedily: among the widths that the kernel permits and, as another candidate, among
+    all.
     """
     function = model.function
     earlier = {name: value.to(function.device) for name, value in earlier.items() if name != WHITE_WEIGHTS.name}

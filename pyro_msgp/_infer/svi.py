@@ -32,7 +32,7 @@ from .edges import with_possible_start
 from .engine import Adaptive
 from .guides import GUIDES, NormalGuide
 from .importance import FEWEST, Importance, smoothed
-from .map import Starts, find_mode, rival_inits
+from .map import Starts, candidate_inits, find_mode
 from .minibatches import Minibatches, anchored
 from .optimize import one_blas_thread
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
@@ -96,7 +96,7 @@ def run_svi(
         if callable(guide) and not isinstance(guide, type):
             if bound.auto_functions():
                 raise ValueError(UNSCORED)
-            density = with_possible_start(LogDensity.of(bound, next(iter(rival_inits(init, bound)), None)))
+            density = with_possible_start(LogDensity.of(bound, next(iter(candidate_inits(init, bound)), None)))
             fitted: Fit = OwnGuide(density, BoundModel(guide, args, kwargs), batch_size)
         else:
             kind = guide if isinstance(guide, type) else one_of("guide", guide, GUIDES)

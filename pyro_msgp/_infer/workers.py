@@ -70,7 +70,9 @@ def side_by_side(runs: Sequence[Callable[[], None]], progress: Sequence[Progress
 
 def count_workers(n_jobs: int | None, num_chains: int, on_cpu: bool = True) -> int:
     """By default one for each core, or one on a GPU."""
-    return min(num_chains, joblib.effective_n_jobs((-1 if on_cpu else 1) if n_jobs is None else n_jobs))
+    if n_jobs is None:
+        n_jobs = -1 if on_cpu else 1
+    return min(num_chains, joblib.effective_n_jobs(n_jobs))
 
 
 def most_draws(lengths: list[int], wanted: int, cause: str = "was interrupted", keep_all: bool = False) -> int:

@@ -38,7 +38,8 @@ def smaller(a: float, b: float) -> float:
 
 
 def exp(x: float) -> float:
-    y = 0.0 if x < -745.2 else 710.0 if x > 710 else x
+    y = 710.0 if x > 710 else x
+    y = 0.0 if x < -745.2 else y
     rounded = y * 1.4426950408889634 + _ROUNDER
     k = rounded - _ROUNDER
     r = y - k * _LN2_HIGH - k * _LN2_LOW
@@ -64,7 +65,9 @@ def log(x: float) -> float:
     tail = 2 / 13 + s * (2 / 15 + s * (2 / 17 + s * (2 / 19 + s * (2 / 21))))
     series = s * (2 / 3 + s * (2 / 5 + s * (2 / 7 + s * (2 / 9 + s * (2 / 11 + s * tail)))))
     result = k * _LN2_HIGH + (2 * r + (r * series + k * _LN2_LOW))
-    return (result if x < INF else x) if x > 0 else -INF if x == 0 else NAN
+    result = result if x < INF else x
+    outside = -INF if x == 0 else NAN
+    return result if x > 0 else outside
 
 
 def log1p(x: float) -> float:

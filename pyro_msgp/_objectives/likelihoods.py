@@ -46,6 +46,8 @@ NOISE = "noise"
 """The function of noise that varies."""
 NOISE_PREFIX = f"{NOISE}."
 
+Cdf = Callable[[np.ndarray], np.ndarray]
+
 
 class Likelihood:
     """``values`` holds its parameters, shaped to broadcast against ``f``."""
@@ -139,6 +141,10 @@ class Likelihood:
         f, weights = quadrature(mean, variance)
         return (self.distribution(f, values).log_prob(y) + weights.log()).logsumexp(0)
 
+    def cdf(self, mean: Tensor, variance: Tensor, values: Values) -> Cdf | None:
+        """The distribution function of y for a normal f, if there is a formula. It takes arrays like ``mean``."""
+        return None
+
     def from_normal(self, f: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Draws of a normal f, as draws of the f that ``moments`` describes."""
         return f
@@ -171,6 +177,10 @@ class Gaussian(Likelihood):
     def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
         return mean, variance, self.distribution(mean, values).variance
 
+    def cdf(self, mean: Tensor, variance: Tensor, values: Values) -> Cdf:
+        center, std = _arrays(mean, (variance + values["noise_std"].square()).sqrt())
+        return lambda y: special.ndtr((y - center) / std)
+
     def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
         variance = values["noise_std"].square() + (0 if data.known_std is None else data.known_std.square())
         return ((1 if data.weight is None else data.weight) / variance).sqrt().expand(1, 1, len(data))
@@ -196,6 +206,19 @@ class StudentT(Gaussian):
 
     def distribution(self, f: Tensor, values: Values) -> Distribution:
         return dist.StudentT(values["df"], f, values["noise_std"], validate_args=False)
+
+    def cdf(self, mean: Tensor, variance: Tensor, values: Values) -> Cdf:
+        center, spread, scale, df = _arrays(mean, variance, values["noise_std"], values["df"])
+        if not spread.any():
+            return lambda y: special.stdtr(df, (y - center) / scale)
+        # The noise is normal, given a precision that has a gamma distribution. The nodes are its normal scores.
+        scores, weights = np.polynomial.hermite_e.hermegauss(24)
+        precisions = [special.gammainccinv(df / 2, special.ndtr(-score)) / (df / 2) + 1e-300 for score in scores]
+        parts = [
+            (w / weights.sum(), np.sqrt(spread + scale**2 / each))
+            for w, each in zip(weights, precisions, strict=True)
+        ]
+        return lambda y: sum(weight * special.ndtr((y - center) / std) for weight, std in parts)
 
     def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
         return super().fisher_roots(f, data, values) * ((values["df"] + 1) / (values["df"] + 3)).sqrt()
@@ -243,9 +266,21 @@ class Poisson(LogNormalPoisson):
         return rate, rate.square() * variance, rate
 
     def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
-        # Below this variance the difference from the Poisson is less than the rounding error.
-        spread = variance.clamp(min=1e-8)
+        spread = self._dispersion(variance, values)
         return dist.NegativeBinomial(1 / spread, logits=mean + spread.log(), validate_args=False).log_prob(y)
+
+    def cdf(self, mean: Tensor, variance: Tensor, values: Values) -> Cdf:
+        rate, spread = _arrays(mean.exp(), self._dispersion(variance, values))
+        if not (variance.any() or self.parameters):
+            return lambda y: np.where(y < 0, 0, special.gammaincc(np.floor(y) + 1, rate))
+        return lambda y: np.where(
+            y < 0, 0, special.betaincc(np.floor(y) + 1, 1 / spread, 1 / (1 + 1 / (rate * spread + 1e-300)))
+        )
+
+    def _dispersion(self, variance: Tensor, values: Values) -> Tensor:
+        """The variance of the gamma factor by which a count's rate is off."""
+        # Below this variance the difference from the Poisson is less than the rounding error.
+        return variance.clamp(min=1e-8)
 
     def from_normal(self, f: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         spread = variance.clamp(min=1e-8)
@@ -270,9 +305,9 @@ class NegativeBinomial(Poisson):
         rate = mean.exp()
         return rate, rate.square() * variance, rate + rate.square() * (1 + variance) / values[CONCENTRATION.name]
 
-    def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
+    def _dispersion(self, variance: Tensor, values: Values) -> Tensor:
         # The product of the two gamma factors is taken as one with its variance.
-        return super().log_predictive(mean, variance + (1 + variance) / values[CONCENTRATION.name], y, values)
+        return super()._dispersion(variance + (1 + variance) / values[CONCENTRATION.name], values)
 
 
 class Bernoulli(Likelihood):
@@ -419,3 +454,7 @@ def _require_whole(y: Tensor, largest: float, wanted: str) -> None:
     if len(wrong):
         row = int(wrong[0, 0])
         raise ValueError(f"This likelihood needs y to be {wanted}; row {row} (counting from 0) has {y[row]:g}.")
+
+
+def _arrays(*values: Tensor) -> list[np.ndarray]:
+    return [each.cpu().numpy() for each in values]

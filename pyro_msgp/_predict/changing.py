@@ -23,7 +23,7 @@ def in_users_units(posterior: Posterior, units: Units) -> Posterior:
         precision_tril=None if tril is None else tril / units.y.unit,
         floor=floor and floor.in_users_units(units),
         background=posterior.background and posterior.background.in_users_units(units),
-        doubt=posterior.doubt and posterior.doubt.in_users_units(units),
+        laplace=posterior.laplace and posterior.laplace.in_users_units(units),
     )
 
 

@@ -24,8 +24,8 @@ from .._rkhs.basis import Layer
 from .._rkhs.features import INTERCEPT, WEIGHTS, by_output
 from .._runtime.formulas import LAYERS, Formulas
 from .background import Background
-from .basis_doubt import BasisDoubt
-from .kernel_doubt import KernelDoubt
+from .basis_laplace import BasisLaplace
+from .kernel_laplace import KernelLaplace
 from .posterior import Posterior
 
 
@@ -41,7 +41,7 @@ def mean_formulas(posterior: Posterior) -> Formulas | None:
             objective="evidence",
             precision_tril=None,
             floor=None,
-            doubt=None,
+            laplace=None,
             further={},
             likelihood=Gaussian(),
         ),
@@ -93,20 +93,20 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
         arrays["prior_variance"], prior = _prior(posterior, scale)
     parts = vars(posterior.floor) if posterior.floor else {}
     floor = {name: _array(value) for name, value in parts.items() if value is not None} or None
-    parts = _doubt(posterior.doubt, scale) if isinstance(posterior.doubt, BasisDoubt) else {}
-    doubt = {name: _array(value) for name, value in parts.items()} or None
+    parts = _laplace_arrays(posterior.laplace, scale) if isinstance(posterior.laplace, BasisLaplace) else {}
+    laplace = {name: _array(value) for name, value in parts.items()} or None
     varying = formulas_of(posterior.further_functions[NOISE], "identity") if posterior.further else None
     others: dict[str, Any] = {
         "floor": floor,
-        "doubt": doubt,
+        "doubt": laplace,
         "layers": _trees(basis[1:]),
         "prior": prior,
         "noise": varying and varying.tree(),
     }
-    if isinstance(posterior.doubt, KernelDoubt):
-        draws = posterior.doubt.draws
+    if isinstance(posterior.laplace, KernelLaplace):
+        draws = posterior.laplace.draws
         draws = draws | {
-            p.name: (scale / posterior.doubt.size) ** 0.5 * draws[p.name] for p in (WEIGHTS, INTERCEPT)
+            p.name: (scale / posterior.laplace.size) ** 0.5 * draws[p.name] for p in (WEIGHTS, INTERCEPT)
         }
         others["rivals"] = formulas_of(
             Posterior(posterior.family, draws, None, posterior.spread), "identity"
@@ -221,9 +221,9 @@ def _trees(layers: list[Layer]) -> list[dict[str, Any]] | None:
     ] or None
 
 
-def _doubt(doubt: BasisDoubt, scale: float) -> Values:
+def _laplace_arrays(laplace: BasisLaplace, scale: float) -> Values:
     """E(x) is linear in the products of each basis value with each pair of [z, 1], for z = (x − origin)/unit."""
-    nudged = doubt.slopes.nudged
+    nudged = laplace.slopes.nudged
     centers, precision = nudged.basis.centers, cast(Tensor, nudged.gaussian_precision())
     (m, d), middle = centers.shape[1:], median(centers[0])
     precision = precision if precision.ndim == 4 else torch.diag_embed(precision)
@@ -235,14 +235,14 @@ def _doubt(doubt: BasisDoubt, scale: float) -> Values:
     first, second = pairs = form.flatten(0, 1).any(0).fill_diagonal_(True).triu().nonzero().mT
     coefficients = form[..., first, second] * (2 - (first == second).to(form))
 
-    changes = ((coefficients[1:] - coefficients[0]) / NUDGE).transpose(0, 1) * doubt.weights[:, None, None]
-    own = torch.block_diag(*changes[:, : doubt.n_own])
-    jacobian = torch.cat([own, changes[:, doubt.n_own :].transpose(0, 1).flatten(1)])
+    changes = ((coefficients[1:] - coefficients[0]) / NUDGE).transpose(0, 1) * laplace.weights[:, None, None]
+    own = torch.block_diag(*changes[:, : laplace.n_own])
+    jacobian = torch.cat([own, changes[:, laplace.n_own :].transpose(0, 1).flatten(1)])
     design = torch.block_diag(*((first == d) & (second == d)).to(form).expand(m, 1, -1), form.new_ones(1, 1))
-    root = scale**0.5 * doubt.whiten(torch.nn.functional.pad(jacobian, (0, 1)), design).mT
-    lift = torch.nn.functional.pad(identity[0, 0] / doubt.unit, (0, 1))
+    root = scale**0.5 * laplace.whiten(torch.nn.functional.pad(jacobian, (0, 1)), design).mT
+    lift = torch.nn.functional.pad(identity[0, 0] / laplace.unit, (0, 1))
     shift = torch.cat([-middle, middle.new_ones(1)])
-    found = {"origin": doubt.origin + 0 * middle, "lift": lift, "shift": shift, "pairs": pairs}
+    found = {"origin": laplace.origin + 0 * middle, "lift": lift, "shift": shift, "pairs": pairs}
     return found | {"coefficients": coefficients[0].mT, "root": root}
 
 

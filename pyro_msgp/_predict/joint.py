@@ -14,7 +14,7 @@ from .._core.dataset import row_chunks
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._runtime.memory import require_room
-from .posterior import Moments, Posterior
+from .posterior import Component, Moments, Posterior
 
 MAX_JOINT = 5000
 """The limit on points for a covariance matrix, and on distinct points for joint samples."""
@@ -48,8 +48,8 @@ def batched_covariance(posterior: Posterior, X: Tensor) -> tuple[Tensor, Tensor]
         total = total + scale * products(posterior.white_design(rows))
     if posterior.background is not None:
         total = total + scale * posterior.background.covariance(X)
-    if posterior.doubt is not None:
-        total = total + scale * products(torch.cat(list(posterior.doubt.white(rows)), 1))
+    if posterior.laplace is not None:
+        total = total + scale * products(torch.cat(list(posterior.laplace.white(rows)), 1))
     for k in range(posterior.n_draws if posterior.objective != "evidence" else 0):
         feature_map = posterior.family.feature_map(posterior.draw(k))
         total = total + scale / posterior.n_draws * (feature_map.kernel(X) - products(feature_map.features(rows)))
@@ -93,6 +93,15 @@ def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: b
     return result
 
 
+def draws_of_the_mean(posterior: Posterior, X: Tensor, count: int) -> Tensor:
+    """Joint draws of E[y | f]: (count, n), or (count, k, n) for the probabilities of k classes."""
+    if not posterior.likelihood.has_classes:
+        return sample_targets(posterior, X, count, False, X.new_zeros(())).mT.contiguous()
+    f, root = choose_draws(posterior, count).each_draw(X), _root(_beyond_weights(posterior, X))
+    f += torch.randn(*f.shape[:-1], len(root), dtype=X.dtype, device=X.device) @ root
+    return posterior.likelihood.moments(*posterior.calibrated(Component(f, 0 * f, {})))[0]
+
+
 def _root(covariance: Tensor) -> Tensor:
     """R (rank, n) with RᵀR = ``covariance``, which is overwritten. It is singular, so the factorization pivots."""
     upper, pivots, rank, _ = lapack.dpstrf(covariance.cpu().numpy().T, overwrite_a=True)
@@ -120,7 +129,7 @@ def choose_draws(posterior: Posterior, count: int) -> Posterior:
         )
         draws[WEIGHTS.name] = draws[WEIGHTS.name] + offsets[..., :m]
         draws[INTERCEPT.name] = draws[INTERCEPT.name] + offsets[..., m:].sum(-1)
-    return replace(posterior, draws=draws, precision_tril=None, doubt=None, background=None)
+    return replace(posterior, draws=draws, precision_tril=None, laplace=None, background=None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -152,8 +161,8 @@ class SampledFunction:
         waves = ((X - self.origin) @ self.frequencies + self.phases).cos().sum(-1) * math.sqrt(2 / _WAVES)
         moved = (
             0
-            if posterior.doubt is None
-            else torch.cat([self.change @ white for white in posterior.doubt.white(X)])
+            if posterior.laplace is None
+            else torch.cat([self.change @ white for white in posterior.laplace.white(X)])
         )
         return self.draw.latent(X) + moved + (variance + torch.finfo(X.dtype).tiny).sqrt() * waves
 
@@ -171,7 +180,7 @@ def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
         origin = draw.narrowest(lambda part: part.centers[0, 0]).nan_to_num(posinf=0)
         frequencies = torch.randn(len(scale), _WAVES, dtype=scale.dtype, device=scale.device) / scale[:, None]
         phases = 2 * math.pi * torch.rand_like(frequencies[0])
-        change = torch.randn_like(scale.new_empty(posterior.doubt.size if posterior.doubt else 0))
+        change = torch.randn_like(scale.new_empty(posterior.laplace.size if posterior.laplace else 0))
         background = posterior.background and _background_draw(posterior, draw)
         functions.append(
             SampledFunction(
@@ -218,7 +227,8 @@ def _frequencies(d: int, like: Tensor, nu: float) -> Tensor:
 
 
 def _beyond_weights(posterior: Posterior, X: Tensor) -> Tensor:
-    """The covariance that the weights do not carry: K − Q, the doubt of the basis, and the floor's share."""
+    """The covariance that the weights do not carry: K − Q, the Laplace variance of the basis, and the floor's
+    share."""
     total, chunks = X.new_zeros(len(X), len(X)), [slice(k, k + 256) for k in range(0, len(X), 256)]
     for k in range(posterior.n_draws if posterior.objective != "evidence" else 0):
         feature_map = posterior.family.feature_map(posterior.draw(k))
@@ -227,8 +237,8 @@ def _beyond_weights(posterior: Posterior, X: Tensor) -> Tensor:
             total[rows] += share * (feature_map.kernel(X[rows], X) - features[:, rows].mT @ features)
     if posterior.background is not None:
         total += posterior.function_scale * posterior.background.covariance(X)
-    if posterior.doubt is not None:
-        white = torch.cat(list(posterior.doubt.white(X)), 1)
+    if posterior.laplace is not None:
+        white = torch.cat(list(posterior.laplace.white(X)), 1)
         total.addmm_(white.mT, white, alpha=posterior.function_scale)
     if posterior.floor is not None and posterior.likelihood.link == "identity":
         std = posterior.in_chunks(lambda x: posterior.shortfall(x, posterior.moments(x)), X).sqrt()

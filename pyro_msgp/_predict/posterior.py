@@ -25,10 +25,10 @@ from .._runtime.arviz_data import Axis
 from .._runtime.checks import Names, as_table
 from .._runtime.encoding import Encoding
 from .background import Background, Kriging
-from .basis_doubt import BasisDoubt
+from .basis_laplace import BasisLaplace
 from .floor import VarianceFloor
 from .further import further_at, further_parameters
-from .kernel_doubt import KernelDoubt
+from .kernel_laplace import KernelLaplace
 
 N_BASIS, LOG_POSTERIOR = "n_basis", "log_posterior"
 """Among draws that differ in their number of basis functions. Those beyond it have no weight."""
@@ -73,7 +73,7 @@ class Posterior:
     offset: Tensor | float = 0.0
     """Added to the sharpened log odds: () or (k,)."""
     floor: VarianceFloor | None = None
-    doubt: BasisDoubt | KernelDoubt | None = None
+    laplace: BasisLaplace | KernelLaplace | None = None
     further: dict[str, Family] = field(default_factory=dict)
     """Of the likelihood's ``functions``, whose draws are among the others."""
     encoding: Encoding | None = None
@@ -285,8 +285,8 @@ class Posterior:
 
     def deviations(self) -> Values:
         """Of the centers and of σᵢ, where those have labels and anything is known of their spread."""
-        if self.doubt is not None:
-            return {name: self.function_scale**0.5 * value for name, value in self.doubt.deviations().items()}
+        if self.laplace is not None:
+            return {name: self.function_scale**0.5 * value for name, value in self.laplace.deviations().items()}
         names = [prefix + p.name for prefix, _, _ in self.parts() for p in (CENTERS, SIGMA)]
         return {name: self.draws[name].std(0) for name in names if self.labelled().n_draws > 1}
 
@@ -488,13 +488,18 @@ class Posterior:
                 mean, variance = mean + kriging(self.background.residuals), variance + kriging.variance  # type: ignore[union-attr]
             if self.precision_tril is not None:
                 variance = variance + self.white_design(X, kriging).square().sum(1)
-            if self.doubt is not None:
-                variance = variance + self.doubt.variance(X)
+            if self.laplace is not None:
+                variance = variance + self.laplace.variance(X)
             yield Component(mean, variance, self.scalars(draws, X))
 
-    def _chunks(self, n_rows: int) -> Iterator[slice]:
+    @property
+    def numbers_for_a_row(self) -> int:
+        """How many a prediction holds at once."""
         rows = 0 if self.background is None else self.background.n_neighbors or len(self.background.X)
-        return row_chunks(n_rows, rows + self.groups[0][1][WEIGHTS.name].numel(), self.device)
+        return rows + self.groups[0][1][WEIGHTS.name].numel()
+
+    def _chunks(self, n_rows: int) -> Iterator[slice]:
+        return row_chunks(n_rows, self.numbers_for_a_row, self.device)
 
 
 def _exposed(components: Iterable[Component], data: Dataset) -> Iterator[Component]:

@@ -1,72 +1,109 @@
-"""Draws as a few tables, for notebooks."""
+"""A fit in its user's words, as text and in a notebook."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from html import escape
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
-from .._core.cells import median
-from .._core.parameter import Values
-from .._rkhs.basis import CENTERS
-from .._rkhs.kernel import LENGTHSCALE
 from .._runtime.diagnosis import Diagnosis
-from .lasting import Lasting
-from .posterior import LOG_POSTERIOR, Posterior
 
-_MAX_BASIS, _MAX_FEATURES, _MAX_SCALARS = 12, 3, 12
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
-
-def summary_html(title: str, diagnosis: Diagnosis, draws: Values, posteriors: Mapping[str, Posterior]) -> str:
-    parts = [f"<b>{escape(title)}</b>", diagnosis._repr_html_()]
-    if any(len(values) > 1 for values in draws.values()):
-        parts.append("<p>Posterior medians, with 90% intervals.</p>")
-    scalars = [
-        (name, _estimate(value)) for name, value in draws.items() if value.ndim == 1 and name != LOG_POSTERIOR
-    ]
-    parts.append(_table(["parameter", "value"], scalars[:_MAX_SCALARS]))
-    for name, posterior in posteriors.items():
-        parts += [_function_tables(f"{name}.{prefix}".strip("."), part) for prefix, _, part in posterior.parts()]
-    return f"<div>{''.join(parts)}</div>"
+_MOST_ROWS = 30
 
 
-def _function_tables(name: str, posterior: Posterior) -> str:
-    which, posterior = " that are in most draws" * posterior.varies, Lasting.of(posterior, 1).posterior
-    own, m, d = posterior.draws, posterior.n_basis, posterior.n_features
-    names, one_output = posterior.feature_names or range(d), posterior.weights.ndim == 2
-    lengthscale = own[LENGTHSCALE.name].expand(-1, d)
-    # The inputs along which the function changes fastest.
-    features = sorted((median(lengthscale) / posterior.spread).argsort()[:_MAX_FEATURES].tolist())
-    keys = [name for name, p in posterior.family.parameters.items() if p.shown and p.axes == CENTERS.axes]
-    header = ["basis", *["weight"] * one_output, *(f"{key}[{names[j]}]" for j in features for key in keys)]
-    rows = [
-        [
-            str(i),
-            *([_estimate(posterior.weights[:, i])] if one_output else []),
-            *(_estimate(own[key][:, i, j]) for j in features for key in keys),
-        ]
-        for i in range(min(m, _MAX_BASIS))
-    ]
-    caption = f"{name or 'f'}: {m} basis function(s) of {d} input(s){which}; sigma is a variance."
-    if m > _MAX_BASIS or d > _MAX_FEATURES:
-        caption += f" Shown: the first {len(rows)}, along the {len(features)} input(s) of shortest lengthscale."
-    lengthscales = [(str(names[j]), _estimate(lengthscale[:, j])) for j in features]
-    return f"<p>{escape(caption)}</p>{_table(['input', LENGTHSCALE.name], lengthscales)}{_table(header, rows)}"
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """What an estimator's ``summary`` returns. Print it, or let a notebook show it.
+
+    Attributes:
+        title: The estimator, with the arguments that you gave it.
+        chosen: What the fit is made of, in a sentence.
+        arguments: What to add to your own arguments, to make the fit's choices yourself.
+        noise: Its distribution and size, in a sentence.
+        shares: The share of each part in the variance, over the rows. They add up to 1. A part that works against
+            another can have a share below 0.
+        columns: A pandas table with a row for each of your columns, the most important first. ``importance`` is
+            the share of the function's variance in which the column has a part, alone or with others; it can
+            exceed 1 where columns are correlated. ``scale`` is the distance along the column, in your units or
+            in days, in which the function's typical slope covers its standard deviation.
+        peaks: For ``MultiscalePeaks``, its table.
+        scores, scored_on: How well it predicts rows that it has not seen, and which rows those were.
+        diagnosis: As from ``diagnose``.
+    """
+
+    title: str
+    chosen: str
+    diagnosis: Diagnosis
+    arguments: dict[str, object] = field(default_factory=dict)
+    noise: str = ""
+    shares: dict[str, float] = field(default_factory=dict)
+    columns: "DataFrame | None" = None
+    peaks: "DataFrame | None" = None
+    scores: dict[str, float] = field(default_factory=dict)
+    scored_on: str = ""
+
+    def __repr__(self) -> str:
+        lines = [self.title]
+        for heading, content in self._sections():
+            if isinstance(content, str):
+                text = "\n".join(
+                    line if heading == "Diagnosis" else textwrap.fill(line, 100) for line in content.splitlines()
+                )
+            else:
+                text = _readable(content).to_string()
+            lines += ["", heading, textwrap.indent(text, "  ")]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        parts = [f"<p><code>{escape(self.title)}</code></p>"]
+        for heading, content in self._sections():
+            if isinstance(content, str):
+                body = f'<p style="white-space: pre-wrap">{escape(content)}</p>'
+            else:
+                body = _readable(content).to_html(border=0)
+            parts.append(f"<p><b>{escape(heading)}</b></p>{body}")
+        # These classes keep MathJax from reading a name with dollar signs as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+    def _sections(self) -> "Iterator[tuple[str, str | DataFrame]]":
+        again = ", ".join(f"{name}={_spelled(name, value)}" for name, value in self.arguments.items())
+        yield "Model", self.chosen + f"\nTo choose this yourself: {again}" * bool(again)
+        if self.noise:
+            yield "Noise", self.noise
+        if self.shares:
+            yield "Shares of the variance", _listed(self.shares, ".1%")
+        for heading, table in {"Columns": self.columns, "Peaks": self.peaks}.items():
+            if table is not None and len(table):
+                cut = f" (the first {_MOST_ROWS} of {len(table)})" * (len(table) > _MOST_ROWS)
+                yield heading + cut, table.head(_MOST_ROWS)
+        if self.scored_on:
+            yield "Scores", "\n".join(filter(None, [self.scored_on, _listed(self.scores, ".3g")]))
+        yield "Diagnosis", self.diagnosis.message
 
 
-def _estimate(draws: Tensor) -> str:
-    low, middle, high = np.quantile(draws.double().cpu().numpy(), [0.05, 0.5, 0.95])
-    if low == high:
-        return f"{middle:.4g}"
-    # Enough digits to tell the ends apart, as for time stamps.
-    digits = 3 + max(0, int(np.log10(max(abs(middle), 1e-300) / (high - low))))
-    return f"{middle:.{digits}g} ({low:.{digits}g} to {high:.{digits}g})"
+def _spelled(name: str, value: object) -> str:
+    if name == "background" and value is not None:
+        return "model.background_"
+    if isinstance(value, Mapping) and name == "priors":
+        return "{" + ", ".join(f"{key!r}: Normal(0.0, {float(each.scale):g})" for key, each in value.items()) + "}"
+    return repr(value)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+def _listed(values: Mapping[str, float], form: str) -> str:
+    return ", ".join(f"{name} {value:{form}}" for name, value in values.items())
 
-    # These classes keep MathJax from reading a name with dollar signs as a formula.
-    opening = '<table class="tex2jax_ignore mathjax_ignore">'
-    return opening + line("th", header) + "".join(line("td", row) for row in rows) + "</table>"
+
+def _readable(table: "DataFrame") -> "DataFrame":
+    def cell(name: str, value: object) -> str:
+        if isinstance(value, str):
+            return value
+        if np.isnan(value):  # type: ignore[call-overload]
+            return ""
+        return format(value, {"importance": ".3f", "center": ".6g"}.get(name, ".3g"))
+
+    return table.apply(lambda column: column.map(lambda value: cell(column.name, value)))

@@ -109,10 +109,12 @@ class Formulas:
     prior_variance: np.ndarray | None = None
     floor: dict[str, np.ndarray] | None = None
     doubt: dict[str, np.ndarray] | None = None
+    """The Laplace variance of the centers and the widths."""
     layers: list[dict[str, Any]] | None = None
     prior: dict[str, Any] | None = None
     noise: dict[str, Any] | None = None
     rivals: dict[str, Any] | None = None
+    """The Laplace variance of a sum's kernel, as fits under other values of it."""
     background: dict[str, Any] | None = None
     known_variance: float = 0.0
 
@@ -167,7 +169,7 @@ class Formulas:
                 prior = prior + (lines * lines) @ self.prior["weights"][..., None]
             within = within + np.maximum(prior - _squares(by_draw @ self.residual_root), 0)
         if self.doubt is not None:
-            within = within + _doubt_variance(x, **self.doubt).reshape((1, -1, 1))
+            within = within + _laplace_variance(x, **self.doubt).reshape((1, -1, 1))
         noise = self.noise_variance.mean()
         if "noise" in self._nested:
             factors = np.exp(2 * self._nested["noise"]._each_draw(x))
@@ -242,7 +244,7 @@ def scores_from_votes(decisions: Array, n_pairs: int) -> Array:
     return votes + margins / (3 * (np.maximum(margins, 0 - margins) + 1))
 
 
-def _doubt_variance(
+def _laplace_variance(
     x: Array, origin: Array, lift: Array, shift: Array, pairs: Array, coefficients: Array, root: Array
 ) -> Array:
     z, (k, m) = (x - origin) @ lift + shift, coefficients.shape

@@ -92,7 +92,9 @@ class Predictor:
             return np.stack([function(rows + 1j * step).imag for step in np.diag(steps)], -1) / steps
 
         found = self._in_chunks(slopes, x)
-        return (found[:, 0], found[:, 1]) if return_std else found[:, 0] if found.shape[1] == 1 else found
+        if return_std:
+            return found[:, 0], found[:, 1]
+        return found[:, 0] if found.shape[1] == 1 else found
 
     def save(self, path: FilePath) -> None:
         """Write one file at ``path``, which ``load_predictor`` reads."""

@@ -5,6 +5,7 @@ data from ``to_arviz``. ``name`` picks the function, in a model that has several
 """
 
 from ._animation import Animation
+from ._effects import plot_effect
 from ._fits import plot_basis, plot_fit, plot_surface, plot_widths
 from ._summaries import plot_basis_table, plot_local_lengthscale, plot_n_basis, plot_peaks
 
@@ -12,6 +13,7 @@ __all__ = [
     "Animation",
     "plot_basis",
     "plot_basis_table",
+    "plot_effect",
     "plot_fit",
     "plot_local_lengthscale",
     "plot_n_basis",

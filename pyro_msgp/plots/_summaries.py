@@ -139,7 +139,7 @@ def plot_local_lengthscale(
 
 
 def plot_peaks(fit: MultiscalePeaks, x: ArrayLike, y: ArrayLike, *, ax: Axes | None = None) -> Axes:
-    """The data, the fit and its baseline, with each peak's height and width, and its probability if in doubt.
+    """The data, the fit and its baseline, with each peak's height and width, and its probability if that is low.
 
     Args:
         fit: A fitted ``MultiscalePeaks``.

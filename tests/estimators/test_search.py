@@ -138,7 +138,7 @@ class TestErrorBars:
     def test_they_leave_the_draws_alone(self):
         X, y = bumps()
         regressor = fit(X, y, 3)
-        assert regressor._result.posterior.doubt is not None
+        assert regressor._result.posterior.laplace is not None
         design = np.c_[np.exp(-((X - regressor.centers_.T) ** 2) / (2 * regressor.sigma_.T)), np.ones(len(X))]
         expected = regressor.noise_std_ * np.sqrt(np.diag(np.linalg.inv(design.T @ design)))[:3]
         np.testing.assert_allclose(

@@ -21,7 +21,7 @@ def two_hills():
     pyro.factor("hills", torch.logaddexp(-8 * (x + 2) ** 2, 3 - 8 * (x - 2) ** 2))
 
 
-def test_the_best_of_rival_starts_goes_on():
+def test_the_best_of_candidate_starts_goes_on():
     found = [
         ms.run_map(two_hills, init=init).samples["x"].item() for init in ({"x": -2.5}, [{"x": -2.5}, {"x": 1.0}])
     ]

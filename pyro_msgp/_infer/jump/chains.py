@@ -92,12 +92,16 @@ class Chain(ABC):
 class RegressionChain(Chain):
     """Under Gaussian noise the weights and the fixed columns are integrated out exactly."""
 
-    def __init__(self, walker: Walker, heat: float) -> None:
+    def __init__(self, walker: Walker, inverse_temperature: float) -> None:
         super().__init__()
-        self.walkers, self.progress, self.heat = [walker], walker.chain.progress, heat
+        self.walkers, self.progress, self.inverse_temperature = (
+            [walker],
+            walker.chain.progress,
+            inverse_temperature,
+        )
 
     def warm(self, stage: int) -> None:
-        self.walkers[0].warm(stage / STAGES, self.heat)
+        self.walkers[0].warm(stage / STAGES, self.inverse_temperature)
 
     def advance(self, until: int) -> None:
         self.walkers[0].advance(until)
@@ -180,9 +184,10 @@ def sample_regression(
     run: Run,
     collect: Callable[[Draws, bool], T],
     judge: Callable[[T], Diagnosis] | None = None,
-    heat: float = 1.0,
+    inverse_temperature: float = 1.0,
 ) -> T:
-    """``collect`` is told whether the run was interrupted. A ``heat`` of 0 switches the likelihood off.
+    """``collect`` is told whether the run was interrupted. An ``inverse_temperature`` of 0 switches the likelihood
+    off.
 
     It raises ``NotCompilable``.
     """
@@ -192,7 +197,7 @@ def sample_regression(
     for seed in run.seeds:
         walker = Walker(space, programs, run.capacity, run.visits, seed, n_fixed)
         walker.observe(regression)
-        chains.append(RegressionChain(walker, heat))
+        chains.append(RegressionChain(walker, inverse_temperature))
 
     def checked(kept: Kept[RegressionChain]) -> T:
         draws = kept.draws(0)

@@ -56,9 +56,14 @@ def is_regression(model: MultiscaleModel) -> bool:
 
 
 def sample_gaussian(
-    model: MultiscaleModel, data: Dataset, run: Run, density: LogDensity | None = None, heat: float = 1.0
+    model: MultiscaleModel,
+    data: Dataset,
+    run: Run,
+    density: LogDensity | None = None,
+    inverse_temperature: float = 1.0,
 ) -> Result:
-    """For a model that ``is_regression``. A ``heat`` of 0 gives the prior. It raises ``NotCompilable``."""
+    """For a model that ``is_regression``. An ``inverse_temperature`` of 0 gives the prior. It raises
+    ``NotCompilable``."""
     assert isinstance(model.function, AutoPrior)
     (level, std), data = model.intercept_prior(), data.to(torch.device("cpu"))
     precisions = level.new_zeros(0) if std is None else std[None] ** -2
@@ -71,7 +76,7 @@ def sample_gaussian(
         fields = {"num_chains": len(stats["lp"]), "stats": stats, "interrupted": interrupted, "density": density}
         return _with_scores(Result.of(model.posterior(draws), "jump", engine="native", seed=run.seed, **fields))
 
-    return sample_regression(space, regression, run, collect, Result.convergence, heat)
+    return sample_regression(space, regression, run, collect, Result.convergence, inverse_temperature)
 
 
 def _sample_any(

@@ -149,7 +149,7 @@ def take_products(chain: Chain, position: int) -> None:
 def extend(chain: Chain, position: int) -> float:
     """One more column of each factor. It returns that position's ``gain``."""
     slot, entries, order = slot_at(chain, position), chain.by_position, chain.order
-    first, trust = chain.n_fixed, chain.heat / chain.noise.variance
+    first, trust = chain.n_fixed, chain.inverse_temperature / chain.noise.variance
     if position >= first:
         for j in range(first, position + 1):
             entries[j] = slot.overlaps[order[j]]
@@ -198,7 +198,9 @@ def score(chain: Chain) -> float:
     """The log evidence, plus the log priors of the functions."""
     noise = chain.noise
     found = (
-        -0.5 * chain.heat * (noise.squares / noise.variance + noise.mass * log(noise.variance) - noise.log_shares)
+        -0.5
+        * chain.inverse_temperature
+        * (noise.squares / noise.variance + noise.mass * log(noise.variance) - noise.log_shares)
     )
     for position in range(chain.count):
         found += gain(chain, position)

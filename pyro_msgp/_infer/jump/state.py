@@ -122,7 +122,7 @@ class Chain(Record):
     """Each row's share in the mean that is subtracted, if the function ``is_centered``."""
     is_centered: bool
     noise: Noise
-    heat: float
+    inverse_temperature: float
     """The power of the likelihood."""
 
     # The compiled methods of the ``Space``, and what it says of itself:

@@ -16,7 +16,7 @@ from .state import Chain, Direction, Factor, Noise, Output, Slot, Trace
 
 _MANY = 40
 """With more functions a visit is so dear that there are fewer. The warm-up settles how many."""
-_FIRST_HEAT, _HEATING, _WAITING = 0.1, 0.3, 0.4
+_FIRST_POWER, _ANNEALING, _WAITING = 0.1, 0.3, 0.4
 """The power of the likelihood at the start; the shares of the warm-up in which it rises, and some shifts wait."""
 
 
@@ -122,7 +122,7 @@ class Walker:
             for shift, direction in zip(self.space.shifts, self.chain.directions, strict=True):
                 direction.reweighs = shift.changes_noise
 
-    def warm(self, share: float, heat: float = 1.0) -> None:
+    def warm(self, share: float, inverse_temperature: float = 1.0) -> None:
         """Prepare for this point of the warm-up, from 0 to 1.
 
         Early on, narrow functions must be easy to come by, and a poor start easy to leave.
@@ -133,7 +133,10 @@ class Walker:
                 direction.step = 0.0
             elif direction.step == 0:
                 direction.step = 0.1
-        chain.heat, chain.adapts = heat * _FIRST_HEAT ** max(0, 1 - share / _HEATING), share < 1
+        chain.inverse_temperature, chain.adapts = (
+            inverse_temperature * _FIRST_POWER ** max(0, 1 - share / _ANNEALING),
+            share < 1,
+        )
         chain.visits = math.ceil(self.visits * min(1, _MANY / (1 + chain.count)) ** 1.3)
 
     def advance(self, until: int) -> None:

@@ -12,7 +12,7 @@ from ..._native.vectors import add, copy, normal, scatter, uniform
 from .evidence import slot_at, solve_weights
 from .state import Chain, Output
 
-_DOUBT = 3.0
+_LEEWAY = 3.0
 """In nats. The stand-in alone refuses a move only for what it loses beyond this, which saves running the model."""
 
 
@@ -25,7 +25,7 @@ def accept(chain: Chain, log_ratio: float, count: int) -> bool:
     first = log_ratio
     if chain.has_stand_in:
         # Delayed acceptance stays exact if the reverse move splits its ratio in the opposite way.
-        first -= max(-_DOUBT, min(log_ratio, _DOUBT))
+        first -= max(-_LEEWAY, min(log_ratio, _LEEWAY))
     if not (log(uniform(chain.random)) < first and log_ratio < 1e300):
         return False
     if not holds_weights(chain):
@@ -58,7 +58,7 @@ def excess_at_trial(chain: Chain, count: int) -> float:
     for k in range(chain.n_outputs):
         stand_in += give_values(chain, chain.outputs[k], count)
     execute(chain.model)
-    return chain.heat * (chain.model.results[0] - stand_in)
+    return chain.inverse_temperature * (chain.model.results[0] - stand_in)
 
 
 def give_values(chain: Chain, output: Output, count: int) -> float:

@@ -21,7 +21,7 @@ _VALUES = 2**21
 
 
 @dataclass(frozen=True)
-class BasisDoubt:
+class BasisLaplace:
     """It keeps the basis and the weights of the fit, in the units of the fit, whatever becomes of them later."""
 
     family: Family
@@ -46,7 +46,7 @@ class BasisDoubt:
     def size(self) -> int:
         return len(self.tril)
 
-    def in_users_units(self, units: Units) -> "BasisDoubt":
+    def in_users_units(self, units: Units) -> "BasisLaplace":
         return replace(self, origin=units.x.origin, unit=units.x.unit, y_unit=units.y.unit)
 
     def white(self, X: Tensor) -> Iterator[Tensor]:

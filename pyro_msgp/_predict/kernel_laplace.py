@@ -13,8 +13,8 @@ from .._rkhs.features import INTERCEPT, WEIGHTS
 
 
 @dataclass(frozen=True)
-class KernelDoubt:
-    """It is used as a ``BasisDoubt`` is."""
+class KernelLaplace:
+    """It is used as a ``BasisLaplace`` is."""
 
     family: Family
     draws: Values
@@ -24,7 +24,7 @@ class KernelDoubt:
     def size(self) -> int:
         return len(self.draws[WEIGHTS.name]) - 1
 
-    def in_users_units(self, units: Units) -> "KernelDoubt":
+    def in_users_units(self, units: Units) -> "KernelLaplace":
         return replace(self, draws=units.users(self.draws, self.family.parameters))
 
     def white(self, X: Tensor) -> Iterator[Tensor]:

@@ -1,0 +1,120 @@
+"""How the function depends on each of the user's own columns."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._runtime.checks import CATEGORY, NUMBER
+from .._runtime.encoding import codes_of
+from .joint import draws_of_the_mean
+from .posterior import Posterior
+
+TYPICAL_ROWS = 500
+"""Averages over so many rows give a share to about 0.03."""
+
+_MOST_LEVELS, _JOINT_POINTS, _DRAWS = 30, 2500, 400
+
+
+class Column(NamedTuple):
+    name: str
+    kind: str
+    places: list[int]
+    """Among the encoded columns."""
+    levels: list[str]
+    """Of a category: the commonest, in their order."""
+    codes: np.ndarray | None
+    """Those, encoded."""
+
+    def grid(self, rows: Tensor, count: int) -> Tensor:
+        """Encoded values (g, places) that cover it: its levels, all its few values, or ``count`` in a row."""
+        if self.codes is not None:
+            return rows.new_tensor(self.codes)
+        values = rows[:, self.places[0]].unique()
+        if len(values) > 2:
+            values = torch.linspace(values[0], values[-1], count, dtype=rows.dtype, device=rows.device)
+        # A second place marks the gaps, and these are none.
+        return torch.nn.functional.pad(values[:, None], (0, len(self.places) - 1))
+
+
+def own_columns(posterior: Posterior) -> list[Column]:
+    encoding, d = posterior.encoding, posterior.n_features
+    described = encoding.columns if encoding else [{"kind": NUMBER}] * d
+    names = (encoding.names if encoding else posterior.feature_names) or [f"x[{j}]" for j in range(len(described))]
+    found = []
+    for j, (name, column) in enumerate(zip(["x"] if names == ["x[0]"] else names, described, strict=True)):
+        levels, codes = [], None
+        if column["kind"] == CATEGORY:
+            common = np.sort(np.argsort(-np.array(column["shares"]), kind="stable")[:_MOST_LEVELS])
+            levels, codes = [column["levels"][k] or "(blank)" for k in common], codes_of(column)[common]
+        found.append(Column(name, column["kind"], encoding.places[j] if encoding else [j], levels, codes))
+    return found
+
+
+@torch.no_grad()
+def importances(posterior: Posterior, rows: Tensor) -> list[float]:
+    """Each column's total Sobol index: the share of the function's variance that it has a part in.
+
+    That is the mean squared change when the column is shuffled, over that when all are (Jansen 1999).
+    """
+    values = posterior.in_chunks(posterior.latent, rows)
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(len(rows)), (-(-1000 // len(rows)), 1)), axis=1)
+    order, repeated = torch.from_numpy(orders.ravel()).to(rows.device), rows.repeat(len(orders), 1)
+    values, found = values.tile(len(orders)), []
+    whole = (values[..., order] - values).square().mean()
+    for column in own_columns(posterior):
+        changed = repeated.clone()
+        changed[:, column.places] = rows[order][:, column.places]
+        change = posterior.in_chunks(posterior.latent, changed) - values
+        found.append(float(change.square().mean() / whole) if whole > 0 else 0.0)
+    return found
+
+
+def scales(posterior: Posterior, rows: Tensor) -> list[float]:
+    """The distance along each column in which the function's typical slope covers its standard deviation.
+
+    For a draw of a GP with a Gaussian kernel that is the lengthscale. It is NaN for a column of under three
+    values.
+    """
+
+    @torch.enable_grad()
+    def squared_slopes(chunk: Tensor) -> Tensor:
+        chunk = chunk.clone().requires_grad_()
+        outputs = posterior.latent(chunk).view(-1, len(chunk)) + 0 * chunk.sum(1)
+        slopes = [torch.autograd.grad(each.sum(), chunk, retain_graph=True)[0].mT for each in outputs]
+        return torch.stack(slopes).square().mean(0)
+
+    with torch.no_grad():
+        values = posterior.in_chunks(posterior.latent, rows)
+        found = (values.var(-1, correction=0).mean() / posterior.in_chunks(squared_slopes, rows).mean(1)).sqrt()
+    return [
+        float(found[each.places[0]]) if each.kind != CATEGORY and len(each.grid(rows, 3)) > 2 else np.nan
+        for each in own_columns(posterior)
+    ]
+
+
+class Effect(NamedTuple):
+    grids: list[Tensor]
+    """One for each column."""
+    mean: np.ndarray
+    """(outputs, *grid)"""
+    deviations: np.ndarray
+    """(draws, outputs, *grid): how far draws from the posterior lie from that."""
+
+
+@torch.no_grad()
+def partial_dependence(posterior: Posterior, rows: Tensor, columns: list[Column]) -> Effect:
+    """The mean prediction over the ``rows``, with the ``columns`` set to each point of a grid (Friedman 2001)."""
+    is_whole = len(columns) == len(own_columns(posterior))
+    counts = (200, 40) if is_whole else (50, 16)
+    grids = [column.grid(rows, counts[len(columns) - 1]) for column in columns]
+    shape = [len(grid) for grid in grids]
+    points = rows[: 1 if is_whole else 100].repeat(*shape, 1, 1)
+    for axis, (column, grid) in enumerate(zip(columns, grids, strict=True)):
+        points.movedim(axis, -3)[..., column.places] = grid[:, None]
+    mean = posterior.in_chunks(posterior.mean, points.flatten(0, -2)).view(-1, *points.shape[:-1]).mean(-1)
+
+    few = points[..., : max(2, _JOINT_POINTS // mean[0].numel()), :]
+    draws = draws_of_the_mean(posterior, few.flatten(0, -2), _DRAWS).view(_DRAWS, -1, *few.shape[:-1]).mean(-1)
+    return Effect(grids, mean.cpu().numpy(), (draws - draws.mean(0)).cpu().numpy())
