@@ -1,6 +1,5 @@
 """The peaks of measured and of simulated spectra, beside lmfit."""
 
-import time
 import warnings
 
 import numpy as np
@@ -94,24 +93,32 @@ def simulated_spectrum(seed):
     return x, rng.poisson(rate), np.array(truth)
 
 
+def judged(seed):
+    """For each peak above 0.9: whether it is false, and whether its 95% interval has the true peak's area, and
+    that of all true peaks that it stands for. With the number of true peaks."""
+    x, counts, truth = simulated_spectrum(seed)
+    fit = ours(x, counts, likelihood="poisson")[0]
+    peaks, areas, found = fit.peaks_, fit.to_arviz()["posterior"]["area"].values, []
+    near = np.abs(peaks["center"].to_numpy()[:, None] - truth[:, 0]) < truth[:, 1] / 2
+    is_taken = np.zeros(len(truth), bool)
+    for k in peaks.query("probability > 0.9").sort_values("area", ascending=False).index:
+        if not (free := near[k] & ~is_taken).any():
+            found.append((True, False, False))
+            continue
+        match, (low, high) = np.where(free, truth[:, 2], 0).argmax(), np.nanquantile(areas[..., k], [0.025, 0.975])
+        merged = free & (near.sum(0) == 1)
+        merged[match] = is_taken[match] = True
+        found.append((False, low < truth[match, 2] < high, low < truth[merged, 2].sum() < high))
+    return len(truth), found
+
+
 def simulated(chosen):
-    sure = false = covered = true = 0
-    began, count = time.perf_counter(), chosen.spectra or 100
-    for seed in range(count):
-        x, counts, truth = simulated_spectrum(seed)
-        found = ours(x, counts, likelihood="poisson")[0].peaks_.query("probability > 0.9")
-        true, sure = true + len(truth), sure + len(found)
-        for peak in found.sort_values("area", ascending=False).itertuples():
-            near = np.flatnonzero(np.abs(truth[:, 0] - peak.center) < truth[:, 1] / 2)
-            if not len(near):
-                false += 1
-                continue
-            match = near[truth[near, 2].argmax()]
-            covered += abs(peak.area - truth[match, 2]) < 1.96 * peak.area_std
-            truth = np.delete(truth, match, 0)
-    header("spectra", "true peaks", "listed above 0.9", "of those, false", "areas covered", "seconds each")
-    shares = f"{false / sure:.1%}", f"{covered / (sure - false):.1%}"
-    row(count, true, sure, *shares, f"{(time.perf_counter() - began) / count:.1f}")
+    runs, seconds = timed(lambda: [judged(seed) for seed in range(chosen.spectra or 100)])
+    false, alone, together = np.transpose([each for _, found in runs for each in found])
+    columns = "true peaks", "listed above 0.9", "false", "areas covered", "counting merged peaks as one"
+    header("spectra", *columns, "seconds each")
+    shares = (f"{each.mean():.1%}" for each in (false, alone[~false], together[~false]))
+    row(len(runs), sum(count for count, _ in runs), len(false), *shares, f"{seconds / len(runs):.1f}")
 
 
 def nist(chosen):

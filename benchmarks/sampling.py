@@ -1,10 +1,9 @@
-"""Effective draws a second, against NumPyro and an earlier checkout, and the cost of one gradient.
+"""Effective draws a second, against NumPyro, and the cost of one gradient.
 
 Each run has a fresh process, so that its time counts all compiling and warm-up, but not the imports.
 """
 
 import json
-import os
 import subprocess
 import sys
 import timeit
@@ -62,10 +61,9 @@ def one_run(sampler, name, folder, seed):
 def compare(chosen, name, samplers):
     for seed in chosen.seeds:
         rates = []
-        for title, sampler, checkout in samplers:
+        for title, sampler in samplers:
             command = [sys.executable, __file__, "one", json.dumps([sampler, name, str(chosen.data), seed])]
-            path = {"PYTHONPATH": str(checkout)} if checkout else {}
-            done = subprocess.run(command, env=os.environ | path, stdout=subprocess.PIPE, check=True)
+            done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
             r_hat, ess, seconds = json.loads(done.stdout.splitlines()[-1])
             rates.append(ess / seconds)
             figures = f"{r_hat:.3f}", f"{ess:.0f}", f"{seconds:.1f}", f"{rates[-1]:.1f}"
@@ -120,8 +118,7 @@ if __name__ == "__main__":
         if part == "gradient":
             gradient()
         elif part in OURS:
-            earlier = [("earlier checkout", "run_nuts", chosen.earlier)] * bool(chosen.earlier)
-            compare(chosen, part, [("run_nuts", "run_nuts", None), ("NumPyro", "dense", None), *earlier])
+            compare(chosen, part, [("run_nuts", "run_nuts"), ("NumPyro", "dense")])
         else:
-            peers = [(f"NumPyro, {mass}", mass, None) for mass in PEER_SETTINGS]
-            compare(chosen, part, [("run_nuts", "run_nuts", None), *peers])
+            peers = [(f"NumPyro, {mass}", mass) for mass in PEER_SETTINGS]
+            compare(chosen, part, [("run_nuts", "run_nuts"), *peers])

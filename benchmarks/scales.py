@@ -8,14 +8,12 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pywt
-from common import header, options, row
+from common import header, options, row, timed
 from functions import ONE_SCALE, REAL, SEVERAL_SCALES, problem
 from scipy import linalg, optimize, spatial
 from stochtree import BARTModel
 
 from pyro_msgp import MultiscaleRegressor
-
-SEEDS, TERRAIN_SEEDS = range(10), range(3)
 
 
 def exact_gp(X, y, X_test):
@@ -57,17 +55,17 @@ def bart(X, y, X_test, seed):
 
 
 def one_run(folder, name, seed):
-    """The errors of jump, the default, wavelets, BART and the exact GP; two coverages; two sizes."""
+    """The errors of jump, the default, wavelets, BART and the exact GP; two coverages; two sizes; and of
+    the sampler its seconds, its worst R-hat and whether it passes its diagnosis."""
     X, y, X_test, truth = problem(folder, name, seed)
 
     def error(mean):
         return np.sqrt(np.mean((mean - truth) ** 2))
 
     with warnings.catch_warnings(action="ignore"):
-        fits = [
-            MultiscaleRegressor(inference=each, random_state=seed, n_jobs=1, verbose=False).fit(X, y)
-            for each in ("jump", "map")
-        ]
+        settings = {"random_state": seed, "n_jobs": 1, "verbose": False}
+        sampled, seconds = timed(MultiscaleRegressor(inference="jump", **settings).fit, X, y)
+        fits, diagnosis = [sampled, MultiscaleRegressor(**settings).fit(X, y)], sampled.diagnose()
         trees = error(bart(X, y, X_test, seed))
     found = [fit.predict(X_test, True, include_noise=name in REAL) for fit in fits]
     # The wavelet is chosen with knowledge of the truth, which flatters it.
@@ -76,19 +74,16 @@ def one_run(folder, name, seed):
     )
     errors = [*(error(mean) for mean, _ in found), shrunk, trees, error(exact_gp(X, y, X_test))]
     coverage = [np.mean(np.abs(mean - truth) < 1.96 * std) for mean, std in found]
-    return [
-        *errors,
-        *coverage,
-        *(fit.n_basis_ for fit in fits),
-    ]
+    r_hat = max(diagnosis.predictions.r_hat, diagnosis.widths.r_hat)
+    return [*errors, *coverage, *(fit.n_basis_ for fit in fits), seconds, r_hat, diagnosis.ok]
 
 
 def accuracy(chosen):
     columns = ["jump", "default", "wavelets", "BART", "exact GP's RMSE", "coverage, jump", "default"]
-    header("function", *columns, "m, jump", "default")
+    header("function", *columns, "m, jump", "default", "jump's seconds", "R-hat", "passes")
     means = {}
     for name in [*SEVERAL_SCALES, *ONE_SCALE, *REAL]:
-        seeds = TERRAIN_SEEDS if name == "terrain" else SEEDS
+        seeds = chosen.seeds[:1] if name == "terrain" else chosen.seeds
         runs = np.array(joblib.Parallel(-1)(joblib.delayed(one_run)(chosen.data, name, seed) for seed in seeds))
         mean, median = runs.mean(0), np.median(runs, 0)
         means[name] = np.r_[mean[:4] / mean[4], mean[5:7]]
@@ -98,7 +93,9 @@ def accuracy(chosen):
             *ratios,
             f"{mean[4]:.3g}",
             *(f"{share:.0%}" for share in mean[5:7]),
-            *(f"{m:.0f}" for m in median[7:]),
+            *(f"{m:.0f}" for m in median[7:10]),
+            f"{median[10]:.2f}",
+            f"{runs[:, 11].sum():.0f} of {len(runs)}",
         )
         if name == SEVERAL_SCALES[-1]:
             mean = np.nanmean(list(means.values()), 0)
@@ -107,7 +104,7 @@ def accuracy(chosen):
                 *(f"{ratio:.2f}" for ratio in mean[:4]),
                 "",
                 *(f"{share:.0%}" for share in mean[4:]),
-                *[""] * 2,
+                *[""] * 5,
             )
 
 
@@ -123,9 +120,9 @@ print(time.perf_counter() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_
 """
 
 
-def in_new_process(name, rows, checkout=None, **settings):
+def in_new_process(name, rows, **settings):
     """The seconds of a fit, compiling included, and the megabytes that it adds."""
-    path = f"import sys; sys.path[:0] = {[str(checkout or Path(__file__).parents[1]), str(Path(__file__).parent)]}"
+    path = f"import sys; sys.path[:0] = {[str(Path(__file__).parents[1]), str(Path(__file__).parent)]}"
     printed = subprocess.check_output(
         [sys.executable, "-c", path + _FIT.format(name=name, rows=rows, settings=settings)]
     )
@@ -133,11 +130,6 @@ def in_new_process(name, rows, checkout=None, **settings):
 
 
 def time(chosen):
-    header("1,000 rows, seconds", "jump, without going on", "default", "earlier default")
-    for name in ("Doppler", "2-D, three scales"):
-        earlier = f"{in_new_process(name, 1000, chosen.earlier)[0]:.1f}" if chosen.earlier else ""
-        fits = {"inference": "jump", "num_samples": 500}, {}
-        row(name, *(f"{in_new_process(name, 1000, **each)[0]:.1f}" for each in fits), earlier)
     header("rows of three bumps, 2 × 100 draws", "seconds", "MB")
     for rows in (1000, 10_000, 100_000):
         seconds, megabytes = in_new_process(

@@ -79,20 +79,6 @@ def race(chosen, goal=0.04):
         model, seconds = timed(MultiscaleRegressor(20, basis="rotated", random_state=0, **settings).fit, X, y)
         return f"ours, 20 rotated, `max_iter={max_iter}`", model.predict(X_test), seconds
 
-    def earlier(max_iter):
-        found = with_checkout(
-            chosen.earlier,
-            fit_and_predict,
-            X,
-            y,
-            X_test,
-            n_basis=40,
-            basis="rotated",
-            objective="evidence",
-            max_iter=max_iter,
-        )
-        return f"earlier, 40 rotated, `max_iter={max_iter}`", found[0], found[2]
-
     ours(1)  # As for the peers, the imports are not counted.
     start, set_up = timed(good_start, X, y)
 
@@ -110,7 +96,6 @@ def race(chosen, goal=0.04):
         return f"GPflow, 500 inducing points, trained for {limit} s", found["mean"], set_up + found["seconds"]
 
     entries = [[lambda k=k: ours(k) for k in (12, 14, 16, 19, 24, 30, 50)], [exact]]
-    entries += [[lambda k=k: earlier(k) for k in (55, 75, 100, 200)]] * bool(chosen.earlier)
     entries += [[lambda m=m: untrained(m) for m in (2000, 2500, 3000, 4000)]] + [[trained]] * bool(chosen.gpflow)
     first = None
     for name, error, seconds in map(first_to_reach, entries):
@@ -198,6 +183,44 @@ def measure_rows(n, objective):
     return f"`{objective}` and gradient", seconds, megabytes("VmHWM") - before
 
 
+def measure_map(n):
+    """A default fit to a rough field of two inputs, and 10,000 predictions with error bars."""
+    rng = np.random.default_rng(0)
+    X, frequencies = rng.random((n + 10**4, 2)), rng.standard_t(2, (2, 100)) * 15
+    f = sum(np.cos(X @ each + rng.uniform(0, 7)) for each in frequencies.T) / np.sqrt(50)
+    y, before = f + rng.normal(0, 0.1, len(f)), megabytes("VmRSS")
+    model, seconds = timed(MultiscaleRegressor(random_state=0, verbose=False).fit, X[:n], y[:n])
+    (mean, std), later = timed(model.predict, X[n:], return_std=True)
+    return (
+        seconds,
+        later,
+        megabytes("VmHWM") - before,
+        np.std(y[n:] - mean),
+        np.mean(abs(y[n:] - mean) < 1.96 * std),
+    )
+
+
+def default(chosen):
+    header(
+        "rows", "seconds to fit", "to predict 10,000", "peak MB beyond the data", "RMSE (noise 0.1)", "coverage"
+    )
+    for n in (10**5, 10**6):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            seconds, later, peak, error, coverage = pool.submit(measure_map, n).result()
+        row(f"{n:,}", f"{seconds:.0f}", f"{later:.1f}", f"{peak:.0f}", f"{error:.4f}", f"{coverage:.1%}")
+    if chosen.earlier:
+        header("6,000 rows", "seconds", "the checkout's", "NMSE", "the checkout's")
+        for folder, name in [(chosen.data / "real", "protein"), (chosen.data, "kin40k")]:
+            X, y, X_test, y_test = customary_split(folder, name)
+            rows = X[:6000], y[:6000], X_test[:2000]
+            runs = fit_and_predict(*rows), with_checkout(chosen.earlier, fit_and_predict, *rows)
+            row(
+                name,
+                *(f"{run[2]:.0f}" for run in runs),
+                *(f"{nmse(run[0], y_test[:2000], y):.3g}" for run in runs),
+            )
+
+
 def many_rows(chosen):
     header("rows", "work", "seconds", "µs a row", "peak MB beyond the data")
     for n, objective in [(10**5, "vfe"), (10**6, "vfe"), (10**7, "vfe"), (10**6, "tight"), (10**6, "auto")]:
@@ -207,7 +230,14 @@ def many_rows(chosen):
 
 
 if __name__ == "__main__":
-    parts = {"step": step_cost, "race": race, "prediction": prediction, "import": imports, "rows": many_rows}
+    parts = {
+        "step": step_cost,
+        "race": race,
+        "prediction": prediction,
+        "import": imports,
+        "rows": many_rows,
+        "default": default,
+    }
     chosen = options(__doc__, list(parts))
     # Some fits here are cut short on purpose.
     warnings.simplefilter("ignore", ConvergenceWarning)

@@ -2,6 +2,7 @@ import matplotlib
 import pyro
 import pytest
 import torch
+from matplotlib import pyplot
 
 matplotlib.use("Agg")
 
@@ -12,3 +13,4 @@ def _own_state():
     with torch.random.fork_rng(), pyro.get_param_store().scope():
         torch.manual_seed(0)
         yield
+    pyplot.close("all")

@@ -74,7 +74,8 @@ def noisy(seed, std):
 def test_observation_noise_has_the_known_noise():
     model, X = noisy(0, 0.4)
     added = model.posterior(X, observation_noise=True).variance - model.posterior(X).variance
-    np.testing.assert_allclose(added, 0.16 + model.regressor.noise_std_**2)
+    np.testing.assert_allclose(added[:, 0], model.regressor.predict_noise(X) ** 2)
+    assert (added > 0.16).all()
 
 
 def test_a_state_dict_restores_the_fit(tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.dataset import Dataset
 from .._core.parameter import Scales, Values
 from .._core.sites import make_site
 from .._families.background import BackgroundKernel
@@ -17,6 +18,7 @@ from .._infer.findings import in_misfit
 from .._infer.jump.bases import Vector
 from .._infer.optimize import descend
 from .._infer.result import Result
+from .._model.auto_prior import MAX_INPUTS
 from .._objectives.kriging import Rows, compact_blocks, in_parts, log_conditionals, log_evidence
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.background import FIT_NEIGHBORS, MOST_EXACT, Background, neighbors_for
@@ -48,6 +50,8 @@ class _OwnKernel:
     """(d,): the input that each column belongs to."""
     has_nugget: bool
     is_wide: bool
+    blanks: Tensor
+    """(d + 1,): a row's number of blank categories is these times its indicators and a 1."""
 
     @property
     def n_inputs(self) -> int:
@@ -58,14 +62,15 @@ class _OwnKernel:
         """The medians of the priors."""
         d = self.n_inputs
         return self.size.new_tensor(
-            [0.5 * math.log(d) - (d < 3)] * d + [-1.0] * d + [-5.0] * d + [0, 0, -3, -1, 2]
+            [0.5 * math.log(d) - (d < 3)] * d + [-1.0] * d + [-5.0] * d + [0, 0, -3, -1, 2, -3]
         )
 
     def shorter(self, z: Tensor) -> Tensor:
         return torch.cat([z[: self.n_inputs] - 2.5, z[self.n_inputs :]])
 
     def kernel(self, z: Tensor) -> Kernel:
-        (reach, warp, effect), (variance, slant, nugget, wide, ratio) = z[:-5].view(3, -1)[:, self.source], z[-5:]
+        reach, warp, effect = z[: 3 * self.n_inputs].view(3, -1)[:, self.source]
+        variance, slant, nugget, wide, ratio, blank = z[3 * self.n_inputs :]
         scale = self.size.square()
         return self.base._replace(
             lengthscale=self.base.unit * reach.exp(),
@@ -73,7 +78,8 @@ class _OwnKernel:
             effect=scale * effect.exp() * self.base._has_effect,
             variance=scale * variance.exp(),
             slant=0.99 * slant.tanh() * (len(self.source) == 2),
-            nugget=scale * nugget.exp() * self.has_nugget,
+            nugget=scale * (nugget.exp() * self.has_nugget + blank.exp() * self.blanks[-1]),
+            blank=scale * blank.exp() * self.blanks[:-1],
             wide_variance=scale * wide.exp() * self.is_wide,
             wide_ratio=1 + ratio.exp(),
         )
@@ -81,7 +87,8 @@ class _OwnKernel:
     def log_prior(self, z: Tensor) -> Tensor:
         """Lengthscales lie around a common one, and so do effects. Few rows then leave them alike."""
         white = z - self.start
-        (reach, warp, effect), rest = white[:-5].view(3, -1), white[-5:] / z.new_tensor([2.0, 0.5, 3.0, 3.0, 2.0])
+        reach, warp, effect = white[: 3 * self.n_inputs].view(3, -1)
+        rest = white[3 * self.n_inputs :] / z.new_tensor([2.0, 0.5, 3.0, 3.0, 2.0, 3.0])
         spreads = torch.cat([(reach - reach.mean()) / 1.5, (effect - effect.mean()) / 2, warp / 2])
         return -0.5 * (
             torch.cat([spreads, rest]).square().sum() + (reach.mean() ** 2 + effect.mean() ** 2) / 2.5**2
@@ -134,7 +141,12 @@ class BackgroundFit:
             # By neighbors, an effect of one input would be seen only near each row.
             base = BackgroundKernel.for_rows(X, levels, has_curves=int(source.max()) > 0 and len(X) <= MOST_EXACT)
             form: _OwnKernel | _GivenKernel = _OwnKernel(
-                base, model.size, source, places.has_copies, len(X) > MOST_EXACT
+                base,
+                model.size,
+                source,
+                places.has_copies,
+                len(X) > MOST_EXACT and X.shape[1] <= MAX_INPUTS,
+                _blanks(places.data),
             )
         else:
             given = {name: value.detach().to(X) for name, value in task.kernel.get_params().items()}
@@ -142,7 +154,8 @@ class BackgroundFit:
             sites = {
                 p.name: make_site(p, None, Scales(spread, spread, model.size, given[p.name]))
                 for p in declared
-                if p.shown and (p.positive or p.prior)
+                # One of our own has been fitted already.
+                if p.shown and (p.positive or p.prior) and not isinstance(task.kernel, BackgroundKernel)
             }
             vector = Vector(sites)
             form = _GivenKernel(task.kernel._replace(**given), vector, X.new_zeros(vector.size))
@@ -365,6 +378,15 @@ _REMEDIES = (
     "Try a kernel that suits it, such as a periodic one.",
     "Try noise='varying', a transform of y such as the logarithm, or known_std.",
 )
+
+
+def _blanks(data: Dataset) -> Tensor:
+    found = data.X.new_zeros(data.X.shape[1] + 1)
+    for column, places in zip(data.encoding.columns, data.encoding.places, strict=True) if data.encoding else ():
+        # The blank is the first level. Of two levels, only the second has an indicator.
+        if column.get("levels", [None])[:1] == [""]:
+            found[places[0]], found[-1] = (1, found[-1]) if len(places) > 1 else (-1, found[-1] + 1)
+    return found
 
 
 def _noise(task: Task) -> Vector:

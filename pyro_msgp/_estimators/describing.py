@@ -4,7 +4,6 @@ import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
 from scipy import special
@@ -16,7 +15,7 @@ from .._infer.importance import FEWEST, smoothed
 from .._objectives.likelihoods import CONCENTRATION, DF, NOISE_STD
 from .._predict.effects import importances, own_columns, scales
 from .._predict.posterior import N_BASIS, Posterior
-from .._rkhs.gram import LOG_WIDTH
+from .._rkhs.widths import normal_width_prior
 from .._runtime.diagnosis import MAX_PARETO_K
 
 if TYPE_CHECKING:
@@ -64,10 +63,10 @@ def repeating_arguments(fit: Any, posterior: Posterior) -> dict[str, object]:
     found: dict[str, object] = {"n_basis": posterior.n_basis, "objective": fit.objective_}
     if any("name" in each for each in getattr(fit, "candidates_", ())):
         if not isinstance(posterior.family.rule, RotatedRule):
-            return {"background": None, "n_basis": "auto"}
+            return {"background": None}
         found["basis"] = "rotated"
     elif fit.width_prior_std_ not in (None, 1.0) and not fit.priors:
-        found["priors"] = {LOG_WIDTH.name: dist.Normal(0.0, fit.width_prior_std_)}
+        found["priors"] = normal_width_prior(fit.width_prior_std_)
     return {name: value for name, value in found.items() if getattr(fit, name) != value}
 
 
@@ -118,7 +117,8 @@ def column_table(posterior: Posterior, rows: Tensor) -> "DataFrame":
 
     posterior, columns = posterior.thinned(_DRAWS), own_columns(posterior)
     table = {"kind": [each.kind if each.places else "left out" for each in columns]}
-    found = table | {"importance": importances(posterior, rows), "scale": scales(posterior, rows)}
+    shares = importances(posterior, rows)
+    found = table | {"importance": shares, "scale": scales(posterior, rows, shares)}
     return pandas.DataFrame(found, [each.name for each in columns]).sort_values(
         "importance", ascending=False, kind="stable"
     )

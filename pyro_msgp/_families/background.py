@@ -21,6 +21,7 @@ _OWN = (
     Parameter("slant"),
     Parameter("effect", ("feature",), y_power=2),
     Parameter("nugget", y_power=2),
+    Parameter("blank", ("feature",), y_power=2),
     Parameter("wide_variance", y_power=2),
     Parameter("wide_ratio"),
     Parameter("knots", ("knot", "feature"), x_power=1, location=True, shown=False),
@@ -41,6 +42,8 @@ class BackgroundKernel(Kernel):
         effect: (d,). The prior variance of what each input adds by itself. The levels of a category share one,
             which pools them as a random effect does.
         nugget: The variance that only rows with equal inputs have in common.
+        blank: (d,). What each indicator adds to that. Rows whose category is blank may be of any level, and so
+            differ more among themselves.
         wide_variance, wide_ratio: Of a further, exponential kernel, whose lengthscales are so many times as long.
             Thousands of rows can show a field to be smooth nearby and yet correlated across wide gaps.
     """
@@ -50,6 +53,7 @@ class BackgroundKernel(Kernel):
     slant: Tensor
     effect: Tensor
     nugget: Tensor
+    blank: Tensor
     wide_variance: Tensor
     wide_ratio: Tensor
     knots: Tensor
@@ -73,7 +77,8 @@ class BackgroundKernel(Kernel):
         # One far row must not set the scale of the others.
         unit = torch.where(knots[-1] > knots[0], X.std(0, correction=0).minimum(knots[-1] - knots[0]), whole / 2)
         unit[levels] = whole[levels]
-        values = {"knots": knots, "steps": steps, "ends": ends, "unit": unit, "warp": 0 * unit, "effect": 0 * unit}
+        values = {"knots": knots, "steps": steps, "ends": ends, "unit": unit}
+        values |= dict.fromkeys(("warp", "effect", "blank"), 0 * unit)
         numbers = [j for j in range(X.shape[1]) if j not in levels]
         return cls(unit, slant=0.0, nugget=0.0, wide_variance=0.0, wide_ratio=1.0, **values)._replace(
             nu=1.5, _numbers=numbers, _has_curves=has_curves
@@ -126,17 +131,20 @@ class BackgroundKernel(Kernel):
         found = self.variance * radial_correlation(squares, self.nu)
         if self.wide_variance > 0:
             found = found + self.wide_variance * radial_correlation(squares / self.wide_ratio.square(), 0.5)
-        if self.nugget > 0:
-            found = found + self.nugget * same
+        if self.nugget > 0 or self.blank.any():
+            found = found + self._nugget(one)[..., None] * same
         return found + one[..., d:] @ other[..., d:].mT if one.shape[-1] > d else found
+
+    def _nugget(self, embedded: Tensor) -> Tensor:
+        levels = [j for j in range(len(self.unit)) if j not in self._numbers]
+        # The first features of the effects are the indicators, times the root of their variance.
+        features = embedded[..., len(self.unit) : len(self.unit) + len(levels)]
+        return self.nugget + features @ (self.blank[levels] / self.effect[levels].sqrt())
 
     def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
         return self._of_embedded(self._embed(x.to(self.unit)), self._embed(other.to(self.unit))).to(x)
 
     def _diagonal(self, x: Tensor) -> Tensor:
-        return (
-            self.variance
-            + self.wide_variance
-            + self.nugget
-            + self._embed(x)[..., len(self.unit) :].square().sum(-1)
-        )
+        embedded = self._embed(x)
+        effects = embedded[..., len(self.unit) :].square().sum(-1)
+        return self.variance + self.wide_variance + self._nugget(embedded) + effects

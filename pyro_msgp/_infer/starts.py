@@ -35,7 +35,8 @@ def suits_second_order(model: MultiscaleModel, data: Dataset) -> bool:
     """
     function = model.function
     determined = data.count >= (5 if function.n_features <= SEVERAL else 20) * function.n_basis_parameters
-    large = data.count * function.n_basis > MAX_VALUES
+    # With many parameters for each function, as when they rotate, L-BFGS is slow even on a small model.
+    large = data.count * max(function.n_basis, function.n_basis_parameters / 16) > MAX_VALUES
     return model.is_plain and model.collapsed and model.objective == "evidence" and large and determined
 
 

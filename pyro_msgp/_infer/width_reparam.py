@@ -14,7 +14,6 @@ from torch.nn.functional import logsigmoid, softplus
 
 from .._core.sites import elementwise, is_unbounded
 from .._rkhs.basis import SIGMA
-from .._rkhs.gram import LOG_WIDTH
 from .._rkhs.kernel import LENGTHSCALE
 from .density import LogDensity
 
@@ -57,7 +56,7 @@ def with_plain_widths(density: LogDensity, z: Tensor) -> tuple[LogDensity, Tenso
     for function in density.functions:
         for prefix, _, part in function.placed:
             rule = part.family.rule
-            lengthscale, log_width = (function.prefix + prefix + p.name for p in (LENGTHSCALE, LOG_WIDTH))
+            lengthscale, log_width = function.prefix + prefix + LENGTHSCALE.name, part.widths.site.name
             if not (
                 rule.min_ratio and rule.widths_parameter is SIGMA and {lengthscale, log_width} <= values.keys()
             ):

@@ -87,13 +87,14 @@ class Rows:
         """
         count, start = min(count, len(self) - 1), min(count, len(self) - 1) + 1
         first, every = chosen[chosen < start, None], torch.arange(count, device=chosen.device)
-        parts = [torch.where(every < first, every, -1)]
+        blocks = chosen[:, None].repeat(1, count + 1)
+        blocks[: len(first), :-1] = torch.where(every < first, every, -1)
         while start < len(self):
             end = math.ceil(_GROWTH * start)
-            if len(rows := chosen[(chosen >= start) & (chosen < end)]):
-                parts.append(self.nearest(self.embedded[rows], count, start))
+            if (is_within := (chosen >= start) & (chosen < end)).any():
+                blocks[is_within, :-1] = self.nearest(self.embedded[chosen[is_within]], count, start)
             start = end
-        return torch.cat([torch.cat(parts), chosen[:, None]], 1)
+        return blocks
 
     def with_nearest(self, chosen: Tensor, count: int) -> Tensor:
         """The same, after its nearest other ones."""
@@ -102,8 +103,11 @@ class Rows:
 
     def conditionals(self, blocks: Tensor) -> "Conditionals":
         """Of each block's last row, given its others."""
-        parts = [_last_row(torch.linalg.cholesky(self.covariance(part))) for part in in_parts(blocks)]
-        return Conditionals(blocks, torch.cat(parts))
+        # Results that are kept between the parts' large arrays would keep their memory from being used again.
+        entries = self.X.new_empty(blocks.shape)
+        for part, found in zip(in_parts(blocks), in_parts(entries), strict=True):
+            found[:] = _last_row(torch.linalg.cholesky(self.covariance(part))).detach()
+        return Conditionals(blocks, entries)
 
 
 class Conditionals(NamedTuple):

@@ -71,11 +71,11 @@ def importances(posterior: Posterior, rows: Tensor) -> list[float]:
     return found
 
 
-def scales(posterior: Posterior, rows: Tensor) -> list[float]:
-    """The distance along each column in which the function's typical slope covers its standard deviation.
+def scales(posterior: Posterior, rows: Tensor, shares: list[float]) -> list[float]:
+    """The size of each column's effect over its typical slope, given the columns' ``importances``.
 
-    For a draw of a GP with a Gaussian kernel that is the lengthscale. It is NaN for a column of under three
-    values.
+    For a draw of a GP with a Gaussian kernel that is about the lengthscale, and for a straight line the column's
+    standard deviation. It is NaN for a column that has under three values, or next to no effect.
     """
 
     @torch.enable_grad()
@@ -89,8 +89,10 @@ def scales(posterior: Posterior, rows: Tensor) -> list[float]:
         values = posterior.in_chunks(posterior.latent, rows)
         found = (values.var(-1, correction=0).mean() / posterior.in_chunks(squared_slopes, rows).mean(1)).sqrt()
     return [
-        float(found[each.places[0]]) if each.kind != CATEGORY and len(each.grid(rows, 3)) > 2 else np.nan
-        for each in own_columns(posterior)
+        float(found[each.places[0]]) * share**0.5
+        if share > 0.002 and each.kind != CATEGORY and len(each.grid(rows, 3)) > 2
+        else np.nan
+        for each, share in zip(own_columns(posterior), shares, strict=True)
     ]
 
 

@@ -11,6 +11,7 @@ from scipy.linalg import lapack
 from torch import Tensor
 
 from .._core.dataset import row_chunks
+from .._families.background import BackgroundKernel
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._runtime.memory import require_room
@@ -209,7 +210,8 @@ def _background_draw(posterior: Posterior, bases: Posterior) -> Callable[[Tensor
         waves = (kernel._coordinates(embedded - origin) @ frequencies + phases).cos()
         return scale * (waves @ heights + embedded[:, d:] @ effects)
 
-    noise = scale * (background.noise + getattr(kernel, "nugget", 0)).sqrt() * torch.randn_like(background.noise)
+    nugget = kernel._nugget(rows) if isinstance(kernel, BackgroundKernel) else 0
+    noise = scale * (background.noise + nugget).sqrt() * torch.randn_like(background.noise)
     moved = bases.latent(background.X) - posterior.without_background.latent(background.X)
     seen = torch.cat([prior(part) for part in rows.split(2048)])
     mean = background.leaving(background.residuals - moved - seen - noise).mean

@@ -29,8 +29,8 @@ class Summary:
             another can have a share below 0.
         columns: A pandas table with a row for each of your columns, the most important first. ``importance`` is
             the share of the function's variance in which the column has a part, alone or with others; it can
-            exceed 1 where columns are correlated. ``scale`` is the distance along the column, in your units or
-            in days, in which the function's typical slope covers its standard deviation.
+            exceed 1 where columns are correlated. ``scale`` is how far the column must move for its effect to
+            change, in your units or in days: the effect's standard deviation over its typical slope.
         peaks: For ``MultiscalePeaks``, its table.
         scores, scored_on: How well it predicts rows that it has not seen, and which rows those were.
         diagnosis: As from ``diagnose``.

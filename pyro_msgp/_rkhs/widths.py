@@ -259,3 +259,8 @@ class _LogWidthPrior(BaseDistribution):
     def log_prob(self, value: Tensor) -> Tensor:
         sigma = self.rule.widths(self.kernel, value.double())
         return (self.sigma.log_prob(sigma) + (sigma - self.floor).log().sum((-2, -1))).to(self.dtype)
+
+
+def normal_width_prior(std: float) -> dict[str, dist.Normal]:
+    """As an entry of ``priors``."""
+    return {LOG_WIDTH.name: dist.Normal(0.0, std)}

@@ -46,7 +46,7 @@ class BackgroundFormulas:
     def moments(self, x: Array) -> tuple[Array, Array, Array]:
         """The mean and the variance (q, 1), and what it takes from the whitened design (q, p)."""
         embedded = self._embed(x)
-        prior = self.kernel["variance"] + self.kernel["wide_variance"] + self.kernel["nugget"]
+        prior = self.kernel["variance"] + self.kernel["wide_variance"] + self._nugget(embedded)
         prior = prior + sum((part * part).sum(-1, keepdims=True) for part in embedded[1:])
         if self.coefficients is not None:
             cross = self._between(embedded, self._rows)
@@ -113,7 +113,16 @@ class BackgroundFormulas:
             effects = effects + self.kernel["wide_variance"] * np.exp(
                 0 - np.sqrt(squares + 1e-40) / self.kernel["wide_ratio"]
             )
-        return self.kernel["variance"] * correlation + self.kernel["nugget"] * same + effects
+        return self.kernel["variance"] * correlation + self._nugget(one) * same + effects
+
+    def _nugget(self, embedded: list[Array]) -> Array:
+        kernel = self.kernel
+        if not kernel["blank"].any():
+            return kernel["nugget"]
+        levels = np.setdiff1d(np.arange(len(kernel["unit"])), kernel["numbers"])
+        return (
+            embedded[1] @ (kernel["blank"][levels] / np.sqrt(kernel["effect"][levels]))[:, None] + kernel["nugget"]
+        )
 
     def _covariance(self, index: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
         found, diagonal = self._between(points, points), np.arange(index.shape[-1])

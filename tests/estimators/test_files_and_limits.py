@@ -12,7 +12,7 @@ from support import bumps, fit_briefly, short_run
 from tqdm import tqdm
 
 import pyro_msgp as ms
-from pyro_msgp._infer.jump.chains import RegressionChain
+from pyro_msgp._infer.jump.spectrum_chains import PeakChain
 from pyro_msgp._infer.workers import side_by_side
 from pyro_msgp._native.vectors import Progress
 
@@ -108,14 +108,14 @@ def test_the_local_lengthscale_is_the_same_in_chunks(model, monkeypatch):
 def test_an_interrupted_refit_of_peaks_keeps_the_earlier_one(monkeypatch):
     with short_run():
         fit = ms.MultiscalePeaks(**PEAKS).fit(X, y)
-    before, advance = fit.predict(X), RegressionChain.advance
+    before, advance = fit.predict(X), PeakChain.advance
 
     def cut_short(chain, until):
         if until > 25:
             raise KeyboardInterrupt
         advance(chain, until)
 
-    monkeypatch.setattr(RegressionChain, "advance", cut_short)
+    monkeypatch.setattr(PeakChain, "advance", cut_short)
     with (
         pytest.warns(UserWarning, match="interrupted"),
         pytest.raises(KeyboardInterrupt, match="interrupted_fit_"),

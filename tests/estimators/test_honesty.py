@@ -70,10 +70,10 @@ def test_groups_are_held_out_whole():
 
 
 def test_copies_of_rows_and_weights_of_zero_change_nothing():
-    X, y = (each.numpy() for each in wave(30))
+    X, y = (each.numpy() for each in wave(60))
     expected = fit(X, y, 3, max_iter=15).predict(X, True)
     np.testing.assert_allclose(fit(X.repeat(4, 0), y.repeat(4), 3, max_iter=15).predict(X, True), expected)
-    weights = {"sample_weight": np.arange(35) < 30}
+    weights = {"sample_weight": np.arange(65) < 60}
     padded = fit(np.r_[X, X[:5] + 0.1], np.r_[y, 5 + y[:5]], 3, max_iter=15, rows=weights)
     np.testing.assert_allclose(padded.predict(X, True), expected, atol=1e-4)
 

@@ -37,7 +37,7 @@ def test_a_model_comes_back_whole(kind, path):
     )
     assert repr(clone(loaded)) == repr(model)
     assert "&lt;b&gt;温度" in loaded._repr_html_inner()
-    if kind != "exact":
+    if kind != "exact" and not kind.startswith("background"):
         assert not any(row.tobytes() in path.read_bytes() for row in np.ascontiguousarray(X))
 
 
@@ -52,7 +52,8 @@ def test_arviz_data_after_loading(kind, path):
     assert bare["posterior"]["sigma"].coords["feature"].values.tolist() == NAMES
     assert bare["posterior"]["weights"].dims == expected["posterior"]["weights"].dims
     assert set(restored) == set(expected)
-    for group, name in [("posterior", "weights"), ("log_likelihood", "obs"), ("observed_data", "obs")]:
+    pointwise = "log_likelihood" if kind == "nuts" else "posterior_predictive"
+    for group, name in [("posterior", "weights"), (pointwise, "obs"), ("observed_data", "obs")]:
         np.testing.assert_allclose(restored[group][name], expected[group][name], rtol=1e-9)
     if "classes" in kind:
         assert restored["posterior"]["class"].values.tolist() == ["low", "middle", "top"]

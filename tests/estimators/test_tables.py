@@ -8,9 +8,13 @@ import pytest
 from support import fit_briefly, short_run
 
 import pyro_msgp as ms
-from pyro_msgp._estimators.tables import learn_encoding
+from pyro_msgp._estimators import tables
 
 EFFECTS = {"Europe": 1.0, "Japan": -1.0, "USA": 0.0}
+
+
+def learn_encoding(X):
+    return tables.learn_encoding(X, np.zeros(len(X)))
 
 
 def table(n=150, seed=0):
@@ -48,7 +52,9 @@ def test_it_is_the_fit_to_columns_that_were_encoded_by_hand(fit):
         return np.c_[X["size"], pd.get_dummies(X["origin"]), X["new"], days].astype(float)
 
     X, y = table()
-    np.testing.assert_allclose(fit.predict(NEW, True), fitted(by_hand(X), y).predict(by_hand(NEW), True))
+    # A background would pool the levels, which it cannot do for columns that it is not told of.
+    encoded, plain = (fitted(each, y, n_basis=4, objective="evidence") for each in (X, by_hand(X)))
+    np.testing.assert_allclose(encoded.predict(NEW, True), plain.predict(by_hand(NEW), True))
     assert fit.encoded_names_.tolist() == ["size", "origin=Europe", "origin=Japan", "origin=USA", "new", "sold"]
     assert (fit.n_features_in_, fit.feature_names_in_.tolist()) == (4, list(X))
 
@@ -93,6 +99,16 @@ def test_gaps_in_training_rows_do_not_pass_for_noise(fit):
     model = fitted(with_gaps(X), y)
     assert model.noise_std_ == pytest.approx(0.1, rel=0.25)
     assert np.std(model.predict(NEW) - TRUTH) < 1.25 * np.std(fit.predict(NEW) - TRUTH)
+    mean, std = model.predict(blank := NEW.assign(origin=None), return_std=True)
+    assert np.mean(abs(mean - TRUTH) < 1.96 * std) > 0.75  # A dozen rows are blank.
+    np.testing.assert_allclose(model.to_predictor().predict(blank, True), (mean, std), atol=1e-5)
+
+
+def test_a_blank_beside_one_level_has_its_own_spread():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.uniform(0, 3, 200), "checked": ["yes", None] * 100})
+    model = fitted(X, np.sin(X["x"]) + rng.normal(0, [0.1, 0.5] * 100))
+    np.testing.assert_allclose(model.predict(X[:2].assign(x=1.0), True)[1], [0.1, 0.5], rtol=0.25)
 
 
 def test_every_kind_of_prediction_has_the_gaps(fit):
@@ -112,10 +128,11 @@ def test_files_and_the_predictor_remember_the_encoding(fit, tmp_path):
     loaded = ms.load(tmp_path / "model")
     loaded.to_predictor().save(tmp_path / "predictor")
     for each in (loaded, ms.load_predictor(tmp_path / "predictor")):
-        np.testing.assert_allclose(each.predict(GAPS, True), fit.predict(GAPS, True), rtol=1e-6)
+        np.testing.assert_allclose(each.predict(GAPS, True), fit.predict(GAPS, True), atol=1e-6)
         np.testing.assert_allclose(
             each.predict([[1.0, "usa", True, "2020-05-01"]]),
             fit.predict(NEW[:1].assign(size=1.0, origin="USA", new=True, sold=pd.Timestamp("2020-05-01"))),
+            atol=1e-6,
         )
     assert loaded.to_arviz(*table())["posterior"]["feature"].values.tolist() == fit.encoded_names_.tolist()
 
@@ -155,14 +172,10 @@ def test_columns_that_say_nothing_are_left_out_with_a_word(fit):
     np.testing.assert_allclose(model.predict(NEW.assign(name="other", blank=1.0)), fit.predict(NEW))
 
 
-def test_rare_levels_count_as_missing():
+def test_rare_levels_are_kept():
     towns = ["big"] * 30 + ["small"] * 20 + [f"village {k}" for k in range(50)]
-    with pytest.warns(UserWarning, match="52 levels. The commonest 2"):
-        model = fitted(
-            pd.DataFrame({"town": towns, "x": np.linspace(0, 1, 100) * 37 % 1}),
-            np.random.default_rng(0).normal(size=100),
-        )
-    assert model.encoded_names_.tolist() == ["town=small", "x"]
+    encoding, rows = learn_encoding(pd.DataFrame({"town": towns}))
+    assert (len(encoding.columns[0]["levels"]), rows.shape) == (52, (100, 52))
 
 
 @pytest.mark.parametrize(

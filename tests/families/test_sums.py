@@ -147,7 +147,9 @@ class TestFit:
             one, other = clone(model).fit(x[:, None], y), model.fit(1e6 + 1e3 * x[:, None], 5 + 100 * y)
         assert one.predict([[20.0]]) == pytest.approx(14, abs=0.5)
         assert other.predict([[1.02e6]]) == pytest.approx(5 + 100 * one.predict([[20.0]]))
-        assert list(one.predict_components([[1.0]])) == ["intercept", "gaussian", "trend"]
+        assert list(one.predict_components([[1.0]])) == ["intercept", "gaussian", "trend"] + ["background"] * (
+            inference == "map"
+        )
         assert one.sigma_.shape == (one.n_basis_ - 1, 1)
 
     def test_variances_far_below_that_of_y_are_left_behind(self, fit):

@@ -37,7 +37,6 @@ OPTIONS = {
 GROUPS = [
     "posterior",
     "predictions",
-    "log_likelihood",
     "posterior_predictive",
     "prior",
     "prior_predictive",
@@ -82,6 +81,8 @@ class TestToArviz:
         regressor, data = fitted
         posterior = data["posterior"]
         assert all(group in data for group in GROUPS)
+        is_honest = regressor.inference == "nuts" or (regressor.diagnose().pareto_k or 1) < 0.7
+        assert ("log_likelihood" in data) == is_honest
         assert ("sample_stats" in data) == (regressor.inference == "nuts")
         names = {
             "weights",
@@ -108,7 +109,8 @@ class TestToArviz:
             function_values(data["posterior"], FRAME[NAME].values),
             data["posterior"]["noise_std"].values[..., None],
         )
-        np.testing.assert_allclose(data["log_likelihood"]["obs"], stats.norm.logpdf(Y, mean, noise), atol=1e-8)
+        if fitted[0].inference == "nuts":
+            np.testing.assert_allclose(data["log_likelihood"]["obs"], stats.norm.logpdf(Y, mean, noise), atol=1e-8)
         np.testing.assert_allclose(data["predictions"]["mean"], mean[..., data["predictions"]["row"].values])
         residuals = (data["posterior_predictive"]["obs"].values - mean) / noise
         assert stats.kstest(residuals.ravel()[:20_000], "norm").pvalue > 1e-3
@@ -133,6 +135,9 @@ class TestToArviz:
         if expected.widths:
             # The estimator judges its draws in standard units, where ranks can tie differently.
             assert found.widths.r_hat == pytest.approx(expected.widths.r_hat, abs=0.003)
+        if regressor.inference != "nuts" and "log_likelihood" not in loaded:
+            assert "LOO would flatter it" in loaded["posterior"].attrs["no_log_likelihood"]
+            return
         loo = az.loo(loaded)
         elpd = loo.elpd_loo if az.__version__.startswith("0.") else loo.elpd
         assert elpd / len(Y) == pytest.approx(-stats.norm.entropy(), abs=0.1)
@@ -147,7 +152,7 @@ class TestToArviz:
     def test_two_functions(self, two_functions):
         data = to_arviz(two_functions)
         assert data["posterior"]["g.sigma"].dims == ("chain", "draw", "g.basis", "g.feature")
-        assert data["log_likelihood"]["obs"].dims == ("chain", "draw", "row_plate")
+        assert data["posterior_predictive"]["obs"].dims == ("chain", "draw", "row_plate")
         parts = data["predictions"]["f.values"] + data["predictions"]["g.values"]
         np.testing.assert_allclose(data["posterior"]["total"], parts, atol=1e-9)
 

@@ -99,8 +99,8 @@ def bump_model(batch):
 def test_a_plate_that_subsamples_gives_the_widths_of_nuts():
     exact = run_nuts(bump_model(None), num_chains=2, random_state=0).samples["f.sigma"].log()
     found = run_svi(bump_model(32), random_state=0).samples["f.sigma"].log()
-    assert found.mean() == pytest.approx(exact.mean(), abs=0.3 * float(exact.std()))
-    assert found.std() == pytest.approx(exact.std(), rel=0.2)
+    assert abs(found.mean() - exact.mean()) < 0.3 * exact.std()
+    assert abs(found.std() / exact.std() - 1) < 0.2
     with pyro.plate("rows", 10, subsample_size=3) as rows:
         assert len(rows) == 3
 

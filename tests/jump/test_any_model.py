@@ -315,7 +315,8 @@ def test_counts_with_an_exposure(likelihood, inference, tmp_path):
     counts = np.arange(600)
     chances = np.exp(model.log_predictive_density(X1[[0] * 600], counts, exposure=EXPOSURE[0]))
     assert (chances.sum(), chances @ counts) == pytest.approx((1, mean[0]), rel=1e-3)
-    assert model.to_arviz()["log_likelihood"]["obs"].mean() > -3.6
+    replicates = model.to_arviz()["posterior_predictive"]["obs"].mean(("chain", "draw"))
+    np.testing.assert_allclose(replicates.sum(), y.sum(), rtol=0.05)
 
 
 def test_an_exposure_needs_counts_and_must_be_positive():

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import integrate, special
+from scipy import integrate, optimize, special, stats
 from support import short_run, slow, tensor
 
 import pyro_msgp as ms
@@ -101,3 +101,77 @@ def test_order_units_and_files_change_nothing(tmp_path):
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         fit(*arguments)
+
+
+@pytest.mark.parametrize("tail", [0.02, 0.7, -2.0, 9.0])
+def test_the_skewed_shape_is_scipys_modified_gaussian(tail):
+    curve = stats.exponnorm(abs(tail)).pdf
+    mode = optimize.minimize_scalar(lambda t: -curve(t), bounds=(-1, 4), options={"xatol": 1e-9}).x
+    left, right = (optimize.brentq(lambda t: curve(t) - curve(mode) / 2, mode, end) for end in (-5, 30))
+    z, form = np.linspace(-6, 6, 241), Form(tensor(0.0), tensor(tail))
+    expected = curve(mode + np.sign(tail) * z * (right - left)) / curve(mode)
+    np.testing.assert_allclose(SHAPES["skewed"].profile(tensor(z), form), expected, atol=1e-5)
+    assert SHAPES["skewed"].area(form) == pytest.approx(1 / (curve(mode) * (right - left)), rel=1e-5)
+
+
+def test_a_tail_with_a_lorentzian_share_keeps_its_width_and_has_its_area():
+    form, z = Form(tensor(0.3), tensor(1.5)), np.sinh(np.linspace(-12, 12, 200_001))
+    values = SHAPES["auto"].profile(tensor(z), form).numpy()
+    assert (z[values.argmax()], values.max(), np.ptp(z[values > 0.5])) == pytest.approx((0, 1, 1), abs=1e-3)
+    assert np.trapezoid(values, z) == pytest.approx(float(SHAPES["auto"].area(form)), rel=1e-4)
+
+
+def bump(center, height, fwhm):
+    return height * 0.5 ** ((2 * (x - center) / fwhm) ** 2)
+
+
+def test_a_tailing_peak_is_one_row_even_if_its_shape_is_not_ours():
+    # A log-normal peak, at 3,000 times the noise.
+    curve = stats.lognorm(0.35, 490, 30)
+    found = fit(x, 1e5 * curve.pdf(x) + NOISE, "auto")
+    assert found.peaks_["area"].tolist() == pytest.approx([1e5], rel=0.03)
+    assert found.peaks_["center"][0] == pytest.approx(490 + 30 * np.exp(-(0.35**2)), abs=0.7)
+    assert found.tail_ > 0.5
+    assert 0 < found.misfit_ < 0.045
+
+
+def test_two_peaks_without_noise_are_two():
+    found = fit(x, bump(480, 10, 12) + bump(600, 5, 25), "auto").peaks_
+    np.testing.assert_allclose(found[["center", "height", "fwhm"]], [[480, 10, 12], [600, 5, 25]], rtol=1e-3)
+
+
+def test_a_peak_of_ten_deviations_is_found_beside_one_far_higher():
+    found = fit(x, bump(480, 1e6, 12) + bump(620, 10, 12) + NOISE)
+    assert found.peaks_["height"].tolist() == pytest.approx([1e6, 10], rel=0.15)
+    assert found.noise_std_ == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize(("sign", "heights"), [("both", [20, -10]), ("negative", [-20, -10])])
+def test_dips(sign, heights):
+    found = fit(x, bump(480, heights[0], 12) + bump(600, heights[1], 12) + NOISE, sign=sign)
+    assert found.peaks_["height"].tolist() == pytest.approx(heights, rel=0.12)
+
+
+def test_under_one_count_a_channel(tmp_path):
+    counts = np.random.default_rng(0).poisson(0.4 + bump(550, 4, 20))
+    found = fit(x, counts, likelihood="poisson")
+    assert found.peaks_["area"].tolist() == pytest.approx([4 * 20 * 1.0645], abs=2.5 * found.peaks_["area_std"][0])
+    assert found.predict_baseline(x).mean() == pytest.approx(counts[abs(x - 550) > 40].mean(), abs=0.05)
+    assert found.predict_quantiles([420.0], [0.5, 0.98]).tolist() == [[0, 2]]
+    with pytest.warns(UserWarning, match="likelihood='poisson' is used"):
+        assert fit(x, counts, known_std=np.sqrt(counts)).peaks_.equals(found.peaks_)
+    found.save(tmp_path / "peaks")
+    np.testing.assert_array_equal(ms.load(tmp_path / "peaks").predict(x, True), found.predict(x, True))
+
+
+def test_smoothed_noise_makes_no_peaks_and_is_reported():
+    noise = np.convolve(np.random.default_rng(0).normal(size=249), np.full(10, 10**-0.5), "valid")
+    found = fit(x, bump(550, 12, 15) + noise)
+    assert len(found.peaks_) == 1
+    assert any("structure" in each for each in found.diagnose().findings)
+
+
+@pytest.mark.medium
+def test_a_shape_that_does_not_suit_is_reported():
+    found = fit(x, 3e3 * stats.exponnorm.pdf(x, 4, 500, 4) + 0.1 * NOISE, "gaussian")
+    assert any("another shape" in each for each in found.diagnose().findings)

@@ -101,13 +101,13 @@ def test_the_number_of_basis_functions_is_that_of_numerical_integration(known):
 
 def test_so_is_the_number_of_positive_peaks():
     x, rng, count, evidences = X[:, 0] / 2, np.random.default_rng(0), 300_000, []
-    space = Peaks(Dataset(tensor(x[:, None]), tensor(2 * Y)), "gaussian", 0, 2)
+    space = Peaks(Dataset(tensor(x[:, None]), tensor(2 * Y)), "gaussian", "positive", 0, 2, None)
     low, high = space.log_heights
     for m in range(3):
         center, width = rng.uniform(-1, 1, (m, count, 1)), np.exp(rng.uniform(np.log(2 / 11), 0, (m, count, 1)))
         scale = rng.lognormal((low + high) / 2, 0.3 + (high - low) / 4, (m, count, 1))
         errors = 2 * Y - (np.abs(rng.normal(0, scale)) * 0.5 ** ((2 * (x - center) / width) ** 2)).sum(0)
-        noise = (1e-4 + space.noise * rng.lognormal(0, 2, count)) ** 2
+        noise = (space.least_noise + space.noise * rng.lognormal(0, 2, count)) ** 2
         # With a level that is N(0, 10²) integrated out.
         squares = (errors.var(1) * 12) / noise + 12 * errors.mean(1) ** 2 / (noise + 1200)
         evidences.append(np.mean(np.exp(-0.5 * squares) * noise**-5.5 / np.sqrt(noise + 1200)) * 0.5**m)

@@ -115,7 +115,6 @@ def test_every_likelihood_samples_and_predicts(name, run, options):
     model = MultiscaleModel(X, 2, y=TARGETS[name], likelihood=name)
     with short_run():
         result = run(model, X, TARGETS[name], random_state=0, **options)
-    pointwise = to_arviz(result)["log_likelihood"]["obs"]
     draws = {key: value.numpy() for key, value in result.samples.items()}
     values = np.exp(-((X.numpy().T - draws["centers"]) ** 2) / (2 * draws["sigma"]))
     f = draws["weights"].reshape(len(values), -1, 2) @ values + draws["intercept"].reshape(len(values), -1, 1)
@@ -126,7 +125,11 @@ def test_every_likelihood_samples_and_predicts(name, run, options):
         "poisson": lambda: stats.poisson.logpmf(targets, np.exp(f[:, 0])),
         "student_t": lambda: stats.t.logpdf(targets, draws["df"][:, None], f[:, 0], draws["noise_std"][:, None]),
     }[name]()
-    np.testing.assert_allclose(pointwise[0], expected, atol=1e-8)
+    data = to_arviz(result)
+    # So brief a run of SVI has too few draws for its test.
+    assert ("log_likelihood" in data) == (run is run_nuts)
+    if run is run_nuts:
+        np.testing.assert_allclose(data["log_likelihood"]["obs"][0], expected, atol=1e-8)
     for parallel in (False, True):
         new = Predictive(model, result.samples, parallel=parallel)(X[:7])
         assert new["obs"].shape == (len(f), 7)
