@@ -4,7 +4,7 @@ DATA ?= data
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-medium test-slow test-notebooks test-arviz1 test-newest test-oldest notebooks reference lint benchmarks
+.PHONY: demo test test-medium test-slow test-notebooks test-arviz1 test-newest test-oldest notebooks docs lint benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/python -m pyro_msgp
@@ -19,7 +19,7 @@ test-medium: $(VENV)/installed-dev
 test-slow: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow -n 2 --dist worksteal
 
-# Runs each notebook in a Jupyter kernel, with a few draws.
+# Runs each tutorial in a Jupyter kernel, with a few draws.
 test-notebooks: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m notebook -n 2 --dist worksteal tests/test_notebooks.py
 
@@ -40,12 +40,15 @@ test-oldest: $(VENV)/installed
 	$(INSTALL) uv
 	UV=$(abspath $(BIN))/uv .ci/from-wheel lowest-direct $(PYTHON)
 
-# Runs the notebooks in full, and stores their output.
+# Runs the tutorials in full, and stores their output.
 notebooks: $(VENV)/installed-dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace notebooks/*.ipynb
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace docs/tutorials/*.ipynb
+	$(BIN)/python docs/map.py
 
-reference: $(VENV)/installed
-	$(BIN)/python docs/reference.py
+# A warning, such as for a broken link, fails the build.
+docs: $(VENV)/installed-dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "Open build/docs/index.html"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -54,7 +57,8 @@ lint: $(VENV)/installed-dev
 
 benchmarks: $(VENV)/installed
 	$(INSTALL) --editable ".[benchmarks]"
-	for part in scales jumps structure accuracy paper speed posterior sampling pairs machines optimization; do \
+	for part in league scales jumps structure accuracy paper speed posterior sampling variational own_kernels peaks \
+			pairs machines optimization; do \
 		$(BIN)/python benchmarks/$$part.py --data $(DATA) $(if $(GPFLOW),--gpflow $(GPFLOW)) || exit; \
 	done
 

@@ -99,14 +99,15 @@ def many_rows(chosen):
     header("100,000 rows", "held-out log density", "seconds")
     (X, y, _), (new, targets, _) = (simulate("three bumps", n, seed) for seed, n in enumerate((100_000, 5000)))
     runs = {
-        "NUTS": (run_nuts, True, {}),
+        # A default run has fourteen times as many iterations.
+        "NUTS, one chain of 200 + 200": (run_nuts, True, {"num_chains": 1, "num_warmup": 200, "num_samples": 200}),
         "SVI": (run_svi, True, {}),
         "SVI, batches of 256": (run_svi, False, {"batch_size": 256}),
     }
     for title, (run, collapsed, settings) in runs.items():
         model = MultiscaleModel(X, 3, y=y, collapsed=collapsed)
         result, seconds = timed(run, model, X, y, random_state=0, verbose=False, **settings)
-        draws = {name: value[::10] for name, value in result.samples.items()}
+        draws = {name: value[:: len(value) // 100] for name, value in result.samples.items()}
         means = pyro.infer.Predictive(model, draws, return_sites=["mean"])(new)["mean"]
         terms = dist.Normal(means, draws["noise_std"][:, None]).log_prob(targets)
         row(title, f"{float(terms.logsumexp(0).mean()) - np.log(len(terms)):.4f}", f"{seconds:.0f}")

@@ -8,7 +8,7 @@ nbformat = pytest.importorskip("nbformat")
 start_new_kernel = pytest.importorskip("jupyter_client.manager").start_new_kernel
 NotebookClient = pytest.importorskip("nbclient").NotebookClient
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+NOTEBOOKS = sorted((Path(__file__).parents[1] / "docs" / "tutorials").glob("*.ipynb"))
 
 
 def pictures(notebook):

@@ -5,7 +5,6 @@ import doctest
 import graphlib
 import inspect
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -25,7 +24,18 @@ from pyro_msgp.__main__ import main
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = Path(pyro_msgp.__file__).parent
-PAGES = ["models", "scales", "sums", "tables", "inference", "extending", "deployment", "classification"]
+PAGES = [
+    "start",
+    "peaks",
+    "models",
+    "scales",
+    "sums",
+    "tables",
+    "inference",
+    "extending",
+    "deployment",
+    "classification",
+]
 FOLDERS = [
     "_runtime",
     "_core",
@@ -117,25 +127,32 @@ def test_a_public_name_documents_its_arguments_and_its_example_runs(thing, monke
     assert run > failed == 0
 
 
-# It imports BoTorch, whose dependencies use parts of torch that it has deprecated.
-@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-def test_the_reference_is_up_to_date_and_names_each_methods_arguments():
-    script = runpy.run_path(ROOT / "docs" / "reference.py")
-    assert (ROOT / "docs" / "reference.md").read_text("utf-8") == script["page"]()
-    for kind in [*filter(inspect.isclass, PUBLIC), *script["RETURNED"]]:
-        for name, method in script["methods"](kind):
-            arguments = inspect.signature(method).parameters.keys() - {"self"}
-            assert arguments <= set(re.findall(r"``(\w+)", method.__doc__)), (kind, name)
+def test_the_reference_has_every_public_name_and_each_method_names_its_arguments():
+    page = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    assert set(re.findall(r":: pyro_msgp\.(\w+)\n", page)) == {*pyro_msgp.__all__, "plots"}
+    for kind in (each for each in PUBLIC if hasattr(each, "fit")):
+        for name, method in inspect.getmembers(kind, inspect.isfunction):
+            if name[0] != "_" and method.__module__.startswith("pyro_msgp"):
+                arguments = inspect.signature(method).parameters.keys() - {"self"}
+                assert arguments <= set(re.findall(r"``(\w+)", method.__doc__)), (kind, name)
 
 
-def test_the_docs_links_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-            target = page.parent / (path or page.name)
-            assert target.exists(), f"{page.name}: {path}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+def test_completion_shows_only_what_is_documented():
+    X = np.linspace(0, 1, 20)[:, None]
+    model, page = pyro_msgp.MultiscaleModel(X, 1), (ROOT / "docs" / "reference.md").read_text("utf-8")
+    with short_run():
+        result = pyro_msgp.run_map(model, X, np.sin(9 * X[:, 0]), max_iter=1)
+    for each in (model, result, pyro_msgp.diagnose(result), pyro_msgp.log_density(model, X, X[:, 0])):
+        listed = re.search(rf"\.{type(each).__name__}\b.*\n.*", page)[0] + each.__doc__
+        assert {name for name in dir(each) if name[0] != "_"} <= set(re.findall(r"\w+", listed))
+    assert "samples" in dir(result)
+
+
+def test_the_readmes_links_lead_somewhere():
+    """``make docs`` checks those of the other pages."""
+    paths = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / "README.md").read_text("utf-8"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @pytest.mark.medium

@@ -145,7 +145,7 @@ class BackgroundFit:
                 model.size,
                 source,
                 places.has_copies,
-                len(X) > MOST_EXACT and X.shape[1] <= MAX_INPUTS,
+                X.shape[1] <= MAX_INPUTS,
                 _blanks(places.data),
             )
         else:
@@ -194,8 +194,8 @@ class BackgroundFit:
         search, fit, n = self.task.search, self, len(self.form.start)
         for again in range(1 + (afresh and len(self.task.places) > _BLOCK)):
             objective, starts = fit._objective(), [fit.z]
-            if afresh and not again and isinstance(self.form, _OwnKernel):
-                # From a long lengthscale, fine detail passes for noise.
+            if afresh and not again and isinstance(self.form, _OwnKernel) and self.form.n_inputs <= MAX_INPUTS:
+                # From a long lengthscale, fine detail passes for noise. Among more inputs, no data have shown any.
                 starts.append(torch.cat([self.form.shorter(fit.z[:n]), fit.z[n:]]))
 
             def report(loss: float, z: Tensor, fit: BackgroundFit = fit) -> bool:
@@ -343,13 +343,15 @@ class BackgroundFit:
         return Trial(name, errors, variance, m, size, lambda: self._finished(errors, variance), self)
 
     def _finished(self, errors: Tensor, variance: Tensor) -> Result:
-        """The left-out errors set the error bars. Every number that the kernel's fit has used widens them."""
+        """With error bars that are scaled to the left-out errors."""
         (posterior, log_evidence), places, scored = self.conditioned, self.task.places, self.task.scored
         known = errors.isfinite() & (places.total(self.excess)[scored] == 0)
         z, count = (errors / variance.sqrt())[known], int(known.sum())
-        used = min(len(self.form.start) / 2, count / 4) * min(1, count / len(places))
         # Few rows say little, so the model's own variance counts as ten more.
-        scale = (float(z.square().sum()) + 10) / (count + 10) * (count + used + 1) / (count - used + 1)
+        scale = (float(z.square().sum()) + 10) / (count + 10)
+        # The kernel has seen the rows that were left out. Without this, 25 columns of 127 rows cover only 88%.
+        used = min(len(self.form.start) / 2, count / 4) * min(1, count / len(places))
+        scale *= (count + used + 1) / (count - used + 1)
         noise = self.noise_std.square()
         further = self.excess.mean() + self.background.shared
         # Where rows repeat, the noise can seem to vanish until a new row disagrees with its twin.

@@ -23,6 +23,10 @@ _FEWEST_ROTATED = 5
 _SPARSER = 0.7
 """Bases with under this share of the background's effective parameters win a close race."""
 
+_MOST_UNSUPPORTED = 0.1
+"""The share of places that a candidate may have fitted one by one. Bases that truly win had up to 0.06. At 0.25
+they seemed to beat the background on 100 rain gauges, and had 1.45 times its error."""
+
 
 class Problem(NamedTuple):
     n_places: int
@@ -76,6 +80,8 @@ def beats(task: Task, challenger: Trial, best: Trial) -> bool:
         return challenger.state.losses[-1:] < best.state.losses[-1:]
     own, theirs = challenger.errors.square(), best.errors.square()
     if challenger.unsupported is not None:
+        if challenger.unsupported.double().mean() > _MOST_UNSUPPORTED:
+            return False
         own = torch.where(challenger.unsupported, (1.2 if best.state.excess.any() else 1.0) * theirs, own)
     # A place that is known to be noisy, or that counts for little, has less say.
     weights = task.places.total(task.places.precisions(theirs.nanmean() + 1e-300))[task.scored]

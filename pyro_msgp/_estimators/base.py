@@ -92,8 +92,8 @@ class Estimator(BaseEstimator):
     def save(self, path: FilePath) -> None:
         """Write the fitted model to one file at ``path``, which ``load`` reads.
 
-        The file can reveal training data. Its centers may lie on the rows, and in a default fit to a small table
-        they often are all the inputs, with weights that give back the targets closely.
+        The file can reveal training data. A fit with a background, as the default usually is, holds all distinct
+        inputs and what gives back their targets. The centers of other fits may lie on training rows.
         """
         result = self.__msgp_result__(False)
         save(

@@ -18,7 +18,8 @@ class MultiscaleClassifier(Classifier, BayesianEstimator):
     Under MAP the weights are integrated out by Laplace's approximation; SVI and NUTS sample them whitened.
 
     Args:
-        n_basis, basis, kernel, trend, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
+        n_basis: m. By default 50, or the number of ``centers`` given. "auto" lets the data choose.
+        basis, kernel, trend, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
         guide, batch_size, max_iter, num_chains, num_samples, num_warmup, warm_start, callback: Likewise.
         target_accept, engine, time_limit, device, dtype, n_jobs, random_state, verbose: Likewise.
 

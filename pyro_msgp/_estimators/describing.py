@@ -92,7 +92,7 @@ def noise_in_words(posterior: Posterior, rows: Tensor | None) -> str:
 
 @torch.no_grad()
 def shares_of_variance(posterior: Posterior, rows: Tensor) -> dict[str, float]:
-    """Each part's covariance with the function. What the posterior leaves open counts as noise."""
+    """Each part's covariance with the function. "uncertainty" is what the posterior leaves open."""
     if posterior.weights.ndim > 2:
         return {}
     posterior = posterior.thinned(_DRAWS)
@@ -104,7 +104,8 @@ def shares_of_variance(posterior: Posterior, rows: Tensor) -> dict[str, float]:
     found = dict(zip(names, (parts * parts.sum(0)).mean(1).tolist(), strict=True))
     found = {name: share for (name, share), part in zip(found.items(), parts, strict=True) if part.any()}
     if posterior.likelihood.link == "identity" and NOISE_STD.name in posterior.draws:
-        found["noise"] = float(posterior.in_chunks(lambda chunk: sum(posterior.moments(chunk)[1:]), rows).mean())  # type: ignore[arg-type,return-value]
+        rest = posterior.in_chunks(lambda chunk: torch.stack(posterior.moments(chunk)[1:]), rows).mean(1)
+        found |= dict(zip(("uncertainty", "noise"), rest.tolist(), strict=True))
     total = sum(found.values())
     return (
         {name: share / total for name, share in found.items()} if len(found) > 1 and 0 < total < math.inf else {}

@@ -45,7 +45,7 @@ class BackgroundKernel(Kernel):
         blank: (d,). What each indicator adds to that. Rows whose category is blank may be of any level, and so
             differ more among themselves.
         wide_variance, wide_ratio: Of a further, exponential kernel, whose lengthscales are so many times as long.
-            Thousands of rows can show a field to be smooth nearby and yet correlated across wide gaps.
+            Up to three inputs have one, since a field is often smooth nearby and yet correlated across wide gaps.
     """
 
     parameters = (*Kernel.parameters, *_OWN)

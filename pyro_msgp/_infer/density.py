@@ -32,6 +32,7 @@ from .._model.auto_prior import AutoPrior
 from .._model.function_prior import FunctionPrior
 from .._predict.posterior import Posterior
 from .._rkhs.features import FeatureMap
+from .._runtime.listed import Listed
 from .supports import Margins, RespectSupports, barrier, innermost, log_prob, onto_support, validate
 
 Model = Callable[..., object]
@@ -163,7 +164,7 @@ def differentiate(function: Callable[[Tensor], Tensor], z: Tensor) -> tuple[floa
 
 
 @dataclass(eq=False, repr=False)
-class LogDensity:
+class LogDensity(Listed):
     """What ``log_density`` returns, and what MAP, SVI and NUTS all work on.
 
     The model's continuous latent sites lie end to end in one float64 vector z; discrete ones are summed out.
@@ -173,6 +174,8 @@ class LogDensity:
         start: A sound first z, of shape (size,).
         jacobian: Whether it is the density of z itself, as a sampler needs, and not that of the sites' values.
     """
+
+    _documented = "start", "jacobian", "value_and_gradient", "values"
 
     bound: BoundModel
     sites: dict[str, Any]

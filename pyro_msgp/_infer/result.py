@@ -33,6 +33,7 @@ from .._rkhs.features import WEIGHTS
 from .._runtime.arviz_data import EVERY_BASIS, Axis, InferenceData, inference_data, labelled
 from .._runtime.diagnosis import HONEST_SCORES, LOCAL_SCALE, MAX_PARETO_K, Diagnosis, judge_chains, judge_optimizer
 from .._runtime.files import FilePath, write_tree
+from .._runtime.listed import Listed
 from .codec import encode, posterior_to_tree
 from .density import LogDensity, is_deterministic
 from .draws import complete, counted_entries, is_factor, is_kept, match_basis_functions, over_draws, replay
@@ -61,7 +62,7 @@ Groups = dict[str, dict[str, np.ndarray]]
 
 
 @dataclass(eq=False, repr=False)
-class Result:
+class Result(Listed):
     """What ``run_map``, ``run_svi`` and ``run_nuts`` return.
 
     Attributes:
@@ -75,7 +76,14 @@ class Result:
         converged: Whether MAP or SVI met its stopping rule; None for NUTS, which ``diagnose`` judges.
         engine: "native" if the model's density ran as machine code, or "torch".
         pareto_k: For SVI: the tail shape of the guide's importance ratios. Below 0.7, the draws were corrected.
+        stats: For NUTS and jumps: the sampler's statistics, each (chains, draws).
+        interrupted: Whether you stopped the run, so that it has fewer draws than you asked for.
     """
+
+    _documented = (
+        *("method", "samples", "params", "num_chains", "losses", "converged", "engine", "pareto_k", "stats"),
+        *("interrupted", "basis_table", "local_lengthscale", "save"),
+    )
 
     method: str
     draws: Values

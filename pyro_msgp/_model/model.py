@@ -42,6 +42,7 @@ from .._rkhs.family import Family
 from .._rkhs.features import COEFFICIENTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap, solve_transposed
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import Names, column_names, one_of
+from .._runtime.listed import Listed
 from .._runtime.memory import require_room
 from .auto_prior import is_auto
 from .function import Draw, over_rows, sample_function, weights_prior
@@ -50,7 +51,7 @@ from .prior import PrecisionNormal
 from .sum_prior import SumPrior, function_prior
 
 
-class MultiscaleModel:
+class MultiscaleModel(Listed):
     """y ~ likelihood(intercept + f(X)). Call it as ``model(X, y)`` to infer, and as ``model(X)`` to predict.
 
     The sites are those of ``MultiscaleFunction`` without a prefix, "intercept", the likelihood's, and "obs".

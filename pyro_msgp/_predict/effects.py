@@ -28,12 +28,14 @@ class Column(NamedTuple):
     """Those, encoded."""
 
     def grid(self, rows: Tensor, count: int) -> Tensor:
-        """Encoded values (g, places) that cover it: its levels, all its few values, or ``count`` in a row."""
+        """Encoded values (g, places) that cover it: its levels, its two values, or ``count`` in a row."""
         if self.codes is not None:
             return rows.new_tensor(self.codes)
         values = rows[:, self.places[0]].unique()
         if len(values) > 2:
-            values = torch.linspace(values[0], values[-1], count, dtype=rows.dtype, device=rows.device)
+            # Halfway to the quantiles, so that a skewed column has points where its rows are.
+            shares = torch.linspace(0, 1, count, dtype=rows.dtype, device=rows.device)
+            values = (values[0].lerp(values[-1], shares) + values.quantile(shares)) / 2
         # A second place marks the gaps, and these are none.
         return torch.nn.functional.pad(values[:, None], (0, len(self.places) - 1))
 

@@ -26,7 +26,7 @@ class Summary:
         arguments: What to add to your own arguments, to make the fit's choices yourself.
         noise: Its distribution and size, in a sentence.
         shares: The share of each part in the variance, over the rows. They add up to 1. A part that works against
-            another can have a share below 0.
+            another can have a share below 0. "uncertainty" is the posterior variance of the function.
         columns: A pandas table with a row for each of your columns, the most important first. ``importance`` is
             the share of the function's variance in which the column has a part, alone or with others; it can
             exceed 1 where columns are correlated. ``scale`` is how far the column must move for its effect to

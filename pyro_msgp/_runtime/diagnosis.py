@@ -11,6 +11,7 @@ import numpy as np
 
 from .arviz_data import InferenceData, Variable, legal_name
 from .chains import r_hat_and_ess
+from .listed import Listed
 
 LOCAL_SCALE = "local_lengthscale"
 MAX_DIVERGING = MAX_CUT_SHORT = 0.01
@@ -42,7 +43,7 @@ class Check:
 
 
 @dataclass(frozen=True, repr=False)
-class Diagnosis:
+class Diagnosis(Listed):
     """Whether a fit can be trusted. Print it to read it; in an ``if``, it is its ``ok``.
 
     Attributes:
@@ -54,6 +55,8 @@ class Diagnosis:
             that cancel, a parameter at a bound, a funnel, or a mirror mode. Any of them makes ``ok`` False.
         pareto_k: For SVI: the tail shape of the guide's importance ratios. From 0.7, ``ok`` is False.
     """
+
+    _documented = "ok", "message", "predictions", "widths", "other", "divergences", "findings", "pareto_k"
 
     ok: bool
     message: str

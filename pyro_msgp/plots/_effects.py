@@ -8,6 +8,7 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
+from matplotlib.ticker import FixedLocator, MaxNLocator
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -97,8 +98,7 @@ def _places(column: Column, grid: Tensor, axis: Axis) -> np.ndarray:
         axis.set_major_locator(locator := AutoDateLocator())
         axis.set_major_formatter(ConciseDateFormatter(locator))
         return as_array(grid[:, 0]) + date2num(np.datetime64("1970-01-01"))
-    if len(grid) < 3:
-        axis.set_ticks(as_array(grid[:, 0]))
+    axis.set_major_locator(FixedLocator(grid[:, 0].tolist()) if len(grid) < 3 else MaxNLocator(6, steps=[1, 2, 5]))
     return as_array(grid[:, 0])
 
 

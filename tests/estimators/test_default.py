@@ -9,7 +9,7 @@ import pytest
 import torch
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern
-from support import randn, short_run
+from support import randn, short_run, wave
 
 from pyro_msgp import (
     MultiscaleFunction,
@@ -21,6 +21,11 @@ from pyro_msgp import (
     run_map,
 )
 from pyro_msgp._candidates import policy
+from pyro_msgp._candidates.background import BackgroundFit
+from pyro_msgp._candidates.policy import beats
+from pyro_msgp._candidates.search import Search
+from pyro_msgp._candidates.task import Task, Trial
+from pyro_msgp._core.dataset import Dataset
 from pyro_msgp._objectives.kriging import Rows, log_conditionals, log_evidence
 from pyro_msgp._predict.background import Background
 from pyro_msgp._predict.joint import joint_covariance
@@ -273,3 +278,12 @@ class TestOrdinaryData:
         X = pd.DataFrame({"x": self.X[:, 0], "member": [present if each else None for each in member]})
         truth = np.sin(self.X[:, 0]) + 5 * member
         assert rmse(fit(X, truth + self.noise).predict(X), truth) < 0.1
+
+
+def test_bases_that_fit_many_places_one_by_one_do_not_win():
+    task = Task(Search(None, Dataset(*wave(100)), "auto", 1, 0), lambda n: MultiscaleModel(wave(100)[0], n))
+    errors = torch.ones(100, dtype=torch.float64) + torch.arange(100) % 2
+    best = Trial("background", errors, errors, 0, 90.0, None, BackgroundFit.first(task))
+    for count, wins in [(5, True), (25, False)]:
+        bases = Trial("bases", errors / 2, errors, 30, 40.0, None, unsupported=torch.arange(100) < count)
+        assert beats(task, bases, best) == wins
