@@ -297,6 +297,10 @@ class BackgroundFit:
         if std is not None:
             design, root = torch.cat([design, torch.ones_like(left)[None]]), torch.block_diag(root, 1 / std)
         features = background.whiten(torch.linalg.solve_triangular(root, design, upper=False))
+        if std is not None and background.n_neighbors is not None:
+            # Near neighbors would each count the little that they know of the level as new. On a map of 10⁵
+            # temperatures, that put it six standard deviations above their mean.
+            features[-1, MOST_EXACT:] = 0
         white = background.whiten(left[None])[0]
         factor = torch.linalg.cholesky(features @ features.mT + torch.diag(left.new_ones(len(root))))
         half = torch.linalg.solve_triangular(factor, (features @ white)[:, None], upper=False)[:, 0]
@@ -370,9 +374,12 @@ class BackgroundFit:
                 f"{len(outliers)} row(s) lie far from what their neighbors suggest, and were given little weight: "
                 f"{places.data.numbers(outliers[:20])}. Check them. If they are real, use background=None."
             )
-        fields = {"losses": np.array(self.losses), "converged": self.converged, "log_objective": log_evidence}
         return Result.of(
-            posterior, diagnosis=judge_optimizer("map", self.converged).with_findings(findings), **fields
+            posterior,
+            diagnosis=judge_optimizer("map", self.converged).with_findings(findings),
+            losses=np.array(self.losses),
+            converged=self.converged,
+            log_objective=log_evidence,
         )
 
 

@@ -76,7 +76,9 @@ def fit_default(task: Task) -> tuple[Result, Trial, list[Trial]]:
 def beats(task: Task, challenger: Trial, best: Trial) -> bool:
     """By the squared errors at the places that both have left out, in standard errors of their difference."""
     assert isinstance(best.state, BackgroundFit)
-    if task.places.groups is not None and isinstance(challenger.state, BackgroundFit):
+    # Leaving out one row says nothing about a new group, or about the gaps in a dense map.
+    is_dense = len(task.places) > MOST_EXACT and task.places.X.shape[1] <= MAX_INPUTS and not challenger.n_basis
+    if (task.places.groups is not None or is_dense) and isinstance(challenger.state, BackgroundFit):
         return challenger.state.losses[-1:] < best.state.losses[-1:]
     own, theirs = challenger.errors.square(), best.errors.square()
     if challenger.unsupported is not None:

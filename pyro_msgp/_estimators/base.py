@@ -80,6 +80,8 @@ def keep_fit(estimator: BaseEstimator, publish: Callable[[Any], object], interru
 class Estimator(BaseEstimator):
     _result: Result
     """In the user's units, and without the model."""
+    _few_rows: Tensor | None
+    """Some of the training inputs, for ``summary``."""
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
@@ -175,7 +177,7 @@ class Estimator(BaseEstimator):
     def _typical_rows(self, X: ArrayLike | None) -> Tensor | None:
         """Up to ``TYPICAL_ROWS`` in random order, encoded: of ``X``, or else of the training rows."""
         posterior = self._posterior()
-        rows = getattr(self, "_sample", None) if X is None else self._read(X)
+        rows = self._few_rows if X is None else self._read(X)
         if rows is None and posterior.background is not None:
             rows = posterior.background.X
         if rows is None:
@@ -228,7 +230,7 @@ class Estimator(BaseEstimator):
             state["n_features_in_"] = len(encoding.columns)
             state |= {"feature_names_in_": np.array(encoding.names, dtype=object)} if encoding.names else {}
         state |= {"_result": result.with_posterior(posterior), "_attributes": dict(attributes), "_dtype": dtype}
-        state |= {"_config": config, "_data": data, "_sample": sample, "_rebuilt": None, "_quick": None}
+        state |= {"_config": config, "_data": data, "_few_rows": sample, "_rebuilt": None, "_quick": None}
         self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | state
         return self
 

@@ -81,6 +81,7 @@ class MultiscalePeaks(Regressor, BaseEstimator):
     """
 
     _data: Dataset | None
+    _state: dict[str, Any]
 
     def __init__(
         self,
@@ -128,13 +129,12 @@ class MultiscalePeaks(Regressor, BaseEstimator):
             found, interrupted, misfit = sample_peaks(space, run, baseline_degree=degree)
         except NotCompilable as reason:
             raise ValueError(f"Peaks are sampled in native code, but {reason}.") from None
-        state = {"shape": shape, "draws": space.spectrum(found).draws, "stats": found.stats, "diagnosis": None}
+        state: dict[str, Any] = {"shape": shape, "draws": space.spectrum(found).draws, "stats": found.stats}
         state["units"] = [float(value) for scale in (units.x, units.y) for value in (scale.origin, scale.unit)]
-
-        state |= {"has_counts": has_counts, "misfit": misfit.share}
+        state |= {"diagnosis": None, "has_counts": has_counts, "misfit": misfit.share}
         if misfit.share and not has_counts:
             # Where the misfit may be everywhere, the chains cannot tell the noise.
-            state["draws"]["noise_std"].fill_(misfit.noise)  # type: ignore[index]
+            state["draws"]["noise_std"].fill_(misfit.noise)
         # The fit is finished in a copy, so that one that fails halfway leaves the earlier one.
         fit = copy.copy(self)._restore(state | {"least": self.min_probability})
         limits, fit._data = fit._at_limits(space) + at_the_most(found.n_basis, most, "max_peaks"), data
@@ -244,7 +244,8 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         import pandas
 
         # Format 3 has neither counts nor tails.
-        self._state = state = {"has_counts": False, "misfit": 0.0} | dict(state)
+        self._state = {"has_counts": False, "misfit": 0.0, **state}
+        state = self._state
         self._spectrum = Spectrum(state["shape"], {"tail": 0 * state["draws"]["center"]} | state["draws"])
         self._data, self._listed = (
             None,

@@ -151,7 +151,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
     def background_(self) -> Kernel | None:
         """The fitted kernel of the background, or None if the fit has none."""
         background = self._posterior().background
-        return background and background.kernel
+        return background.kernel if background else None
 
     @torch.inference_mode(False)
     def fit(
@@ -199,7 +199,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             )
         result = self._result.with_posterior(updated(posterior, data))
         kept = every if every and every.is_small else None
-        return self._publish(result, self._attributes, self._dtype, self._config, kept, self._sample)
+        return self._publish(result, self._attributes, self._dtype, self._config, kept, self._few_rows)
 
     def predict(
         self,

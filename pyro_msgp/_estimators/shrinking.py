@@ -108,7 +108,7 @@ def sparsify(
     if classes is not None:
         errors["disagreement"] = float((_winners(found, classes) != _winners(wanted, classes)).double().mean())
     return small._publish(
-        small._result, small._attributes | {"remaining_error_": errors}, small._dtype, sample=small._sample
+        small._result, small._attributes | {"remaining_error_": errors}, small._dtype, sample=small._few_rows
     )
 
 

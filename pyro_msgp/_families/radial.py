@@ -45,6 +45,8 @@ class RadialMaternKernel(Kernel):
         array([[0.37, 0.37]])
     """
 
+    nu: float
+
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, nu: float = 1.5) -> None:
         if not (isinstance(nu, Real) and 0 < nu <= MAX_NU):
             raise ValueError(f"nu must be above 0 and at most {MAX_NU}; got {nu!r}. Its limit is GaussianKernel.")

@@ -182,7 +182,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         transform = None if self.basis_type is GaussianBasis else transform_of(self.basis_type)
         end = HIGHEST if transform is None else 0.99 * transform.end
         t = torch.logspace(0, math.log10(end), _PROBES, dtype=std.dtype, device=std.device)
-        log_power = -t.square() if transform is None else sum(part.square() for part in transform(t)).log()  # type: ignore[attr-defined]
+        log_power = -t.square() if transform is None else sum(part.square() for part in transform(t)).log()  # type: ignore[union-attr]
         density = _density(kernel, t / std[..., None])
         # Where S has underflowed there is nothing to go by.
         known = density > 1e-300

@@ -49,6 +49,12 @@ def minimize(
 
 
 class _State:
+    steps: int
+    """Of this round, over which the next three are sums."""
+    moved: Tensor
+    pulled: Tensor
+    work: Tensor
+
     def __init__(self, param: Tensor, rate: float) -> None:
         self.value = param.detach()
         self.rate, self.count = torch.full_like(self.value, rate), 0

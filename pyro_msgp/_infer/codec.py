@@ -74,9 +74,9 @@ def decode(tree: Any, device: torch.device) -> Any:
         return RECORDS[name](**state)
     if kind == "family":
         rule = find_rule(type(state["kernel"]), registered_type(name))
-        return Family(
-            state["kernel"], rule if state["turning"] is None else replace(rule, turning=state["turning"])
-        )  # type: ignore[type-var]
+        if state["turning"] is not None:
+            rule = replace(rule, turning=state["turning"])  # type: ignore[type-var]
+        return Family(state["kernel"], rule)
     if kind == "sum":
         return SumFamily.of(**state)
     if kind == "distribution":

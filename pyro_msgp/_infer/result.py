@@ -385,11 +385,9 @@ class Result(Listed):
                 prefix + key: plates + own for key, own in posterior.axes().items() if prefix + key in self.draws
             }
             axes[f"{prefix}width_deviation"] = plates
+            own = posterior.background.kernel.get_params() if posterior.background else {}
             for p in posterior.background.kernel._declared() if posterior.background else ():
-                if (
-                    p.axes == ("feature",)
-                    and posterior.background.kernel.get_params()[p.name].numel() == posterior.n_features
-                ):  # type: ignore[union-attr]
+                if p.axes == ("feature",) and own[p.name].numel() == posterior.n_features:
                     axes[f"background.{p.name}"] = (
                         ("feature", posterior.feature_names or range(posterior.n_features)),
                     )

@@ -62,9 +62,8 @@ def with_plain_widths(density: LogDensity, z: Tensor) -> tuple[LogDensity, Tenso
             ):
                 continue
             support = elementwise(part.sites[LENGTHSCALE.name].prior.base.support)  # type: ignore[union-attr]
-            is_bounded = (
-                hasattr(support, "upper_bound") or torch.as_tensor(support.lower_bound, device="cpu").any()
-            )  # type: ignore[union-attr]
+            lower = torch.as_tensor(getattr(support, "lower_bound", 0.0), device="cpu")
+            is_bounded = hasattr(support, "upper_bound") or lower.any()
             is_free = part.widths.is_free and is_unbounded(part.widths.site.prior.base)  # type: ignore[union-attr]
             if is_free and not is_bounded and values[log_width].ndim == 2:
                 parts = (density.blocks[name].part for name in (lengthscale, log_width))

@@ -12,7 +12,7 @@ from scipy import spatial
 from torch import Tensor
 
 from .._rkhs.kernel import Kernel
-from .._runtime.background import JITTER, THINNINGS
+from .._runtime.background import JITTER
 
 _VALUES = 2**19
 """Of the small covariance matrices at a time, on a CPU."""
@@ -57,28 +57,12 @@ class Rows:
         if points.shape[1] > _TREE_INPUTS:
             parts = wanted.split(max(1, 2**23 // len(points)))
             return torch.cat([torch.cdist(part, points).topk(count, largest=False).indices for part in parts])
-        among = among or len(self)
-        # The many searches of the first rows' own order are each made once.
-        tree = self._trees.get(among) or spatial.KDTree(points.cpu().numpy())
-        if among in [len(self) // each for each in THINNINGS]:
-            self._trees[among] = tree
+        tree = self._tree if among is None else spatial.KDTree(points.cpu().numpy())
         return torch.from_numpy(tree.query(wanted.cpu().numpy(), count)[1].reshape(-1, count)).to(points.device)
 
     @cached_property
-    def _trees(self) -> dict[int, spatial.KDTree]:
-        return {}
-
-    def around(self, embedded: Tensor, count: int) -> Tensor:
-        """(q, about count): the nearest rows, and the nearest of ever fewer, which reach across gaps.
-
-        A row that would be there twice is −1.
-        """
-        if count * THINNINGS[-1] > len(self) * len(THINNINGS) or self.kernel._coordinates(embedded).shape[1] > 3:
-            return self.nearest(embedded, min(count, len(self)))
-        found = torch.cat(
-            [self.nearest(embedded, count // len(THINNINGS), len(self) // each) for each in THINNINGS], 1
-        )
-        return torch.where((found[:, :, None] == found[:, None]).tril(-1).any(2), -1, found)
+    def _tree(self) -> spatial.KDTree:
+        return spatial.KDTree(self.kernel._coordinates(self.embedded).detach().cpu().numpy())
 
     def with_earlier(self, chosen: Tensor, count: int) -> Tensor:
         """(len(chosen), count + 1): each of these ascending rows, after its nearest earlier ones.
@@ -113,16 +97,16 @@ class Rows:
 class Conditionals(NamedTuple):
     """Rows of a sparse matrix, which takes values to their errors of prediction, in standard deviations."""
 
-    index: Tensor
+    places: Tensor
     entries: Tensor
 
     def __call__(self, values: Tensor) -> Tensor:
         """From (..., n) to (..., rows of this)."""
         flat = values.reshape(-1, values.shape[-1]).mT.contiguous()
         found = torch.nn.functional.embedding_bag(
-            self.index.clamp(min=0), flat, per_sample_weights=self.entries, mode="sum"
+            self.places.clamp(min=0), flat, per_sample_weights=self.entries, mode="sum"
         )
-        return found.mT.reshape(*values.shape[:-1], len(self.index))
+        return found.mT.reshape(*values.shape[:-1], len(self.places))
 
 
 def in_parts(blocks: Tensor) -> Iterator[Tensor]:

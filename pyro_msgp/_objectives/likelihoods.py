@@ -218,7 +218,7 @@ class StudentT(Gaussian):
             (w / weights.sum(), np.sqrt(spread + scale**2 / each))
             for w, each in zip(weights, precisions, strict=True)
         ]
-        return lambda y: sum(weight * special.ndtr((y - center) / std) for weight, std in parts)
+        return lambda y: sum((weight * special.ndtr((y - center) / std) for weight, std in parts), 0 * y)
 
     def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
         return super().fisher_roots(f, data, values) * ((values["df"] + 1) / (values["df"] + 3)).sqrt()

@@ -27,13 +27,17 @@ class Kriging(NamedTuple):
     """At q points."""
 
     weights: Tensor
-    """(q, n); or (q, k), for the rows ``index``."""
-    index: Tensor | None
+    """(q, n); or (q, k), for the ``neighbors``."""
+    neighbors: Tensor | None
     variance: Tensor
 
     def __call__(self, values: Tensor) -> Tensor:
         """From values (..., n) at the rows to (..., q)."""
-        return values @ self.weights.mT if self.index is None else (values[..., self.index] * self.weights).sum(-1)
+        return (
+            values @ self.weights.mT
+            if self.neighbors is None
+            else (values[..., self.neighbors] * self.weights).sum(-1)
+        )
 
 
 @dataclass(frozen=True)
@@ -120,10 +124,10 @@ class Background:
             weights = torch.linalg.solve_triangular(self._tril, half, upper=False, left=False)
             return Kriging(weights, None, (prior - half.square().sum(-1)).clamp(min=0))
         embedded, parts = self.kernel._embed(X), []
-        index = self.rows.around(embedded, self.n_neighbors)
+        index = self.rows.nearest(embedded, min(self.n_neighbors, len(self.X)))
         for near in in_parts(index):
             points, embedded = embedded[: len(near), None], embedded[len(near) :]
-            cross = self.kernel._of_embedded(self.rows.embedded[near], points) * (near >= 0)[..., None]
+            cross = self.kernel._of_embedded(self.rows.embedded[near], points)
             weights = torch.cholesky_solve(cross, torch.linalg.cholesky(self.rows.covariance(near)))
             parts.append((weights[..., 0], (weights * cross).sum((1, 2))))
         weights, explained = map(torch.cat, zip(*parts, strict=True))
@@ -139,9 +143,9 @@ class Background:
             half = self.whiten(self._with_rows(flat)).unflatten(0, X.shape[:-1])
             return self.kernel(X) - half @ half.mT
         kriging = self.kriging(flat)
-        assert kriging.index is not None
-        count = kriging.index.shape[1]
-        while len(near := kriging.index[:, :count].clamp(min=0).unique()) > MOST_EXACT and count > 1:
+        assert kriging.neighbors is not None
+        count = kriging.neighbors.shape[1]
+        while len(near := kriging.neighbors[:, :count].unique()) > MOST_EXACT and count > 1:
             count //= 2
         found = self.subset(near).covariance(X)
         tiny = torch.finfo(X.dtype).tiny
@@ -158,13 +162,15 @@ class Background:
         count, groups = len(self.X) + len(X), self.groups
         if groups is not None:
             groups = torch.cat([groups, groups.max() + 1 + torch.arange(len(X), device=groups.device)])
-        every = map(torch.cat, ([self.X, X], [self.residuals, residuals], [self.noise, noise]))
-        return Background(self.kernel, *every, groups, self.shared, neighbors_for(count), self.weight_scale)
+        X, residuals, noise = map(torch.cat, ([self.X, X], [self.residuals, residuals], [self.noise, noise]))
+        return replace(
+            self, X=X, residuals=residuals, noise=noise, groups=groups, n_neighbors=neighbors_for(count)
+        )
 
     def in_users_units(self, units: Units) -> "Background":
         declared = {parameter.name: parameter for parameter in self.kernel._declared()}
         kernel, unit = self.kernel._replace(**units.users(self.kernel.get_params(), declared)), units.y.unit
-        scaled = {
+        scaled: dict[str, Any] = {
             "residuals": unit * self.residuals,
             "noise": unit**2 * self.noise,
             "shared": unit**2 * self.shared,

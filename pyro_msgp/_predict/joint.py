@@ -182,7 +182,7 @@ def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
         frequencies = torch.randn(len(scale), _WAVES, dtype=scale.dtype, device=scale.device) / scale[:, None]
         phases = 2 * math.pi * torch.rand_like(frequencies[0])
         change = torch.randn_like(scale.new_empty(posterior.laplace.size if posterior.laplace else 0))
-        background = posterior.background and _background_draw(posterior, draw)
+        background = _background_draw(posterior, draw) if posterior.background else None
         functions.append(
             SampledFunction(
                 posterior, draw, origin, frequencies, phases, posterior.function_scale**0.5 * change, background

@@ -484,8 +484,10 @@ class Posterior:
                 # These objectives stand for the exact GP, which also varies outside the span of the basis.
                 residual = feature_map.residual_variance(X, feature_map.features(X))
                 variance = variance + (residual[:, None] if mean.ndim == 3 else residual)
-            if kriging := self.background and self.background.kriging(X):
-                mean, variance = mean + kriging(self.background.residuals), variance + kriging.variance  # type: ignore[union-attr]
+            kriging = None
+            if self.background is not None:
+                kriging = self.background.kriging(X)
+                mean, variance = mean + kriging(self.background.residuals), variance + kriging.variance
             if self.precision_tril is not None:
                 variance = variance + self.white_design(X, kriging).square().sum(1)
             if self.laplace is not None:

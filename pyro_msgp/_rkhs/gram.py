@@ -179,10 +179,9 @@ def find_rule(kernel_type: type, basis_type: type) -> GramRule:
 def registered_type(name: str) -> type:
     """The kernel or basis class of this name that was registered last."""
     # A basis that is only a profile needs no registering, and nor does a background's kernel.
-    kinds = {
-        kind.__name__: kind
-        for both in [Kernel.__subclasses__(), Basis.__subclasses__(), *known_rules()]
-        for kind in both
+    registered = [kind for pair in known_rules() for kind in pair]
+    kinds: dict[str, type] = {
+        kind.__name__: kind for kind in [*Kernel.__subclasses__(), *Basis.__subclasses__(), *registered]
     }
     if name not in kinds:
         raise ValueError(

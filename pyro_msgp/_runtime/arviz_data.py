@@ -34,7 +34,7 @@ class Variable(NamedTuple):
 def inference_data(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     axes: Mapping[str, Sequence[Axis]],
-    attrs: Mapping[str, str | int],
+    attrs: Mapping[str, str | float],
 ) -> InferenceData:
     """An ``InferenceData`` under ArviZ 0.23, a ``DataTree`` under 1.x.
 

@@ -13,9 +13,6 @@ HARMONICS = 12
 SAME = 1e-13
 """Rows are equal if their squared distance is under this share of their squared norms, which is its rounding."""
 
-THINNINGS = 1, 6, 36
-"""On a map, a prediction takes its neighbors from all rows, from a sixth of them, and from a sixth of those."""
-
 JITTER = 1e-10
 """Of the diagonal. A Gaussian kernel on 4,000 rows without noise can then be factored."""
 
@@ -56,7 +53,7 @@ class BackgroundFormulas:
         else:
             near = self._nearest(embedded[0].real)
             points = [part[near] for part in self._rows]
-            cross = self._between([part[:, None] for part in embedded], points) * (near >= 0)[:, None]
+            cross = self._between([part[:, None] for part in embedded], points)
             weights = np.linalg.solve(self._covariance(near, points), cross.swapaxes(1, 2)).swapaxes(1, 2)
             mean, explained = (weights @ self.residuals[near, None])[:, 0], (weights * cross).sum(-1)
             taken = (weights @ self.white[near])[:, 0]
@@ -128,7 +125,6 @@ class BackgroundFormulas:
         found, diagonal = self._between(points, points), np.arange(index.shape[-1])
         if self.groups is not None:
             found += self.shared * (self.groups[index][..., None] == self.groups[index][..., None, :])
-        found *= (index[..., None] >= 0) & (index[..., None, :] >= 0)
         found[..., diagonal, diagonal] = (1 + JITTER) * found[..., diagonal, diagonal] + self.noise[index]
         return found
 
@@ -148,12 +144,5 @@ class BackgroundFormulas:
     def _nearest(self) -> Callable[[np.ndarray], np.ndarray]:
         from scipy.spatial import KDTree
 
-        (n, d), count = self.X.shape, self.n_neighbors or 1
-        thinnings = (1,) if count * THINNINGS[-1] > n * len(THINNINGS) or d > 3 else THINNINGS
-        trees, count = [KDTree(self._rows[0][: n // each]) for each in thinnings], min(n, count // len(thinnings))
-
-        def nearest(points: np.ndarray) -> np.ndarray:
-            found = np.hstack([tree.query(points, count)[1].reshape(-1, count) for tree in trees])
-            return np.where(np.tril(found[:, :, None] == found[:, None], -1).any(2), -1, found)
-
-        return nearest
+        tree, count = KDTree(self._rows[0]), min(len(self.X), self.n_neighbors or 1)
+        return lambda points: tree.query(points, count)[1].reshape(-1, count)

@@ -145,7 +145,9 @@ def judge_chains(groups: Mapping[str, dict[str, Variable]], unchecked: Collectio
             )
     advice = _jump_advice(failed) if jumps else _advice(checks, failed, transitions, chains)
     lines += transitions.lines + [textwrap.fill(line, 100) for line in advice + transitions.advice]
-    return Diagnosis(ok, "\n".join(lines), divergences=transitions.divergences, findings=(), **checks)
+    return Diagnosis(
+        ok, "\n".join(lines), divergences=transitions.divergences, findings=(), pareto_k=None, **checks
+    )
 
 
 class Transitions(NamedTuple):

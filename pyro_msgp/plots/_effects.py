@@ -91,8 +91,8 @@ def _rows(fit: object, posterior: Posterior, X: ArrayLike | None) -> Tensor:
 def _places(column: Column, grid: Tensor, axis: Axis) -> np.ndarray:
     """Of the grid along the axis, whose ticks it sets."""
     if column.levels:
-        turned = {"rotation": 90} if axis.axis_name == "x" and len("".join(column.levels)) > 50 else {}  # type: ignore[attr-defined]
-        axis.set_ticks(range(len(grid)), column.levels, parse_math=False, **turned)
+        is_crowded = axis is axis.axes.xaxis and len("".join(column.levels)) > 50
+        axis.set_ticks(range(len(grid)), column.levels, parse_math=False, rotation=90 * is_crowded)
         return np.arange(len(grid))
     if column.kind == DATE:
         axis.set_major_locator(locator := AutoDateLocator())
