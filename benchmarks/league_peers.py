@@ -61,8 +61,7 @@ def exact_gp(X, y, X_test):
 
 
 def vecchia(X, y, X_test):
-    """GPBoost, with a lengthscale for each input. Up to 1,000 rows it takes the likeliest of three
-    smoothnesses."""
+    """GPBoost, with a lengthscale for each input. Up to 1,000 rows it chooses among three smoothnesses."""
     import gpboost
 
     def fitted(nu):

@@ -5,6 +5,7 @@ extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title, html_show_copyright = "furo", project, False
 html_static_path, html_css_files = ["_static"], ["site.css"]
 myst_heading_anchors = 3
+smartquotes = False
 
 # The tutorials are stored with their output, by `make notebooks`.
 nb_execution_mode = "off"

@@ -334,8 +334,7 @@ class BackgroundFit:
         return self.background.left_out(self.task.scored)
 
     def trial(self, name: str, errors: Tensor | None = None) -> Trial:
-        """By default, with each scored place left out of the background, and the bases charged for their
-        numbers."""
+        """The default ``errors`` leave each place out of the background, and grow with the bases' parameters."""
         (to_errors, variance), n = self.left_out, len(self.task.places)
         m = len(self.basis.get(CENTERS.name, ()))
         own = m * (1 + 2 * self.task.places.X.shape[1])

@@ -1,5 +1,4 @@
-"""Bases over the background: added one at a time where they pay, and then moved to their best places and
-widths."""
+"""Bases over the background: added one at a time where they pay, and then refined together."""
 
 import math
 from dataclasses import replace
@@ -82,8 +81,7 @@ def _greedy(
 
 
 def _polished(task: Task, fit: BackgroundFit, rows: Background, centers: Tensor, sigma: Tensor) -> Values:
-    """At the mode of the evidence, under the paper's prior. No width may fall below half the narrowest at the
-    start."""
+    """At the mode of the evidence, under the paper's prior. No width falls below half the narrowest given."""
     family, search, least, (m, d) = task.model.function.family, task.search, sigma.amin(0), centers.shape
     level, std = task.model.intercept_prior()
     constant = rows.whiten(torch.ones_like(rows.residuals)[None]) * (0 if std is None else std)

@@ -1,5 +1,4 @@
-"""Bases alone, for up to three inputs: a short run of the jump sampler finds how many there should be, and how
-wide."""
+"""Bases alone, for up to three inputs. A short run of the jump sampler finds their number and widths."""
 
 import math
 import time
@@ -32,15 +31,13 @@ FEWEST_SIZED = 20
 FREE = Candidate("evidence", 3.0)
 _CALM = 0.8 * CANCELLING
 _HOPELESS = 3.0
-"""With more rows than the sampler sees, the basis is fitted to them all unless its error is so many times the
-best."""
+"""A basis from some of the rows is fitted to all of them, unless its error is so many times the best."""
 
 _MOST_DETAIL = 10_000
 """A background of more effective parameters is ten times what the most basis functions have."""
 
 _SUPPORTED = 0.7
-"""From this leverage, a place decides its own prediction, and leaving it out cannot be worked out from the
-draws."""
+"""From this leverage, a place decides its own prediction, and the draws cannot tell how it would fare."""
 
 
 def suits_jumps(model: MultiscaleModel, search: Search) -> bool:

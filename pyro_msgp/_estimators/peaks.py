@@ -209,8 +209,7 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         return dict(zip(("peaks", "baseline", "noise"), (parts / parts.sum()).tolist(), strict=True))
 
     def predict_baseline(self, x: ArrayLike) -> np.ndarray:
-        """The baseline's posterior mean (n,) at ``x``, with the feet of any peaks. Beyond the data it stays
-        level."""
+        """The baseline's mean (n,) at ``x``, with the feet of any peaks. Beyond the data it stays level."""
         rows = self._standard(x)
         parts = [
             (self._spectrum.thinned(500).values(part) - self._listed.thinned(500).values(part)).mean(0)
@@ -360,8 +359,7 @@ class MultiscalePeaks(Regressor, BaseEstimator):
 
 
 def _as_counts(data: Dataset, likelihood: str) -> tuple[Dataset, bool]:
-    """And whether they are counts. The root of a count is no fair noise for it: it gives low ones too much
-    weight."""
+    """The rows, and whether they are counts. √counts as their noise would give low ones too much weight."""
     known, positive = data.known_std, data.y > 0
     are_whole = bool((data.y >= 0).all() and (data.y == data.y.round()).all())
     if (

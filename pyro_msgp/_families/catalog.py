@@ -133,8 +133,7 @@ def _named_or_given(kernel: str | KernelLike, X: Tensor, spread: Tensor) -> Kern
 
 
 def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
-    """In place of Gaussians, a part with no closed form or spectral density gets copies of its kernel, which are
-    exact."""
+    """A part with neither a closed form nor a spectral density gets copies of its kernel, which are exact."""
     own = kernel._factors[label]
     if own._is_series:
         return SeriesBasis

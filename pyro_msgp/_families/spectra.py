@@ -31,8 +31,7 @@ class Mesh(NamedTuple):
 
 
 MESHES = Mesh(16, 16, 4), Mesh(64, 64, 5), Mesh(512, 64, 5), Mesh(4096, 128, 5)
-"""The first gives the mass of an oscillator of any quality up to 300 to 10⁻⁵, and the second that of five
-peaks."""
+"""The first gives the mass of an oscillator of quality 300 to 10⁻⁵, and the second that of five peaks."""
 
 FINEST = Mesh(16384, 160, 6, 40.0)
 _NODES = 8

@@ -1,5 +1,4 @@
-"""Adam with a rate for each number, which follows that number's own scale, and the rule for when it has
-settled."""
+"""Adam with a learning rate for each number, and the rule for when it has settled."""
 
 import math
 from collections.abc import Callable, Sequence

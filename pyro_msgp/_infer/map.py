@@ -224,8 +224,7 @@ def _listed(init: Init | Sequence[Init] | None) -> list[Init]:
 def _begin(
     bound: BoundModel, init: Starts, seed: int, for_sampling: bool, verbose: bool | None
 ) -> tuple[LogDensity, list[Tensor], bool]:
-    """The density, the possible ones of its candidate starts, and whether its functions still need a good
-    basis."""
+    """The density, those starts that are possible, and whether its functions still need a good basis."""
     if auto := bound.auto_functions():
         if init is not None:
             raise ValueError("With n_basis='auto' the start comes from a short run of jumps, so init is not used.")

@@ -97,8 +97,7 @@ class Background:
         return torch.linalg.solve_triangular(self.factor.mT, values, upper=True, left=False)
 
     def left_out(self, chosen: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-        """For these rows, each predicted from all others: what takes values (n,) to the errors, and their
-        variance."""
+        """With each of these rows left out: a function from values (n,) to their errors, and the variances."""
         if self.n_neighbors is not None:
             errors = self.rows.conditionals(self.rows.with_nearest(chosen, self.n_neighbors))
             return lambda values: errors(values) / errors.entries[:, -1], errors.entries[:, -1] ** -2

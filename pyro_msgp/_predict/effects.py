@@ -14,7 +14,7 @@ from .posterior import Posterior
 TYPICAL_ROWS = 500
 """Averages over so many rows give a share to about 0.03."""
 
-_MOST_LEVELS, _JOINT_POINTS, _DRAWS = 30, 2500, 400
+_MOST_LEVELS, _JOINT_POINTS, _DRAWS = 30, 1500, 400
 
 
 class Column(NamedTuple):

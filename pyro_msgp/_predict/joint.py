@@ -229,8 +229,7 @@ def _frequencies(d: int, like: Tensor, nu: float) -> Tensor:
 
 
 def _beyond_weights(posterior: Posterior, X: Tensor) -> Tensor:
-    """The covariance that the weights do not carry: K − Q, the Laplace variance of the basis, and the floor's
-    share."""
+    """The covariance that the weights do not carry: K − Q, any background's, Laplace's, and the floor's."""
     total, chunks = X.new_zeros(len(X), len(X)), [slice(k, k + 256) for k in range(0, len(X), 256)]
     for k in range(posterior.n_draws if posterior.objective != "evidence" else 0):
         feature_map = posterior.family.feature_map(posterior.draw(k))

@@ -258,7 +258,6 @@ def _squares(values: Array) -> Array:
 
 
 def with_exposure(mean: Array, std: Array, exposure: Array, include_noise: bool) -> tuple[Array, Array]:
-    """From those of counts at an exposure of 1. The Poisson part of the variance grows with it, the rest as its
-    square."""
+    """From those at an exposure of 1. A Poisson variance grows with the exposure, and the rest as its square."""
     poisson = mean * include_noise
     return exposure * mean, np.sqrt(exposure**2 * np.maximum(std**2 - poisson, 0) + exposure * poisson)

@@ -109,6 +109,18 @@ OTHERS = {
         lambda: MultiscalePeaks(num_chains=1, num_samples=20, num_warmup=40, random_state=0).fit(*bumps(100)),
         lambda fit: [fit.peaks_.to_numpy(), fit.predict([0.0, 1.0])],
     ),
+    "table_with_blanks": (
+        lambda: MultiscaleRegressor(random_state=0).fit(
+            TABLE.mask(np.arange(90).reshape(30, 3) % 7 == 0), np.sin(np.arange(30)) + np.arange(30) % 3
+        ),
+        lambda fit: fit.predict(TABLE[:4].mask(np.eye(4, 3, dtype=bool)), True),
+    ),
+    "peaks_of_counts": (
+        lambda: MultiscalePeaks(
+            "skewed", likelihood="poisson", num_chains=1, num_samples=20, num_warmup=40, random_state=0
+        ).fit(bumps(100)[0], (50 * bumps(100)[1].clip(0)).round()),
+        lambda fit: [fit.peaks_.to_numpy(), *fit.predict([0.0, 1.0], True), np.array([fit.tail_, fit.misfit_])],
+    ),
     "result": (
         lambda: run_svi(MultiscaleModel(bumps(100)[0], 3), *bumps(100), num_samples=5, random_state=0),
         lambda fit: [fit.samples["sigma"].numpy(), to_arviz(fit)["posterior"]["weights"].values],

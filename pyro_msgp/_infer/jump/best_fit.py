@@ -1,5 +1,4 @@
-"""The least-squares fit of a spectrum's highest peaks, whose residuals show how well their shape suits the
-data."""
+"""The least-squares fit of a spectrum's highest peaks, which shows how well their shape suits it."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -62,8 +62,7 @@ def sample_gaussian(
     density: LogDensity | None = None,
     inverse_temperature: float = 1.0,
 ) -> Result:
-    """For a model that ``is_regression``. An ``inverse_temperature`` of 0 gives the prior. It raises
-    ``NotCompilable``."""
+    """For a model that ``is_regression``. An ``inverse_temperature`` of 0 gives the prior."""
     assert isinstance(model.function, AutoPrior)
     (level, std), data = model.intercept_prior(), data.to(torch.device("cpu"))
     precisions = level.new_zeros(0) if std is None else std[None] ** -2

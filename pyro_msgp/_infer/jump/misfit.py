@@ -61,8 +61,7 @@ class Misfit(NamedTuple):
 def measure_misfit(
     residuals: np.ndarray, known: np.ndarray, envelopes: Envelopes, least_noise: float | None
 ) -> Misfit:
-    """From the residuals in order along x, and their ``known`` variance. Without a ``least_noise``, that is
-    all."""
+    """From the residuals in order along x. Without a ``least_noise``, the ``known`` variance is all the noise."""
     noise, far = 0.0, envelopes.wings <= np.median(envelopes.wings)
     if least_noise is not None:
         # Medians, so that a peak that is still to be found counts for little.

@@ -38,8 +38,7 @@ _NEAR, _NEAR_REACH, _NEAR_SHAPE = 0.7, 1.5, 0.5
 
 
 def advance(chain: Chain) -> None:
-    """Go on until so many draws are done, or it is stopped. Python may have changed the temperature or the
-    stand-in."""
+    """Go on until so many draws are done. Python may have changed the temperature or the stand-in."""
     read_shared(chain)
     if not chain.has_stand_in:
         weigh_rows(chain)

@@ -28,8 +28,7 @@ class Form(NamedTuple):
     share: Tensor
     """The Lorentzian's: of the width in a Voigt shape, and else of the height."""
     tail: Tensor
-    """The length of an exponential tail, in the Gaussian's standard deviations. It is negative for one in
-    front."""
+    """The length of an exponential tail, in the Gaussian's standard deviations; negative for one in front."""
 
 
 class Shape(NamedTuple):

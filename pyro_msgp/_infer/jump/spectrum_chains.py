@@ -21,8 +21,7 @@ _ROUNDS, _DRAWS, _VISITS = (5, 20), 24, 40
 """Of the pilot: the fewest and the most rounds, the draws of each, and the visits of each draw."""
 
 _COOLING = 25.0
-"""A point's variance falls by at most this factor in a round, so that large peaks settle before small ones are
-born."""
+"""The most by which a variance falls in a round, so that large peaks settle before small ones are born."""
 
 
 class Weighing(NamedTuple):
