@@ -1,9 +1,6 @@
 """Functions with several scales: the jump sampler and the default fit, beside an exact GP, wavelets and BART."""
 
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import joblib
 import numpy as np
@@ -108,38 +105,5 @@ def accuracy(chosen):
             )
 
 
-_FIT = """
-import resource, sys, time, warnings
-from functions import synthetic
-from pyro_msgp import MultiscaleRegressor
-X, y, X_test, truth = synthetic({name!r}, 0, {rows})
-warnings.simplefilter("ignore")
-before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-model = MultiscaleRegressor(random_state=0, verbose=False, **{settings!r}).fit(X, y)
-print(time.perf_counter() - began, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
-"""
-
-
-def in_new_process(name, rows, **settings):
-    """The seconds of a fit, compiling included, and the megabytes that it adds."""
-    path = f"import sys; sys.path[:0] = {[str(Path(__file__).parents[1]), str(Path(__file__).parent)]}"
-    printed = subprocess.check_output(
-        [sys.executable, "-c", path + _FIT.format(name=name, rows=rows, settings=settings)]
-    )
-    return [float(each) for each in printed.split()]
-
-
-def time(chosen):
-    header("rows of three bumps, 2 × 100 draws", "seconds", "MB")
-    for rows in (1000, 10_000, 100_000):
-        seconds, megabytes = in_new_process(
-            "three bumps", rows, inference="jump", num_chains=2, num_warmup=50, num_samples=50
-        )
-        row(f"{rows:,}", f"{seconds:.1f}", f"{megabytes:.0f}")
-
-
 if __name__ == "__main__":
-    parts = {"accuracy": accuracy, "time": time}
-    chosen = options(__doc__, list(parts))
-    for part in chosen.only:
-        parts[part](chosen)
+    accuracy(options(__doc__, ["accuracy"]))

@@ -91,7 +91,9 @@ def noise(chosen):
     header("noise", "rows", "NLPD, constant", "varying", "coverage by fifths, constant", "varying")
     for name, n in [("grows", 200), ("grows", 1000), ("one burst", 1000), ("constant", 1000)]:
         both = [
-            np.mean(joblib.Parallel(-1)(joblib.delayed(simulated)(name, n, seed, each) for seed in range(10)), 0)
+            np.mean(
+                joblib.Parallel(-1)(joblib.delayed(simulated)(name, n, seed, each) for seed in chosen.seeds), 0
+            )
             for each in ("constant", "varying")
         ]
         row(

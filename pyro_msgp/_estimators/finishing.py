@@ -8,6 +8,7 @@ from torch import Tensor
 from .._core.cells import median
 from .._core.dataset import SAMPLE, Dataset
 from .._core.units import Units
+from .._families.rotated import RotatedRule
 from .._families.sums import SumFamily
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD
@@ -19,7 +20,9 @@ def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) 
     family = posterior.family
     # Under a bound a sum has the GP's own variance, and a floor would drown the parts that can be forecast.
     is_whole = isinstance(family, SumFamily) and posterior.objective != "evidence"
-    if family.extrapolates or is_whole or posterior.background or posterior.likelihood.has_classes:
+    # So has a background, unless it is averaged with rotated bases, whose small errors have scaled its band down.
+    is_whole |= posterior.background is not None and not isinstance(family.rule, RotatedRule)
+    if family.extrapolates or is_whole or posterior.likelihood.has_classes:
         return posterior
 
     def reach(part: Posterior) -> Tensor:

@@ -287,3 +287,18 @@ def test_bases_that_fit_many_places_one_by_one_do_not_win():
     for count, wins in [(5, True), (25, False)]:
         bases = Trial("bases", errors / 2, errors, 30, 40.0, None, unsupported=torch.arange(100) < count)
         assert beats(task, bases, best) == wins
+
+
+@pytest.mark.medium
+def test_rotated_bases_beside_a_background_are_unsure_far_away(tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1300, 4))
+    y = np.sin(3 * X @ [1, -0.7, 0.5, 0.4]) + 0.5 * np.abs(X[:, 0]) + rng.normal(0, 0.1, 1300)
+    model = MultiscaleRegressor(random_state=0, verbose=False).fit(X, y)
+    assert (model.n_basis_ > 0, model.background_ is not None) == (True, True)
+    rows = np.r_[X[:3] + 0.01, X[:3] + np.array([0, 50, 50, 0])]
+    mean, std = model.predict(rows, return_std=True)
+    assert std[3:].min() > 0.9 * y.std()
+    np.testing.assert_allclose(model.sample_y(rows, 3000).std(1), std, rtol=0.08)
+    model.save(tmp_path / "model")
+    np.testing.assert_allclose(load(tmp_path / "model").to_predictor().predict(rows, True), (mean, std), atol=1e-5)
