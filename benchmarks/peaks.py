@@ -1,6 +1,7 @@
 """The peaks of measured and of simulated spectra, beside lmfit."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -60,7 +61,7 @@ def lactose(chosen):
         import peaks
 
         header("checkout", "peaks", "seconds")
-        for name, checkout in {"this": pyro_msgp.__path__[0] + "/..", "earlier": chosen.earlier}.items():
+        for name, checkout in {"this": Path(__file__).parents[1], "earlier": chosen.earlier}.items():
             count, seconds = with_checkout(checkout, peaks.rows_and_seconds, x, runs["1 mM"].to_numpy())
             row(name, count, f"{seconds:.1f}")
 

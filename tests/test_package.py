@@ -143,7 +143,7 @@ def test_completion_shows_only_what_is_documented():
     with short_run():
         result = pyro_msgp.run_map(model, X, np.sin(9 * X[:, 0]), max_iter=1)
     for each in (model, result, pyro_msgp.diagnose(result), pyro_msgp.log_density(model, X, X[:, 0])):
-        listed = re.search(rf"\.{type(each).__name__}\b.*\n.*", page)[0] + each.__doc__
+        listed = re.search(rf"\.{type(each).__name__}\b.*\n.*", page)[0] + " " + each.__doc__
         assert {name for name in dir(each) if name[0] != "_"} <= set(re.findall(r"\w+", listed))
     assert "samples" in dir(result)
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.dataset import Dataset
 from .._core.parameter import Scales, Values
 from .._core.sites import make_site
 from .._families.background import BackgroundKernel
@@ -51,7 +50,7 @@ class _OwnKernel:
     has_nugget: bool
     is_wide: bool
     blanks: Tensor
-    """(d + 1,): a row's number of blank categories is these times its indicators and a 1."""
+    """See ``Task.blanks``."""
 
     @property
     def n_inputs(self) -> int:
@@ -146,7 +145,7 @@ class BackgroundFit:
                 source,
                 places.has_copies,
                 X.shape[1] <= MAX_INPUTS,
-                _blanks(places.data),
+                task.blanks,
             )
         else:
             given = {name: value.detach().to(X) for name, value in task.kernel.get_params().items()}
@@ -386,15 +385,6 @@ _REMEDIES = (
     "Try a kernel that suits it, such as a periodic one.",
     "Try noise='varying', a transform of y such as the logarithm, or known_std.",
 )
-
-
-def _blanks(data: Dataset) -> Tensor:
-    found = data.X.new_zeros(data.X.shape[1] + 1)
-    for column, places in zip(data.encoding.columns, data.encoding.places, strict=True) if data.encoding else ():
-        # The blank is the first level. Of two levels, only the second has an indicator.
-        if column.get("levels", [None])[:1] == [""]:
-            found[places[0]], found[-1] = (1, found[-1]) if len(places) > 1 else (-1, found[-1] + 1)
-    return found
 
 
 def _noise(task: Task) -> Vector:

@@ -34,7 +34,7 @@ class Problem(NamedTuple):
     has_groups: bool = False
     has_trend: bool = False
     needs_background: bool = False
-    """Whether the user has given its kernel."""
+    """Whether the user has given its kernel, or a category has blanks, whose spread only it can hold."""
     needs_bases: bool = False
     """Whether the user has given their number."""
 
@@ -60,7 +60,7 @@ def fit_default(task: Task) -> tuple[Result, Trial, list[Trial]]:
         *places.X.shape,
         places.groups is not None,
         not task.model.is_plain,
-        task.kernel is not None,
+        task.kernel is not None or bool(task.blanks.any()),
         task.n_basis is not None,
     )  # type: ignore[call-arg]
     for candidate in candidates(problem):

@@ -157,7 +157,7 @@ def test_under_one_count_a_channel(tmp_path):
     found = fit(x, counts, likelihood="poisson")
     assert found.peaks_["area"].tolist() == pytest.approx([4 * 20 * 1.0645], abs=2.5 * found.peaks_["area_std"][0])
     assert found.predict_baseline(x).mean() == pytest.approx(counts[abs(x - 550) > 40].mean(), abs=0.05)
-    assert found.predict_quantiles([420.0], [0.5, 0.98]).tolist() == [[0, 2]]
+    assert found.predict_quantiles([420.0], [0.5, 0.95]).tolist() == [[0, 2]]
     with pytest.warns(UserWarning, match="likelihood='poisson' is used"):
         assert fit(x, counts, known_std=np.sqrt(counts)).peaks_.equals(found.peaks_)
     found.save(tmp_path / "peaks")
