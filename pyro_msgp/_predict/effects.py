@@ -12,7 +12,7 @@ from .joint import draws_of_the_mean
 from .posterior import Posterior
 
 TYPICAL_ROWS = 500
-"""Averages over so many rows give a share to about 0.03."""
+"""Averages over so many rows give a share to about a tenth of its size."""
 
 _MOST_LEVELS, _JOINT_POINTS, _DRAWS = 30, 1500, 400
 

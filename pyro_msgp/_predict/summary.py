@@ -28,9 +28,10 @@ class Summary:
         shares: The share of each part in the variance, over the rows. They add up to 1. A part that works against
             another can have a share below 0. "uncertainty" is the posterior variance of the function.
         columns: A pandas table with a row for each of your columns, the most important first. ``importance`` is
-            the share of the function's variance in which the column has a part, alone or with others; it can
-            exceed 1 where columns are correlated. ``scale`` is how far the column must move for its effect to
-            change, in your units or in days: the effect's standard deviation over its typical slope.
+            the share of the function's variance in which the column has a part, alone or with others. It is
+            estimated by shuffling, to about a tenth of its size, and so can exceed 1. Correlated columns can
+            raise it too. ``scale`` is how far the column must move for its effect to change, in your units or
+            in days: the effect's standard deviation over its typical slope.
         peaks: For ``MultiscalePeaks``, its table.
         scores, scored_on: How well it predicts rows that it has not seen, and which rows those were.
         diagnosis: As from ``diagnose``.
