@@ -65,7 +65,7 @@ def widened(model: MultiscaleModel, posterior: Posterior, data: Dataset, *, roug
     laplace, determined = linear.laplace(linear.density.start, posterior)
     # Each parameter that the data determine has taken one row's worth of the noise.
     free = max(1, data.mass - posterior.n_basis)
-    factor = free / max(free - determined, free / 4) if _fits_noise(model) else 1.0
+    factor = free / max(free - determined, free / 4) if fits_noise(model) else 1.0
     return replace(posterior, laplace=laplace, noise_scale=factor, function_scale=factor)
 
 
@@ -75,7 +75,7 @@ def _factors_by_counting(model: MultiscaleModel, n_rows: int) -> Factors:
     if model.objective != "evidence" or total == weights:
         return 1.0, 1.0
     total = max(weights, min(total, n_rows // 2))
-    noise = max(1, n_rows - weights) / max(1, n_rows - total) if _fits_noise(model) else 1.0
+    noise = max(1, n_rows - weights) / max(1, n_rows - total) if fits_noise(model) else 1.0
     return noise, noise * total / weights
 
 
@@ -87,9 +87,12 @@ def factors_by_folds(model: MultiscaleModel, folds: Sequence[Fold]) -> Factors:
     shortage = min(1, 5 * count_parameters(model)[1] / len(kept)) ** 2 * (model.objective == "evidence")
     # No count can say how much the rows of a group have in common.
     shortage = 1 if kept.n_groups < 0.8 * len(kept) else shortage
-    log_std = (_LEAST_LOG_STD + shortage * (_MOST_LOG_STD - _LEAST_LOG_STD)) * [classes or _fits_noise(model), 1]
+    log_std = (_LEAST_LOG_STD + shortage * (_MOST_LOG_STD - _LEAST_LOG_STD)) * [classes or fits_noise(model), 1]
     if classes and model.objective != "evidence":
         counted[0], log_std[0] = _TIMID
+    if folds[0].posterior.n_draws > 1:
+        # Draws cannot be moved apart, so the noise must take all that they miss.
+        log_std = np.array([_MOST_LOG_STD[1], 0])
 
     def factors(white: np.ndarray) -> Factors:
         noise, function = (counted * np.exp(white * log_std)).tolist()
@@ -156,5 +159,5 @@ def _calibrator(posterior: Posterior, data: Dataset, steps: int) -> Callable[[Fa
     return calibrate
 
 
-def _fits_noise(model: MultiscaleModel) -> bool:
+def fits_noise(model: MultiscaleModel) -> bool:
     return model.is_gaussian and model.other_sites[NOISE_STD.name].is_latent

@@ -46,9 +46,9 @@ _MANY = 2000
 """From this many rows, holding some out is dear, and counting parameters is a fair guide."""
 _AMPLE = 100
 """With this many rows for each parameter, more can lower the error by half a percent at most."""
-_FOLDS = 5
+FOLDS = 5
 _BRIEF = 20
-_MOST_HELD_OUT = 1000
+MOST_HELD_OUT = 1000
 _FEWEST_MINORITY = 5
 """With fewer held-out rows outside the commonest class, a fit wins by denying that there are others."""
 _MARGIN = 1.5
@@ -104,9 +104,7 @@ class Search:
         """With ``grow``, ``model`` has the first size to try."""
         n, (weights, total) = self.data.n_groups, count_parameters(model)
         may_hold_out = (
-            n >= (_FOLDS if self.grouped else FEWEST_ROWS)
-            and len(self.data) == self.data.count
-            and model.collapsed
+            n >= (FOLDS if self.grouped else FEWEST_ROWS) and len(self.data) == self.data.count and model.collapsed
         )
         # What a classifier can learn is limited by the rows of its rare classes.
         n = min(n, 10 * self.data.n_minority) if model.likelihood.has_classes else n
@@ -199,9 +197,9 @@ class Search:
     def _confirm(self, bold: Trial, safe: Trial) -> Trial:
         """A narrow win on few rows is often luck, so further folds are tried until the answer is clear."""
         gains, listed = bold.scores - safe.scores, len(self.tried)
-        for fold in range(1, _FOLDS):
+        for fold in range(1, FOLDS):
             clear = 3 if len(gains) >= 150 else 6
-            if not 0 < _standard_errors(gains) < clear or len(gains) >= _MOST_HELD_OUT or self.monitor.stopped:
+            if not 0 < _standard_errors(gains) < clear or len(gains) >= MOST_HELD_OUT or self.monitor.stopped:
                 break
             kept, held_out = self._split(self.data, fold)
             starts = self._fresh(bold.model, kept)
@@ -276,9 +274,7 @@ class Search:
     def _other_folds(self, chosen: Trial) -> list[Fold]:
         """One fold has too few groups to say how far new ones lie from the fit."""
         folds = []
-        for kept, held_out in (
-            self._split(self.data.sample(SAMPLE, self.seed), fold) for fold in range(1, _FOLDS)
-        ):
+        for kept, held_out in (self._split(self.data.sample(SAMPLE, self.seed), fold) for fold in range(1, FOLDS)):
             if len(held_out) and not self.monitor.stopped:
                 result = self.fit(chosen.model, kept, self._fresh(chosen.model, kept), self._share)
                 folds.append(Fold(widened(chosen.model, result.posterior, kept), kept, held_out))
@@ -354,7 +350,7 @@ class Search:
         return not model.likelihood.has_classes or held_out.n_minority >= _FEWEST_MINORITY
 
     def _split(self, data: Dataset, fold: int = 0) -> tuple[Dataset, Dataset]:
-        return data.split(fold, _FOLDS, _MOST_HELD_OUT, self.seed)
+        return data.split(fold, FOLDS, MOST_HELD_OUT, self.seed)
 
     @property
     def _share(self) -> int:

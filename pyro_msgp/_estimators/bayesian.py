@@ -1,5 +1,6 @@
 """What the regressor and the classifier share: the way of one fit, and back from it to a model for ArviZ."""
 
+import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._candidates.jumps import FREE, Sizing, suits_jumps
+from .._candidates.new_groups import for_new_groups
 from .._candidates.policy import fit_default
 from .._candidates.search import FEWEST_ROWS, Candidate, Search
 from .._candidates.task import Task, Trial
@@ -73,8 +75,8 @@ _OPTIONS["jump"] = _OPTIONS["nuts"]
 _CPU = torch.device("cpu")
 _GROUPS_UNUSED = (
     "groups had no effect, since no rows were held out, so the error bars may be too narrow for new groups. They "
-    "need inference='map' in one process, a sparse basis, weights that are integrated out, and at least five "
-    "groups."
+    "need at least five groups, one process and enough time. SVI and the samplers also need Gaussian noise "
+    "that is fitted."
 )
 
 
@@ -176,14 +178,11 @@ class BayesianEstimator(Estimator):
             plan = plan.settled(standard)
             if method != "jump" and (earlier := self._earlier(plan.model, units)):
                 plan = replace(plan, earlier=earlier)
-            if method == "map" and config.noise == "varying":
-                plan, result, reported = self._with_varying_noise(plan, standard)
-            else:
-                result, reported = self._run(plan, standard)
+            plan, result, reported = self._by_any_method(plan, standard)
             config, model, diagnosis = plan.config, plan.model, result.judged()
+            if grouped and not reported.get("candidates_"):
+                result = self._for_new_groups(plan, result, standard)
 
-        if grouped and not reported.get("candidates_"):
-            warnings.warn(_GROUPS_UNUSED, stacklevel=3)
         if method == "jump":
             result, sample = result.with_posterior(result.posterior.to(device)), sample.to(device)
         warn_of_limits(model, result.posterior, standard, units)
@@ -208,6 +207,11 @@ class BayesianEstimator(Estimator):
         (terms,) = data["log_likelihood"].data_vars.values()
         return scores_by_leaving_out(terms.values.reshape(-1, terms.shape[-1]))
 
+    def _by_any_method(self, plan: Plan, data: Dataset) -> tuple[Plan, Result, dict[str, object]]:
+        if plan.method == "map" and plan.config.noise == "varying":
+            return self._with_varying_noise(plan, data)
+        return plan, *self._run(plan, data)
+
     def _run(self, plan: Plan, data: Dataset) -> tuple[Result, dict[str, object]]:
         objective = self._objective()
         if objective == "auto" and plan.is_structured:
@@ -219,6 +223,17 @@ class BayesianEstimator(Estimator):
             plan.build, data, objective, self._max_iter(), plan.seed, plan.grouped, plan.pilot, plan.earlier
         )
         return self._optimize(plan, search)
+
+    def _for_new_groups(self, plan: Plan, result: Result, data: Dataset) -> Result:
+        def refit(kept: Dataset) -> Posterior:
+            return self._by_any_method(replace(plan, is_fold=True), kept)[1].posterior
+
+        widened = None
+        if not result.interrupted:
+            widened = for_new_groups(plan.model, result.posterior, data, refit, plan.seed, plan.deadline)
+        if widened is None:
+            warnings.warn(_GROUPS_UNUSED, stacklevel=4)
+        return result if widened is None else result.with_posterior(widened)
 
     def _with_varying_noise(self, plan: Plan, data: Dataset) -> tuple[Plan, Result, dict[str, object]]:
         constant = plan.with_noise("constant")
@@ -342,6 +357,11 @@ class BayesianEstimator(Estimator):
             options["callback"] = Monitor(
                 None, self.callback, partial(units.users, declared=model.parameters), plan.deadline
             )
+        elif plan.is_fold:
+            options |= {
+                "num_chains": 1,
+                "time_limit": self.time_limit and max(1e-3, plan.deadline - time.monotonic()),
+            }
         if earlier is not None and (
             _size_of(earlier) == model.function.n_basis or isinstance(model.function, SumPrior)
         ):

@@ -42,6 +42,8 @@ class Plan:
     pilot: Values | None = None
     earlier: Values | None = None
     """A fit to go on from."""
+    is_fold: bool = False
+    """Whether the fit serves only to predict rows that were held out."""
 
     @cached_property
     def model(self) -> MultiscaleModel:

@@ -168,7 +168,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
 
         ``known_std`` (n,) is each row's known noise. Its variance adds to that of the fitted ``noise_std``.
         ``groups`` (n,) labels rows that belong together, such as one subject's: whole groups are held out, so that
-        the error bars of a MAP fit hold for new groups. ``sample_weight`` (n,) is how many times each row counts.
+        the error bars hold for new groups. ``sample_weight`` (n,) is how many times each row counts.
         For counts, ``exposure`` (n,) multiplies each row's rate, as its time or its population does.
         """
         if find_likelihood(self.likelihood).has_classes:

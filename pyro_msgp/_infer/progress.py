@@ -3,7 +3,9 @@
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
@@ -13,6 +15,7 @@ from tqdm import tqdm
 from .._core.parameter import Values
 
 _PATIENCE = 2.0
+_IS_AUXILIARY = ContextVar("is_auxiliary", default=False)
 
 
 class _Bar(tqdm):
@@ -97,7 +100,19 @@ class Monitor:
             )
 
 
+@contextmanager
+def without_convergence_warnings() -> Iterator[None]:
+    """For runs whose draws the user never sees. A warning filter would act on other threads too."""
+    token = _IS_AUXILIARY.set(True)
+    try:
+        yield
+    finally:
+        _IS_AUXILIARY.reset(token)
+
+
 def warn_not_converged(message: str) -> None:
+    if _IS_AUXILIARY.get():
+        return
     # Importing scikit-learn takes a second, and it is needed only here.
     from sklearn.exceptions import ConvergenceWarning
 
