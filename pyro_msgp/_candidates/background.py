@@ -32,6 +32,10 @@ from .task import Task, Trial
 _BLOCK = 800
 """More places than this are cut into blocks for the fit of the kernel, as if those were independent."""
 
+_SPREAD = 100
+"""One further block has so many places from all over, since the others cannot see what changes slowly. Without it,
+the far band of 1,703 weeks of CO2 is 0.3 times as wide as from one block of all; with 100 or 300, 0.95 times."""
+
 _TERMS = 3000
 """By neighbors, each place has a term of its own, and so many of those are enough to fit a kernel."""
 
@@ -229,6 +233,8 @@ class BackgroundFit:
         if len(now) <= MOST_EXACT:
             blocks = compact_blocks(now.kernel._coordinates(now.embedded), _BLOCK)
             used = counted = torch.arange(len(now), device=self.z.device)
+            if len(blocks) > 1:
+                blocks.append(used[:_SPREAD])
         else:
             # Early rows lie far apart, and are the only ones that tell of long distances, so a third are spread
             # over the logarithm of their number.

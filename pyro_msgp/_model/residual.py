@@ -22,6 +22,8 @@ from .function_prior import FunctionPrior
 
 MAX_NEW_ROWS = 5000
 _ANCHORS, _WAVES = 256, 32
+_VALUES = 2**20
+"""Of the waves, in memory at a time."""
 _JITTER = 1e-6
 """As a share of the prior variance."""
 
@@ -101,7 +103,9 @@ class Waves(NamedTuple):
         return cls(frequencies, 2 * math.pi * torch.rand_like(frequencies[..., :1, :]))
 
     def __call__(self, points: Tensor) -> Tensor:
-        parts = [(part @ self.frequencies + self.phases).cos().sum(-1) for part in points.split(1024, -2)]
+        # Under a parallel ``Predictive``, each row has a value for every draw, output and wave.
+        chunks = points.split(max(1, _VALUES // self.phases.numel()), -2)
+        parts = [(chunk @ self.frequencies + self.phases).cos().sum(-1) for chunk in chunks]
         return torch.cat(parts, -1) * math.sqrt(2 / _WAVES)
 
 
@@ -135,6 +139,12 @@ class LeftOut(NamedTuple):
 
     def at(self, rows: Tensor, offsets: Tensor, waves: Waves) -> Tensor:
         """(..., k, n)"""
-        unexplained = -(-(offsets[..., None, :, :] / self.lengthscale).square().sum(-1)).expm1()
-        std = (self.variance * unexplained + 1e-300).sqrt()
-        return std * waves((rows[..., None, :, :] - self.origin) / self.lengthscale)
+        # Most rows lie among the training rows, and get nothing.
+        beyond = offsets.any(-1).reshape(-1, rows.shape[-2]).any(0)
+        variance = self.variance.expand(*self.variance.shape[:-1], len(beyond))[..., beyond]
+        rows, offsets = rows[..., None, beyond, :], offsets[..., None, beyond, :]
+        unexplained = -(-(offsets / self.lengthscale).square().sum(-1)).expm1()
+        values = (variance * unexplained + 1e-300).sqrt() * waves((rows - self.origin) / self.lengthscale)
+        found = values.new_zeros(*values.shape[:-1], len(beyond))
+        found[..., beyond] = values
+        return found

@@ -302,3 +302,16 @@ def test_rotated_bases_beside_a_background_are_unsure_far_away(tmp_path):
     np.testing.assert_allclose(model.sample_y(rows, 3000).std(1), std, rtol=0.08)
     model.save(tmp_path / "model")
     np.testing.assert_allclose(load(tmp_path / "model").to_predictor().predict(rows, True), (mean, std), atol=1e-5)
+
+
+@pytest.mark.medium
+def test_a_kernel_that_is_fitted_in_blocks_sees_a_slow_drift(monkeypatch):
+    x = np.arange(450.0)[:, None]
+    y = x[:, 0] / 40 + np.sin(x[:, 0] / 2) + rng(0).normal(0, 0.1, len(x))
+    monkeypatch.setattr(policy, "candidates", lambda problem: [policy.background_alone])
+    whole = fit(x, y)
+    monkeypatch.setattr("pyro_msgp._candidates.background._BLOCK", 100)
+    in_blocks = fit(x, y)
+    assert in_blocks.log_objective_ == pytest.approx(whole.log_objective_, abs=3)
+    far = [each.predict([[1e5]], return_std=True)[1] for each in (in_blocks, whole)]
+    assert far[0] == pytest.approx(far[1], rel=0.3)

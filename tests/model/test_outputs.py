@@ -132,3 +132,27 @@ class TestResidual:
         assert_moments(found, tensor([0.0, 0.0]), 1.5 * (1 + 0.25 * torch.eye(2).double()))
         with pytest.raises(ValueError, match="in one call"):
             draws_of(lambda: f([[40.0]], residual=True) + f([[41.0]], residual=True))
+
+
+def test_many_draws_at_once_need_little_more_memory_than_their_values():
+    class Largest(torch.overrides.TorchFunctionMode):
+        size = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            found = function(*args, **kwargs or {})
+            if isinstance(found, torch.Tensor):
+                self.size = max(self.size, found.untyped_storage().nbytes())
+            return found
+
+    rows = torch.linspace(0, 1, 20, dtype=torch.float64)[:, None]
+    f, far = ms.MultiscaleFunction("f", rows, 2, n_outputs=10), 2 + rows.repeat(20, 1)
+
+    def model(X):
+        return pyro.deterministic("values", f(X))
+
+    draws = Predictive(model, num_samples=200, parallel=True)(rows)
+    del draws["values"]
+    with Largest() as largest:
+        values = Predictive(model, draws, parallel=True, return_sites=["values"])(far)["values"]
+    assert values.std(0).min() > 0.1
+    assert largest.size < 2 * values.nbytes
