@@ -84,3 +84,13 @@ def test_a_state_dict_restores_the_fit(tmp_path):
     other.load_state_dict(torch.load(tmp_path / "state"))
     found, expected = (each.posterior(X, observation_noise=True) for each in (other, saved))
     torch.testing.assert_close((found.mean, found.variance), (expected.mean, expected.variance))
+
+
+def test_the_plain_background_follows_the_units_and_takes_a_constant_input():
+    X = tensor(np.c_[np.random.default_rng(0).uniform(size=(12, 2)), np.ones(12)])
+    y, new = (3 * X[:, :1]).sin() * X[:, 1:2], X[:4] * tensor([0.9, 0.9, 1.0])
+    plain, scaled = (MultiscaleSurrogate(a * X, b * y, random_state=0) for a, b in [(1, 1), (1e3, 1e-4)])
+    assert plain.regressor.background_.nu == 2.5
+    torch.testing.assert_close(
+        1e4 * scaled.posterior(1e3 * new).mean, plain.posterior(new).mean, atol=1e-3, rtol=0
+    )
