@@ -26,7 +26,8 @@ def for_new_groups(
     deadline: float,
 ) -> Posterior | None:
     """The ``posterior`` with wider error bars, or None if no groups can be held out or nothing can be widened."""
-    if data.n_groups < FOLDS or data.is_shard or (posterior.n_draws > 1 and not fits_noise(model)):
+    can_hold_out = data.n_groups >= FOLDS and len(data) == data.count
+    if not can_hold_out or (posterior.n_draws > 1 and not fits_noise(model)):
         return None
     folds = []
     for fold in range(FOLDS):

@@ -195,7 +195,8 @@ def test_map_and_svi_choose_a_size_first(run):
     found = run(poisson, WIDE, Y, random_state=0)
     assert 3 <= found.samples["f.n_basis"][0] == len(found.basis_table()) <= 6
     log_rate = Predictive(poisson, {name: value[:50] for name, value in found.samples.items()})(WIDE)["log_rate"]
-    assert np.std(log_rate.mean(0).flatten().numpy() - 1.5 * bump_signal(WIDE)) < 0.1
+    # Thirteen parameters from 200 such counts leave about 0.1. A constant leaves 0.5.
+    assert np.std(log_rate.mean(0).flatten().numpy() - 1.5 * bump_signal(WIDE)) < 0.13
 
 
 def test_a_point_process_does_not_rise_between_the_nodes_of_its_quadrature():
