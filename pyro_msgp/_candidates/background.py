@@ -13,7 +13,7 @@ from .._core.parameter import Scales, Values
 from .._core.sites import make_site
 from .._families.background import BackgroundKernel
 from .._infer.density import differentiate
-from .._infer.findings import in_misfit
+from .._infer.findings import Remedies, in_misfit
 from .._infer.jump.bases import Vector
 from .._infer.optimize import descend
 from .._infer.result import Result
@@ -372,7 +372,8 @@ class BackgroundFit:
         )
         posterior = replace(posterior, function_scale=scale, noise_scale=noise_scale, background=background)
         rows = replace(places.data, X=places.X[scored][known], y=z, known_std=None, weight=None, groups=None)
-        findings = in_misfit(rows, self.task.model.function.spread.cpu().numpy(), True, _REMEDIES)
+        remedies = Remedies.open_to(self.task.model, may_add_bases=False)
+        findings = in_misfit(rows, self.task.model.function.spread.cpu().numpy(), True, remedies)
         if len(outliers := self.excess.nonzero()[:, 0].tolist()):
             findings.append(
                 f"{len(outliers)} row(s) lie far from what their neighbors suggest, and were given little weight: "
@@ -385,12 +386,6 @@ class BackgroundFit:
             converged=self.converged,
             log_objective=log_evidence,
         )
-
-
-_REMEDIES = (
-    "Try a kernel that suits it, such as a periodic one.",
-    "Try noise='varying', a transform of y such as the logarithm, or known_std.",
-)
 
 
 def _noise(task: Task) -> Vector:

@@ -106,7 +106,20 @@ def supplied_value(name: str) -> Tensor | None:
 
 
 class Replay(Messenger):
-    """Marks a run that repeats a draw of a fit, on the data of that fit."""
+    """Marks a run that repeats a draw of a fit, on the data of that fit.
+
+    If it ``predicts``, a function is to give what it would under ``Predictive``.
+    """
+
+    def __init__(self, predicts: bool = False) -> None:
+        super().__init__()
+        self.predicts = predicts
+        self.learned_rows: dict[object, list[Tensor]] = {}
+        """By a function's key: the rows of each call, where those depend on latent sites or parameters."""
+
+
+def present_replay() -> Replay | None:
+    return next((handler for handler in _PYRO_STACK if isinstance(handler, Replay)), None)
 
 
 def is_predicting() -> bool:

@@ -28,6 +28,8 @@ _DRAWS = {getattr(torch, name) for name in _FUNCTIONS.split()} | {
     getattr(Tensor, name) for name in _METHODS.split()
 }
 _DRAWS |= {torch._standard_gamma, torch._sample_dirichlet}
+# A layer's first weights. These reach a mode whole, and not as the methods that they call.
+_DRAWS |= {torch.nn.init.uniform_, torch.nn.init.normal_, torch.nn.init.kaiming_uniform_}
 _DRAWS_LIKE = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
 
 
@@ -47,7 +49,7 @@ class seeded(TorchFunctionMode):
             like = {"dtype": args[0].dtype, "device": args[0].device}
             function, args, kwargs = _DRAWS_LIKE[function], (args[0].shape,), like | kwargs
         if function in _DRAWS and kwargs.get("generator") is None:
-            given = (a.device for a in args if isinstance(a, Tensor))
+            given = (a.device for a in (*args, kwargs.get("tensor")) if isinstance(a, Tensor))
             device = kwargs.get("device")
             device = next(given, torch.get_default_device()) if device is None else torch.device(device)
             kwargs = kwargs | {"generator": self._generator(_home(device))}
@@ -124,6 +126,12 @@ def stored_params(names: Collection[str]) -> StateDict:
         "params": {name: params[name] for name in names},
         "constraints": {name: supports[name] for name in names},
     }
+
+
+def stored_leaves(names: Collection[str]) -> list[Tensor]:
+    """The unconstrained tensors behind those of these parameters that are trained."""
+    stored = dict(pyro.get_param_store().named_parameters())
+    return [stored[name] for name in names if name in stored and stored[name].requires_grad]
 
 
 def forget_params(guide_type: type) -> None:

@@ -116,9 +116,11 @@ def over_plates(value: Tensor, event_dim: int) -> Tensor:
 
 
 def factor(name: str, log_factor: Tensor) -> None:
-    # ``pyro.factor`` moves its argument to torch's default device, if the user has set one.
+    """``pyro.factor`` with our label."""
+    # Its distribution moves its argument to torch's default device, if the user has set one.
     with log_factor.device:
-        pyro.factor(name, log_factor)
+        unit = dist.Unit(log_factor, has_rsample=True, validate_args=False)
+        pyro.sample(name, unit, obs=unit.sample(), infer=cast(InferDict, {"is_auxiliary": True, LABEL: Label()}))
 
 
 def fixed_value(name: str, given: ArrayLike, like: Tensor, positive: bool, names: Names = None) -> Tensor:

@@ -23,12 +23,30 @@ _FAR = 1e5
 """In standard deviations: an offset at which the centers run short of digits."""
 
 
+IGNORED = 1e6
+"""The unit of an input that was constant, in its own size. The data say nothing of its effect."""
+
+
+def is_constant(values: Tensor) -> Tensor:
+    """For each column, up to rounding."""
+    size = values.amax(0).maximum(-values.amin(0))
+    return values.std(0, correction=0) <= 8 * torch.finfo(values.dtype).eps * size
+
+
+def idle_columns(X: Tensor) -> Tensor:
+    """(d,): the constant ones, where others vary."""
+    return is_constant(X) & ~is_constant(X).all()
+
+
+def extent_of(X: Tensor) -> tuple[float, float] | None:
+    """The least and the greatest value of a single input."""
+    return (float(X.min()), float(X.max())) if X.shape[1] == 1 else None
+
+
 def spread(values: Tensor) -> Tensor:
     """The standard deviation of each column. One that is constant up to rounding gets its size, or 1."""
     size = values.amax(0).maximum(-values.amin(0))
-    deviation = values.std(0, correction=0)
-    constant = deviation <= 8 * torch.finfo(values.dtype).eps * size
-    found = torch.where(constant, torch.where(size > 0, size, 1.0), deviation)
+    found = torch.where(is_constant(values), torch.where(size > 0, size, 1.0), values.std(0, correction=0))
     if ((found < 1e-100) | (found > 1e100)).any():
         raise ValueError("The spread of each column must lie between 1e-100 and 1e100. Use other units.")
     return found
@@ -50,6 +68,8 @@ class Scale:
             # The second has every digit, but only the first can tell a column that is constant up to rounding.
             rough, exact = spread(values), spread(values - origin)
             unit = torch.where(torch.isclose(rough, exact, rtol=0.5, atol=0), exact, rough)
+            if values.ndim == 2:
+                unit = torch.where(idle_columns(values), IGNORED * unit, unit)
         return cls(origin, unit, rounds=True)
 
     @classmethod

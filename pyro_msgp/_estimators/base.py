@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -53,16 +54,16 @@ class Regressor(RegressorMixin):
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """R² of the predictions at ``X`` (n, d) for ``y`` (n,), with each row counted by its ``sample_weight``."""
-        return super().score(X, _on_host(y), _on_host(sample_weight))
+        return super().score(X, on_host(y), on_host(sample_weight))
 
 
 class Classifier(ClassifierMixin):
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The share of labels ``y`` (n,) that it predicts at ``X``, with each counted by its ``sample_weight``."""
-        return super().score(X, _on_host(y), _on_host(sample_weight))
+        return super().score(X, on_host(y), on_host(sample_weight))
 
 
-def _on_host(values: ArrayLike | None) -> ArrayLike | None:
+def on_host(values: ArrayLike | None) -> ArrayLike | None:
     return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
 
 
@@ -80,6 +81,8 @@ def keep_fit(estimator: BaseEstimator, publish: Callable[[Any], object], interru
 class Estimator(BaseEstimator):
     _result: Result
     """In the user's units, and without the model."""
+    _data: Dataset | None
+    """The training rows, unless they are very many."""
     _few_rows: Tensor | None
     """Some of the training inputs, for ``summary``."""
 
@@ -128,6 +131,7 @@ class Estimator(BaseEstimator):
         """The fitted basis functions, with peaks of 1. ``weights_`` multiplies them."""
         return self._feature_map().basis
 
+    @torch.inference_mode(False)
     def local_lengthscale(self, X: ArrayLike, return_std: bool = False) -> Any:
         """How far the function runs along each input before it bends, (n, d), near the rows ``X`` (n, d).
 
@@ -137,6 +141,7 @@ class Estimator(BaseEstimator):
         found = median_and_spread(self._posterior(), self._read(X))
         return tuple(self._array(found)) if return_std else self._array(found[0])
 
+    @torch.inference_mode(False)
     def basis_table(self, min_probability: float = 0.5) -> "DataFrame":
         """A row for each basis function that lasts across the draws; see ``Result.basis_table``.
 
@@ -145,16 +150,22 @@ class Estimator(BaseEstimator):
         return self.__msgp_result__(False).basis_table("", min_probability)
 
     @torch.inference_mode(False)
-    def summary(self, X: ArrayLike | None = None, y: ArrayLike | None = None) -> Summary:
+    def summary(
+        self, X: ArrayLike | None = None, y: ArrayLike | None = None, *, exposure: ArrayLike | None = None
+    ) -> Summary:
         """What was chosen, what each part and each column does, how well it predicts, and the diagnosis.
 
         The parts and the columns are averaged over up to 500 training rows, or rows of ``X`` (n, d). With targets
-        ``y`` (n,), it is scored on those, so they should be rows that it has not seen. A model that was loaded has
-        no training rows unless it has a background, and then needs ``X`` for the parts and the columns.
+        ``y`` (n,), it is scored on those, so they should be rows that it has not seen. Counts take their
+        ``exposure`` (n,) too. A model that was loaded has no training rows unless it has a background, and then
+        needs ``X`` for the parts and the columns.
         """
         result = self.__msgp_result__(False)
         if X is None and y is not None:
             raise ValueError("To score y, summary needs X too.")
+        if y is None and exposure is not None:
+            raise ValueError("exposure belongs to the counts y, so summary needs those too.")
+        result.posterior.likelihood.check_exposure(exposure)
         posterior, rows = result.posterior, self._typical_rows(X)
         chosen = in_words(posterior, result.method if self._config else "")
         if rows is None:
@@ -168,21 +179,23 @@ class Estimator(BaseEstimator):
             {} if rows is None else shares_of_variance(posterior, rows),
             None if rows is None else column_table(posterior, rows),
             None,
-            *(self._own_scores() if X is None or y is None else scores_on(self, X, y)),
+            *(self._own_scores() if X is None or y is None else scores_on(self, X, y, exposure)),
+            posterior.likelihood.function_scale_name,
         )
 
     def _own_scores(self) -> Scores:
         return NO_SCORES
 
-    def _typical_rows(self, X: ArrayLike | None) -> Tensor | None:
-        """Up to ``TYPICAL_ROWS`` in random order, encoded: of ``X``, or else of the training rows."""
+    def _typical_rows(self, X: ArrayLike | None, most: int = TYPICAL_ROWS) -> Tensor | None:
+        """Up to ``most`` in random order, encoded: of ``X``, or else of the training rows."""
         posterior = self._posterior()
-        rows = self._few_rows if X is None else self._read(X)
+        rows = self._few_rows if self._data is None else self._data.X
+        rows = rows if X is None else self._read(X)
         if rows is None and posterior.background is not None:
             rows = posterior.background.X
         if rows is None:
             return None
-        order = np.random.default_rng(0).permutation(len(rows))[:TYPICAL_ROWS]
+        order = np.random.default_rng(0).permutation(len(rows))[:most]
         return rows[torch.from_numpy(order).to(rows.device)].detach().to(posterior.spread)
 
     def _feature_map(self) -> FeatureMap:
@@ -315,6 +328,8 @@ class Estimator(BaseEstimator):
         return summary_html(title, self._result.judged(), self._result.draws, self._result.posteriors)
 
     def _repr_mimebundle_(self, **kwargs: object) -> dict[str, str]:
+        if get_config()["display"] == "text":
+            return {"text/plain": repr(self)}
         return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
 
 

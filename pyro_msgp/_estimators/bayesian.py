@@ -21,7 +21,7 @@ from .._core.inputs import Device, find_device, find_dtype, warn_of_sentinels
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Priors, Values
 from .._core.sites import check_keys
-from .._core.units import Units
+from .._core.units import Units, extent_of
 from .._families.rotated import RotatedRule
 from .._families.sums import SumFamily
 from .._infer.arviz import to_arviz
@@ -53,7 +53,7 @@ from .._runtime.diagnosis import Diagnosis
 from .base import Estimator, keep_fit
 from .config import is_exact
 from .describing import NO_SCORES, Scores, scores_by_leaving_out, scores_of_the_search
-from .finishing import warn_of_limits, with_floor
+from .finishing import on_constant_columns, warn_of_limits, with_floor
 from .plan import Plan
 from .settings import configure, find_background, jump_limit
 from .varying import VaryingNoise
@@ -142,17 +142,41 @@ class BayesianEstimator(Estimator):
         data = self._read_rows(X, y, known_std, exposure)
         return to_arviz(self._with_model(self._completed(data, self._posterior())))
 
+    @torch.inference_mode(False)
+    def feature_table(
+        self, X: ArrayLike | None = None, *, min_probability: float = 0.5, return_draws: bool = False
+    ) -> Any:
+        """For one input: a row for each peak and dip of the whole curve, on the scale of the response.
+
+        That is the mean of y, a rate or a probability. See ``Result.feature_table`` for the columns, and for
+        ``X``, ``min_probability`` and ``return_draws``.
+        """
+        return self.__msgp_result__(False).feature_table(
+            X, name="", min_probability=min_probability, return_draws=return_draws
+        )
+
     def diagnose(self) -> Diagnosis:
         """Whether the fit can be trusted, as a ``Diagnosis``; see ``pyro_msgp.diagnose``."""
         return self.__msgp_result__(False).judged()
 
-    def _fit(self, data: Dataset, likelihood: LikelihoodLike, noise: str, **attributes: object) -> Self:
-        """The way of one fit, from checked rows."""
+    def _fit(
+        self,
+        data: Dataset,
+        likelihood: LikelihoodLike,
+        noise: str,
+        started: float | None = None,
+        **attributes: object,
+    ) -> Self:
+        """The way of one fit, from checked rows. ``time_limit`` counts from when it ``started``, by default
+        now."""
         method, dtype = one_of("inference", self.inference, ("map", *_OPTIONS)), find_dtype(self.dtype)
         if method == "nuts" and isinstance(self.n_basis, str):
             method = "jump"
         seed, later_seed = data.agreed(spawn_seeds(self.random_state, 2), data.X.device)
-        deadline, background = deadline_after(self.time_limit), find_background(self, method, data, likelihood)
+        deadline, background = (
+            deadline_after(self.time_limit, started),
+            find_background(self, method, data, likelihood),
+        )
         grouped, data = data.groups is not None, _rows_that_count(data, find_likelihood(likelihood), background)
         config, n_basis = configure(self, method, data, likelihood, noise, seed)
 
@@ -179,7 +203,11 @@ class BayesianEstimator(Estimator):
             if method != "jump" and (earlier := self._earlier(plan.model, units)):
                 plan = replace(plan, earlier=earlier)
             plan, result, reported = self._by_any_method(plan, standard)
-            config, model, diagnosis = plan.config, plan.model, result.judged()
+            config, model, diagnosis = (
+                plan.config,
+                plan.model,
+                result.judged().with_remarks(on_constant_columns(standard, units)),
+            )
             if grouped and not reported.get("candidates_"):
                 result = self._for_new_groups(plan, result, standard)
 
@@ -187,7 +215,12 @@ class BayesianEstimator(Estimator):
             result, sample = result.with_posterior(result.posterior.to(device)), sample.to(device)
         warn_of_limits(model, result.posterior, standard, units)
         posterior = in_users_units(with_floor(result.posterior, standard, sample, seed), units)
-        posterior = replace(posterior, encoding=data.encoding, known_variance=_common_variance(data.known_std))
+        posterior = replace(
+            posterior,
+            extent=extent_of(data.X),
+            encoding=data.encoding,
+            known_variance=_common_variance(data.known_std),
+        )
         result = replace(result.with_posterior(posterior), density=None, diagnosis=diagnosis, seed=later_seed)
         attributes |= reported | {"n_groups_": data.n_groups, "noise_": config.noise}
         rows = replace(data) if data.is_small else None

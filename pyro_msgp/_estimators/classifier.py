@@ -52,7 +52,9 @@ class MultiscaleClassifier(Classifier, BayesianEstimator):
         data = self._read_training_data(X, numbers, None, sample_weight, groups)
         if data.weight is not None and len(data.y[data.weight > 0].unique()) < len(classes):
             raise ValueError("Every class needs a row whose sample_weight is above zero.")
-        return self._fit(data, "bernoulli" if len(classes) == 2 else "categorical", "constant", classes_=classes)
+        return self._fit(
+            data, "bernoulli" if len(classes) == 2 else "categorical", "constant", None, classes_=classes
+        )
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The posterior probability of each class, (n, classes), at the rows ``X`` (n, d)."""

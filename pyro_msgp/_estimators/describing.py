@@ -13,10 +13,10 @@ from .._families.rotated import RotatedRule
 from .._families.sums import SumFamily
 from .._infer.importance import FEWEST, smoothed
 from .._objectives.likelihoods import CONCENTRATION, DF, NOISE_STD
-from .._predict.effects import importances, own_columns, scales
+from .._predict.effects import importances, own_columns, scales, with_independent_columns
 from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.widths import normal_width_prior
-from .._runtime.diagnosis import MAX_PARETO_K
+from .._runtime.diagnosis import pareto_limit
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -118,6 +118,7 @@ def column_table(posterior: Posterior, rows: Tensor) -> "DataFrame":
 
     posterior, columns = posterior.thinned(_DRAWS), own_columns(posterior)
     table = {"kind": [each.kind if each.places else "left out" for each in columns]}
+    rows = with_independent_columns(posterior, rows)
     shares = importances(posterior, rows)
     found = table | {"importance": shares, "scale": scales(posterior, rows, shares)}
     return pandas.DataFrame(found, [each.name for each in columns]).sort_values(
@@ -150,25 +151,27 @@ def scores_by_leaving_out(log_likelihood: np.ndarray) -> Scores:
         return NO_SCORES
     found = [smoothed(-terms) for terms in log_likelihood.T]
     densities = special.logsumexp(log_likelihood.T, 1, b=np.array([each.weights for each in found]))
-    unsure = sum(each.pareto_k >= MAX_PARETO_K for each in found)
+    limit = pareto_limit(len(log_likelihood))
+    unsure = sum(each.pareto_k > limit for each in found)
     how = "Each training row was left out in turn, by importance sampling (PSIS-LOO)."
-    how += f" That is unreliable for {unsure} row(s), whose Pareto k is above {MAX_PARETO_K}." * bool(unsure)
+    how += f" That is unreliable for {unsure} row(s), whose Pareto k is above {limit:.2g}." * bool(unsure)
     return Scores({LOG_DENSITY: float(densities.mean())}, how)
 
 
-def scores_on(fit: Any, X: ArrayLike, y: ArrayLike) -> Scores:
+def scores_on(fit: Any, X: ArrayLike, y: ArrayLike, exposure: ArrayLike | None = None) -> Scores:
     """Of any estimator, on rows that the user has held out."""
-    scores = {"accuracy" if hasattr(fit, "classes_") else "R²": float(fit.score(X, y))}
+    exposed = {} if exposure is None else {"exposure": exposure}
+    scores = {"accuracy" if hasattr(fit, "classes_") else "R²": float(fit.score(X, y, **exposed))}
     targets = np.ravel(y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y))
     if hasattr(fit, "predict_proba"):
         is_own = targets[:, None] == fit.classes_
         scores[LOG_DENSITY] = float(np.log((fit.predict_proba(X) * is_own).sum(1).clip(min=1e-300)).mean())
     if not hasattr(fit, "classes_"):
         targets = targets.astype(float)
-        scores["RMSE"] = float(np.sqrt(np.mean((targets - fit.predict(X)) ** 2)))
+        scores["RMSE"] = float(np.sqrt(np.mean((targets - fit.predict(X, **exposed)) ** 2)))
     if hasattr(fit, "log_predictive_density"):
-        scores[LOG_DENSITY] = float(fit.log_predictive_density(X, y).mean())
+        scores[LOG_DENSITY] = float(fit.log_predictive_density(X, y, **exposed).mean())
     if hasattr(fit, "predict_quantiles"):
-        low, high = fit.predict_quantiles(X, [0.025, 0.975]).T
+        low, high = fit.predict_quantiles(X, [0.025, 0.975], **exposed).T
         scores["share within the 95% interval"] = float(np.mean((low <= targets) & (targets <= high)))
     return Scores(scores, f"On the {len(targets):,} rows that you gave.")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.cells import median
 from .._core.dataset import SAMPLE, Dataset
-from .._core.units import Units
+from .._core.units import Units, idle_columns
 from .._families.rotated import RotatedRule
 from .._families.sums import SumFamily
 from .._model.model import MultiscaleModel
@@ -47,3 +47,10 @@ def warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, 
                 f"{NOISE_FLOOR:g} of the spread of y.",
                 stacklevel=4,
             )
+
+
+def on_constant_columns(data: Dataset, units: Units) -> list[str]:
+    """A remark, if the ``units`` have taken away the effect of any column."""
+    idle = idle_columns(data.X).nonzero()[:, 0].tolist() if units.x.rounds else []
+    names = [data.names[j] for j in idle] if data.names else idle
+    return [f"The column(s) {names} of X are constant, so predictions take no notice of them."] if idle else []

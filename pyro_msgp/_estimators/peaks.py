@@ -20,7 +20,7 @@ from .._core.inputs import read_inputs, warn_of_sentinels
 from .._core.isolation import RandomState, spawn_seeds
 from .._core.units import Scale, Units
 from .._infer.chain import RunLength
-from .._infer.findings import at_the_most, in_misfit
+from .._infer.findings import Remedies, at_the_most, in_misfit
 from .._infer.jump.chains import NUM_SAMPLES, NUM_WARMUP, Run
 from .._infer.jump.misfit import UNEXPLAINED, Misfit
 from .._infer.jump.peaks import WIDEST, Peaks, Spectrum
@@ -137,7 +137,7 @@ class MultiscalePeaks(Regressor, BaseEstimator):
             state["draws"]["noise_std"].fill_(misfit.noise)
         # The fit is finished in a copy, so that one that fails halfway leaves the earlier one.
         fit = copy.copy(self)._restore(state | {"least": self.min_probability})
-        limits, fit._data = fit._at_limits(space) + at_the_most(found.n_basis, most, "max_peaks"), data
+        limits, fit._data = fit._at_limits(space) + at_the_most(found.n_basis, most, "Raise max_peaks."), data
         convergence = judge_chains(labelled(fit._groups(), {})[0], _QUANTITIES)
         fit._state["diagnosis"] = convergence.with_findings(
             limits + fit._overlaps() + fit._in_residuals(space, misfit)
@@ -313,7 +313,7 @@ class MultiscalePeaks(Regressor, BaseEstimator):
             variance += space.counts.users(mean).clamp(min=0.1) / space.counts.unit**2
         elif data.known_std is not None:
             variance += data.known_std.square()
-        remedies = (
+        remedies = Remedies(
             "The error bars allow for it. If it is no noise, try another shape or sign, or a higher "
             "baseline_degree.",
             "If these are counts, use likelihood='poisson'.",

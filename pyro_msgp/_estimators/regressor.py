@@ -1,6 +1,7 @@
 """The scikit-learn regressor."""
 
 import math
+import time
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from sklearn.metrics import r2_score
 from torch import Tensor
 
 from .._core.dataset import Dataset, read_shard
@@ -29,7 +31,7 @@ from .._rkhs.kernel import Kernel, KernelLike
 from .._runtime.checks import read_exposure, whole_number
 from .._runtime.encoding import mean_and_std_of
 from .._runtime.formulas import Formulas, with_exposure
-from .base import Regressor
+from .base import Regressor, on_host
 from .bayesian import BayesianEstimator
 from .tables import with_gaps_as_noise
 
@@ -173,9 +175,11 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         """
         if find_likelihood(self.likelihood).has_classes:
             raise ValueError("For classes, use MultiscaleClassifier.")
+        started = time.monotonic()
         read = partial(self._read_training_data, X, y, known_std, sample_weight, groups, exposure)
-        return self._fit(read_shard(read) if self.distributed else read(), self.likelihood, self.noise)
+        return self._fit(read_shard(read) if self.distributed else read(), self.likelihood, self.noise, started)
 
+    @torch.inference_mode(False)
     def update(self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None) -> Self:
         """Take in more rows ``X``, ``y`` and ``known_std``, as for ``fit``, without the earlier ones.
 
@@ -232,6 +236,12 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         if not return_cov:
             return self._compute(posterior.mean, X)
         posterior.likelihood.check_exposure(exposure)
+        return self._mean_and_covariance(X, include_noise)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _mean_and_covariance(self, X: ArrayLike, include_noise: bool) -> tuple[np.ndarray, np.ndarray]:
+        posterior = self._posterior()
         if posterior.likelihood.link != "identity":
             raise ValueError("return_cov needs Gaussian or Student-t noise. Use sample_y instead.")
         rows, shift, extra = self._filled_rows(X, include_noise)
@@ -240,6 +250,21 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         matrix.diagonal().add_(noise + extra)
         return self._array(posterior.in_chunks(posterior.mean, rows) + shift), self._array(matrix)
 
+    def score(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        exposure: ArrayLike | None = None,
+    ) -> float:
+        """R² of the predictions at ``X`` (n, d) for ``y`` (n,), with each row counted by its ``sample_weight``.
+
+        ``exposure`` is as for ``predict``.
+        """
+        return r2_score(on_host(y), self.predict(X, exposure=exposure), sample_weight=on_host(sample_weight))
+
+    @torch.inference_mode(False)
     @torch.no_grad()
     def predict_quantiles(
         self, X: ArrayLike, quantiles: ArrayLike, *, exposure: ArrayLike | None = None
@@ -264,6 +289,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
                 )
         return found
 
+    @torch.inference_mode(False)
     def predict_components(self, X: ArrayLike) -> dict[str, np.ndarray]:
         """The posterior mean (n,) of "intercept", of each summand of the kernel and of any "background", at the
         rows ``X`` (n, d).
@@ -309,6 +335,8 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             rows = filled[complete] if complete.sum() >= len(data) / 3 else filled
             rows = replace(rows.few(_FIRST_ROWS, 0, torch.device("cpu")), groups=None)
             first = MultiscaleRegressor(kernel=self.kernel, trend=self.trend, random_state=0, verbose=False)
+            # The fit that counts gets the rest of the time.
+            first.set_params(time_limit=self.time_limit and self.time_limit / 3, max_iter=self.max_iter)
             with warnings.catch_warnings(action="ignore"):
                 fit = first._fit(rows, "gaussian", "constant")._posterior()
         return with_gaps_as_noise(data, filled, fit)
@@ -344,6 +372,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         found = self._compute(gradients, X).swapaxes(1, 2)
         return tuple(found) if return_std else found[0]
 
+    @torch.inference_mode(False)
     def log_predictive_density(
         self, X: ArrayLike, y: ArrayLike, known_std: ArrayLike | None = None, *, exposure: ArrayLike | None = None
     ) -> np.ndarray:
@@ -359,6 +388,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
                 found[places] = terms.view(len(completions), -1).logsumexp(0) - math.log(len(completions))
         return self._array(found)
 
+    @torch.inference_mode(False)
     def sample_y(
         self,
         X: ArrayLike,
@@ -383,6 +413,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
                 draws += shift[:, None] + extra.sqrt()[:, None] * torch.randn_like(draws)
         return self._array(draws)
 
+    @torch.inference_mode(False)
     def sample_functions(self, n_samples: int = 1, random_state: RandomState = 0) -> list[SampledFunction]:
         """A list of ``n_samples`` draws of intercept + f, seeded by ``random_state``.
 

@@ -16,13 +16,14 @@ from .._infer.result import Result
 from .._objectives.likelihoods import LogNormalPoisson
 from .._rkhs.family import Family
 from .._runtime.checks import Names, as_table, column_names
+from .._runtime.diagnosis import GuideTest
 from .._runtime.files import FilePath, read_tree, write_tree
 from .config import ModelConfig
 
 ESTIMATORS: dict[str, type] = {}
 """Each kind of estimator enters itself."""
 
-_RESULT = ("diagnosis", "method", "converged", "num_chains", "stats", "seed")
+_RESULT = ("diagnosis", "method", "converged", "num_chains", "stats", "seed", "guide_test")
 
 
 def save(
@@ -60,6 +61,7 @@ def save_state(path: FilePath, estimator: str, settings: dict[str, Any], state: 
     write_tree(path, "model", encode(content))
 
 
+@torch.inference_mode(False)
 def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
     """Read an estimator or a ``Result`` that ``save`` wrote. No code from the file is run.
 
@@ -82,7 +84,8 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
         content = decode(tree, place)
         if "result" in content:
             posteriors = {name: posterior_from_tree(each) for name, each in content["posteriors"].items()}
-            return Result(posteriors=posteriors, **content["result"])
+            content["result"].pop("pareto_k", None)
+            return Result(posteriors=posteriors, **_with_guide_test(content["result"]))
         if "state" in content:
             # Peaks are sampled and read on the CPU.
             state = decode(tree, torch.device("cpu"))["state"]
@@ -113,7 +116,7 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
     if config is not None:
         given = {name: value for name, value in settings.items() if name in config and name != "kernel"}
         config = ModelConfig(**config | given | {"priors": config["priors"] | settings.get("priors", {})})
-    result = Result.of(posterior, **{name: fit[name] for name in _RESULT})
+    result = Result.of(posterior, **{name: _with_guide_test(fit)[name] for name in _RESULT})
     return kind(**stored | settings | {"device": device})._publish(result, fit["attributes"], fit["dtype"], config)
 
 
@@ -124,6 +127,11 @@ def _in_present_format(content: dict[str, Any]) -> dict[str, Any]:
         content["posterior"]["offset"] = 0.0
         content["link"] = LogNormalPoisson.link if content["likelihood"] == "poisson" else None
     return content
+
+
+def _with_guide_test(fit: dict[str, Any]) -> dict[str, Any]:
+    pareto_k = fit["diagnosis"].pareto_k
+    return {"guide_test": None if pareto_k is None else GuideTest(pareto_k, 0.0, 4000)} | fit
 
 
 def _seedless(settings: dict[str, Any]) -> dict[str, Any]:

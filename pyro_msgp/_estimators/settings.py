@@ -23,6 +23,9 @@ from .._runtime.checks import as_table, one_of, whole_number
 from .config import ModelConfig, is_exact
 from .tables import on_encoded_columns
 
+_ROWS_EACH = 3
+"""Without a background, a file must not hold the rows. With a center for each of 15 rows, 11 stayed on theirs."""
+
 
 def configure(
     settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike, noise: str, seed: int
@@ -110,6 +113,8 @@ def configure(
     ):
         # Such a fit may choose its own size, so few rows are no reason for a warning.
         n_basis = count_distinct(data.X, DEFAULT_N_BASIS)
+        if settings.background is None:
+            n_basis = max(1, count_distinct(data.X, _ROWS_EACH * DEFAULT_N_BASIS) // _ROWS_EACH)
     on_rows = config.with_centers_on_rows(data.X, n_basis, seed)
     return on_rows, n_basis if on_rows is config else None
 
@@ -144,7 +149,7 @@ def find_background(settings: Any, method: str, data: Dataset, likelihood: Likel
     kernel = kernel._numbered(data.names, data.X.shape[1]) if isinstance(kernel, SumKernel) else kernel
     kernel._check_features(data.X.shape[1])
     kernel._check_values()
-    return kernel
+    return kernel._tested_on(data.few(SAMPLE, 0, find_device(settings.device)).X)
 
 
 def jump_limit(n_basis: Sizes) -> UpTo:

@@ -4,11 +4,11 @@ from .catalog import gram
 from .checking import check_pair
 from .extending import register_pair
 from .gaussian import GaussianBasis, GaussianKernel
-from .grid import RationalQuadraticKernel
 from .matern import MaternKernel, SplineBasis
 from .periodic import PeriodicKernel, WrappedBasis
 from .polynomial import PolynomialBasis, PolynomialKernel
 from .radial import RadialMaternKernel
+from .rational import RationalQuadraticKernel
 from .rotated import RotatedBasis
 from .series import LinearKernel
 from .spectral import SpectralKernel

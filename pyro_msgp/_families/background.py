@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.parameter import Parameter
+from .._core.units import IGNORED, idle_columns, spread
 from .._rkhs.kernel import Kernel
 from .._runtime.background import HARMONICS, SAME
 from .radial import radial_correlation
@@ -72,6 +73,7 @@ class BackgroundKernel(Kernel):
         ordered, ends = X.sort(0).values, torch.stack([X.amin(0), X.amax(0)])
         knots = ordered[((torch.arange(KNOTS, device=X.device) + 0.5) / KNOTS * len(X)).long()]
         gaps, whole = knots.diff(dim=0), torch.where(ends[1] > ends[0], ends[1] - ends[0], 1.0)
+        whole = torch.where(idle_columns(X), IGNORED * spread(X), whole)
         least = torch.where(gaps > 0, gaps, whole).amin(0)
         steps = 0.35 * (torch.cat([gaps[:1], gaps]) + torch.cat([gaps, gaps[-1:]])).maximum(least)
         # One far row must not set the scale of the others.
@@ -109,7 +111,7 @@ class BackgroundKernel(Kernel):
             z = torch.stack([z[..., 0], second], -1)
         parts = [z, indicators * self.effect[levels].sqrt()]
         if self._has_curves:
-            k = torch.arange(1, HARMONICS + 1, device=x.device)
+            k = torch.arange(1, HARMONICS + 1, dtype=x.dtype, device=x.device)
             lines = [3 * each / (9 + each.square()).sqrt() for each in (plain, beyond)]
             curves = torch.cat([(math.pi * k * rank[..., None]).cos() / k, torch.stack(lines, -1) / 2], -1)
             parts.append((curves * self.effect[numbers, None].sqrt()).flatten(-2))
@@ -123,11 +125,12 @@ class BackgroundKernel(Kernel):
         a, b = one[..., :d], other[..., :d]
         norms = a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :]
         if d > 3:
-            squares = norms - (2 * a) @ b.mT
+            squares = (norms - (2 * a) @ b.mT).clamp(min=0)
+            if self.nu == 0.5:
+                squares = _with_exact_near_pairs(squares, norms, a, b)
         else:
             squares = sum((a[..., :, None, j] - b[..., None, :, j]).square() for j in range(d))  # type: ignore[assignment]
         same = squares.detach() <= SAME * (norms.detach() + 1)
-        squares = squares.masked_fill(same, 0) if d > 3 else squares
         found = self.variance * radial_correlation(squares, self.nu)
         if self.wide_variance > 0:
             found = found + self.wide_variance * radial_correlation(squares / self.wide_ratio.square(), 0.5)
@@ -148,3 +151,13 @@ class BackgroundKernel(Kernel):
         embedded = self._embed(x)
         effects = embedded[..., len(self.unit) :].square().sum(-1)
         return self.variance + self.wide_variance + self._nugget(embedded) + effects
+
+
+def _with_exact_near_pairs(squares: Tensor, norms: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Squared distances, with those that have lost six digits to cancellation taken from differences.
+
+    A rough kernel takes their root. That turns rounding of 10⁻¹⁶ into 10⁻⁸, and the matrix is no longer definite.
+    """
+    *batch, i, j = (squares.detach() < 1e-6 * norms.detach()).nonzero(as_tuple=True)
+    a, b = (each.expand(*squares.shape[:-2], -1, -1) for each in (a, b))
+    return squares.index_put((*batch, i, j), (a[(*batch, i)] - b[(*batch, j)]).square().sum(-1))

@@ -13,10 +13,11 @@ from .._rkhs.kernel import Factor, Kernel, KernelLike, SumKernel
 from .._runtime.checks import Names, one_of
 from .foreign import from_foreign
 from .gaussian import GaussianBasis, GaussianKernel
-from .grid import GridRule, RationalQuadraticKernel
+from .grid import GridRule
 from .matern import MaternKernel, SplineBasis
 from .periodic import WrappedBasis
 from .polynomial import PolynomialBasis
+from .rational import RationalQuadraticKernel, RationalRule
 from .rotated import RotatedBasis
 from .sections import SectionBasis
 from .series import LinearKernel, SeriesBasis
@@ -122,6 +123,7 @@ def find_family(
     found = found._replace(
         **{name: value.detach().to(spread, copy=True) for name, value in found.get_params().items()}
     )
+    found = found._tested_on(X.detach().to(spread))
     kind = basis if isinstance(basis, type) else type(basis)
     rule = find_rule(type(found), kind if issubclass(kind, Basis) else BASES[one_of("basis", basis, BASES)])
     rule.check_features(len(spread))
@@ -133,7 +135,7 @@ def _named_or_given(kernel: str | KernelLike, X: Tensor, spread: Tensor) -> Kern
 
 
 def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
-    """A part with neither a closed form nor a spectral density gets copies of its kernel, which are exact."""
+    """A rational quadratic, or a part that would need the grid, gets copies of its kernel, which are exact."""
     own = kernel._factors[label]
     if own._is_series:
         return SeriesBasis
@@ -143,4 +145,4 @@ def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
         return type(basis.parts[label])
     rule = known_rules().get((type(own), GaussianBasis))
     is_default = isinstance(basis, str) and basis.lower() in ("axis", "tied")
-    return SectionBasis if is_default and (rule is None or isinstance(rule, GridRule)) else basis
+    return SectionBasis if is_default and (rule is None or isinstance(rule, GridRule | RationalRule)) else basis

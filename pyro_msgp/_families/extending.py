@@ -20,6 +20,7 @@ from .._rkhs.kernel import Kernel
 from .gaussian import GaussianBasis, unit_height
 from .grid import GridRule
 from .profiles import has_profile, transform_of
+from .rational import RationalQuadraticKernel
 from .rotated import RotatedBasis
 from .spectral import SpectralRule
 
@@ -70,10 +71,14 @@ def register_pair(
         raise ValueError("That pair is built in, and cannot be replaced. Subclass the kernel to give it another.")
     if inner_product is not None:
         add_rule(kernel_type, UserRule(basis_type, inner_product, min_ratio))
-    elif hasattr(kernel_type, "spectral_density") and _has_spectrum(basis_type):
+    elif _is_product_of_spectra(kernel_type) and _has_spectrum(basis_type):
         add_rule(kernel_type, SpectralRule(basis_type, max(min_ratio, getattr(kernel_type, "min_ratio", 0))))
     else:
         add_rule(kernel_type, GridRule(basis_type, min_ratio))
+
+
+def _is_product_of_spectra(kernel_type: type[Kernel]) -> bool:
+    return hasattr(kernel_type, "spectral_density") and not issubclass(kernel_type, RationalQuadraticKernel)
 
 
 def _has_spectrum(basis_type: type[Basis]) -> bool:

@@ -15,10 +15,11 @@ from .._rkhs.basis import Basis
 from .._rkhs.gram import add_rule
 from .._rkhs.kernel import Kernel, SumKernel
 from .gaussian import GaussianKernel
-from .grid import GridRule, RationalQuadraticKernel
+from .grid import GridRule
 from .matern import MaternKernel
 from .periodic import PeriodicKernel
 from .radial import RadialMaternKernel
+from .rational import RationalQuadraticKernel
 
 _PROBES = 64
 
@@ -70,9 +71,6 @@ class FunctionKernel(Kernel):
             middle, stretch = self._middle.to(x), self._given[0].to(x) / self.lengthscale
             x, other = (middle + (each - middle) * stretch for each in (x, other))
         return self.variance / self._given[1].to(x) * self.function(x, other)
-
-    def _diagonal(self, x: Tensor) -> Tensor:
-        return torch.cat([self._covariance(part, part).diagonal(dim1=-2, dim2=-1) for part in x.split(256)], -1)
 
 
 def _is_stationary(function: Callable[[Tensor, Tensor], Tensor], rows: Tensor) -> bool:

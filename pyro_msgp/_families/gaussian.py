@@ -28,6 +28,8 @@ class GaussianKernel(Kernel):
                [1.82, 3.  ]])
     """
 
+    _is_stationary = True
+
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0) -> None:
         super().__init__(lengthscale, variance)
 

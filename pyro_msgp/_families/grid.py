@@ -7,12 +7,10 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._core.parameter import Parameter
 from .._rkhs.basis import Basis
-from .._rkhs.gram import GramRule, InnerProducts, add_rule, from_gram
+from .._rkhs.gram import GramRule, InnerProducts, from_gram
 from .._rkhs.kernel import Kernel
 from .gaussian import unit_height
 
@@ -81,12 +79,18 @@ class GridRule(GramRule[Kernel, Basis]):
         if not _is_resolved(basis, POINTS[d]).all():
             raise ValueError(
                 f"The grid, of {POINTS[d]} points along each axis, is too coarse for the narrowest basis function "
-                "across the span of all. Use fewer or wider ones, or a longer lengthscale."
+                "across the span of all. Use fewer or wider ones, a longer lengthscale, or basis='kernel'."
             )
 
         def norms(more_points: float, reach: float, jitter: float) -> Tensor:
             grid = grid_around(basis, math.ceil(more_points ** (1 / d) * POINTS[d]), reach)
-            return grid_gram(kernel, basis, grid, jitter).diagonal(dim1=-2, dim2=-1)
+            try:
+                return grid_gram(kernel, basis, grid, jitter).diagonal(dim1=-2, dim2=-1)
+            except torch.linalg.LinAlgError:
+                raise ValueError(
+                    "The kernel is not positive definite on a grid around the basis functions, which reaches "
+                    "beyond the data. Use basis='kernel', which needs no grid."
+                ) from None
 
         own, finer = norms(1, _REACH, _JITTER), norms(2, _REACH, _JITTER / 10)
         # A function that the kernel cannot make is held up by the jitter alone, and its norm follows that.
@@ -95,12 +99,12 @@ class GridRule(GramRule[Kernel, Basis]):
             raise ValueError(
                 "A basis function lies outside the kernel's RKHS: its norm grows without limit as the grid is "
                 "refined. It may be too narrow or too rough for so smooth a kernel, or lack a symmetry that the "
-                "kernel demands, as a plain bump does under a periodic kernel."
+                "kernel demands, as a plain bump does under a periodic kernel. basis='kernel' suits any kernel."
             )
         if (change := float((finer / own - 1).abs().max())) > TOLERANCE:
             raise ValueError(
                 f"The inner products on the grid have not converged: a finer grid changes a norm by {change:.0%}. "
-                "Use wider basis functions, or a kernel with a closed form or a spectral density."
+                "Use wider basis functions, basis='kernel', or a kernel with a closed form or a spectral density."
             )
 
 
@@ -113,32 +117,3 @@ def _is_resolved(basis: Basis, points: int) -> Tensor:
     """A function between the grid's points would seem to have no norm at all."""
     low, high = _ends(basis, _REACH)
     return ((high - low) / (points - 1) <= 1.25 * basis.sigma.amin(-2).sqrt()).all(-1)
-
-
-class RationalQuadraticKernel(Kernel):
-    """k = variance · (1 + r² / 2 alpha)^−alpha, with r in lengthscales. Its inner products come from the grid.
-
-    Args:
-        lengthscale, variance: As for ``GaussianKernel``.
-        alpha: (...). The larger it is, the nearer the kernel is to the Gaussian one.
-
-    Example:
-        >>> RationalQuadraticKernel(1.0, alpha=1.0)([[0.0]], [[2.0]]).numpy().round(2)
-        array([[0.33]])
-    """
-
-    parameters = (*Kernel.parameters, Parameter("alpha", positive=True))
-    alpha: Tensor
-
-    def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, alpha: ArrayLike = 2.0) -> None:
-        super().__init__(lengthscale, variance, alpha=alpha)
-
-    def correlation(self, x: Tensor, other: Tensor) -> Tensor:
-        alpha = self.alpha.to(x)[..., None, None]
-        squares = sum((x[..., :, None, j] - other[..., None, :, j]).square() for j in range(x.shape[-1]))
-        return (-alpha * (squares / (2 * alpha)).log1p()).exp()
-
-    _correlations = correlation
-
-
-add_rule(RationalQuadraticKernel, GridRule(Basis))

@@ -42,6 +42,8 @@ class MaternKernel(Kernel):
         array([[0.37, 0.14]])
     """
 
+    _is_stationary = True
+
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, nu: float = 1.5) -> None:
         if nu not in HALF_INTEGERS:
             raise ValueError(f"nu must be 0.5, 1.5 or 2.5; got {nu!r}. For another, use RadialMaternKernel.")

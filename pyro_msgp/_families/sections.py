@@ -7,8 +7,8 @@ from .._rkhs.basis import Basis, Expansion, Layer
 from .._rkhs.gram import GramRule, InnerProducts, add_rule, from_gram
 from .._rkhs.kernel import Kernel
 from .gaussian import GaussianBasis, GaussianKernel
-from .grid import RationalQuadraticKernel
 from .matern import MaternKernel
+from .rational import RationalQuadraticKernel
 
 
 class SectionBasis(Basis):

@@ -53,6 +53,7 @@ class SpectralKernel(Kernel):
     """
 
     min_ratio = 0.0
+    _is_stationary = True
 
     def __init_subclass__(cls) -> None:
         for basis_type in (GaussianBasis, Basis):
@@ -88,11 +89,17 @@ class SpectralRule(GramRule[Kernel, Basis]):
         nodes = getattr(kernel, "_nodes", NODES[-1])
         grams = self._grams(kernel, v.double().mT, ratio.double().mT, nodes)
         if getattr(kernel, "_is_normalized", True):
-            grams = grams * _mass(kernel)[..., None, None, None]
+            grams = grams * self.mass(kernel)[..., None, None, None]
         return product_over_dimensions(grams.to(v), kernel, (ratio > 0).all(-1).all(-1), basis._log_height())
 
+    def mass(self, kernel: Kernel, mesh: Mesh | None = None) -> Tensor:
+        """The variance of a kernel with the density as it was written."""
+        shape = kernel._batch_shape() if _further_batch(kernel) else ()
+        mesh = mesh or Mesh(*getattr(kernel, "_mesh", MESHES[-1]))
+        return mass(partial(_density, kernel), kernel.lengthscale.new_zeros(shape), mesh)
+
     def unnormalized(self, kernel: Kernel, n_features: int) -> tuple[Kernel, Tensor | float]:
-        return kernel._replace(_is_normalized=False), _mass(kernel) ** n_features
+        return kernel._replace(_is_normalized=False), self.mass(kernel) ** n_features
 
     @torch.no_grad()
     def prepared(self, kernel: Kernel) -> Kernel:
@@ -111,7 +118,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
             kernel._replace(**{name: factor * value for name, value in further.items()})
             for factor in ((1.0, 1.13, 0.9, 1.07, 0.96) if further else (1.0,))
         ]
-        masses = torch.stack([torch.stack([_mass(each, mesh) for mesh in MESHES]) for each in moved])
+        masses = torch.stack([torch.stack([self.mass(each, mesh) for mesh in MESHES]) for each in moved])
         errors = (masses / masses[:, -1:] - 1).nan_to_num(0).abs().amax(0)
         mesh = next(mesh for mesh, error in zip(MESHES, errors, strict=True) if error < 10 * _AIM)
         grams = [partial(self._grams, each, centers, sigma) for each in moved[:2]]
@@ -125,7 +132,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
     def check(self, kernel: Kernel, basis: Basis) -> None:
         GramRule.check(self, kernel, basis)
         name, ratio = type(kernel).__name__, in_lengthscales(kernel, basis)[1]
-        if not (change := float((_mass(kernel, FINEST) / _mass(kernel) - 1).abs().max())) < TOLERANCE:
+        if not (change := float((self.mass(kernel, FINEST) / self.mass(kernel) - 1).abs().max())) < TOLERANCE:
             raise ValueError(
                 f"The spectral density of {name} cannot be normalized: a finer rule changes its integral by "
                 f"{change:.2%}. It must be positive and fall faster than 1/ω. If it has a very narrow peak, widen "
@@ -214,12 +221,6 @@ def _density(kernel: Any, omega: Tensor) -> Tensor:
 def _further_batch(kernel: Kernel) -> bool:
     """Whether the members of a batch differ in more than their lengthscale and variance."""
     return any(getattr(kernel, p.name).ndim > len(p.axes) for p in kernel._declared()[2:])
-
-
-def _mass(kernel: Kernel, mesh: Mesh | None = None) -> Tensor:
-    shape = kernel._batch_shape() if _further_batch(kernel) else ()
-    mesh = mesh or Mesh(*getattr(kernel, "_mesh", MESHES[-1]))
-    return mass(partial(_density, kernel), kernel.lengthscale.new_zeros(shape), mesh)
 
 
 def _difference(gram: Tensor, finer: Tensor) -> float:

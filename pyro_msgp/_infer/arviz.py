@@ -1,18 +1,20 @@
 """Whatever holds a fit, as ArviZ data and as a diagnosis."""
 
 import contextlib
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pyro
 import torch
 from pyro.infer import MCMC
-from pyro.infer.autoguide import AutoDelta, AutoGuide
+from pyro.infer.autoguide import AutoDelta, AutoGuide, AutoMessenger
 from pyro.infer.autoguide.initialization import InitMessenger
 
 from .._core.cells import some_rows
 from .._core.dataset import Dataset
-from .._core.isolation import RandomState, isolated, spawn_seeds
+from .._core.isolation import RandomState, isolated, spawn_seeds, stored_params
 from .._core.parameter import Values
 from .._predict.joint import choose_draws, sample_targets
 from .._rkhs.features import INTERCEPT, WEIGHTS
@@ -23,8 +25,9 @@ from .._runtime.memory import require_room
 from .bound import bind
 from .density import BoundModel, LogDensity, Model
 from .draws import over_draws, replay
+from .outcome_size import rescaled_functions
+from .pyro_guides import PyroGuide
 from .result import PRIOR_DRAWS, Groups, HoldsResult, Result, by_chain, may_be_pointwise
-from .svi import OwnGuide
 
 _MAP_DRAWS = _GUIDE_DRAWS = 1000
 
@@ -50,8 +53,9 @@ def to_arviz(
     Args:
         fit: The result of ``run_map``, ``run_svi`` or ``run_nuts``; a fitted estimator; a Pyro ``MCMC`` that
             has run; or a guide that has been fitted.
-        args, kwargs: The model's arguments. A loaded estimator needs them, and a guide that is no autoguide.
-        model: The model, for a guide that is not an autoguide.
+        args, kwargs: The model's arguments. A loaded estimator or result needs them, and so does a guide that
+            does not keep them: a messenger, or one that is no autoguide.
+        model: The model, for a loaded result, or for a guide that is not an autoguide.
         num_samples: The number of draws to take from a guide.
         random_state: Seeds the draws that are made for an ``MCMC`` or a guide. A result has its own seed.
 
@@ -70,12 +74,14 @@ def to_arviz(
         result = _from_guide(
             BoundModel(fit, args, kwargs), model, whole_number("num_samples", num_samples), random_state
         )
+    elif isinstance(fit, Result) and model is not None:
+        result = _with_model(fit, bind(model, args, kwargs))
     elif isinstance(fit, Result) and not (args or kwargs):
         result = fit
     else:
         raise TypeError(
-            "to_arviz takes the result of run_map, run_svi or run_nuts alone, an MCMC, or a guide with the "
-            f"model's arguments; got {type(fit).__name__}."
+            "to_arviz takes the result of run_map, run_svi or run_nuts, alone or with model= and its arguments; "
+            f"an MCMC; or a guide with the model's arguments. It got {type(fit).__name__}."
         )
 
     density = result.density
@@ -91,7 +97,7 @@ def to_arviz(
             draws = choose_draws(replace(result.posterior, function_scale=1.0), _MAP_DRAWS).draws
         groups = result.groups(draws)
         count = len(next(iter(draws.values())))
-        pointwise = may_be_pointwise(count, sum(value.size for value in groups["observed_data"].values()))
+        pointwise = may_be_pointwise(count, result.n_observations)
         if pointwise:
             # A MAP fit's draws share their basis, on which the work is then done once for many of them.
             same = result.posterior.draw(0) if collapsed else {}
@@ -183,7 +189,7 @@ def prior_draws(result: Result, predictive: bool) -> Values:
     density = result.density
     if density is None:
         return {}
-    names = [*result.draws, *(result.observed if predictive else ())]
+    names = [*result.draws, *(result.observations if predictive else ())]
 
     def draw(values: Values) -> Values:
         sites = replay(density, values, observe=False)
@@ -207,10 +213,29 @@ def _score(result: Result, density: LogDensity, draw: Values) -> Values:
     for name in (name for name in result.observed if name in sites):
         fn, value = sites[name]["fn"], sites[name]["value"]
         terms = scored[f"log_likelihood/{name}"] = fn.log_prob(value)
-        # An improper distribution has a density but no draws.
-        with contextlib.suppress(NotImplementedError):
-            scored[f"posterior_predictive/{name}"] = fn.expand(terms.shape).sample()
+        if name in result.observations:
+            # An improper distribution has a density but no draws.
+            with contextlib.suppress(NotImplementedError):
+                scored[f"posterior_predictive/{name}"] = fn.expand(terms.shape).sample()
     return scored
+
+
+def _with_model(result: Result, bound: BoundModel) -> Result:
+    """A loaded result, with the model that it was fitted to."""
+    with isolated(result.seed):
+        for name, value in result.params.items():
+            pyro.get_param_store()[name] = value.clone()
+        density = LogDensity.of(bound.prepared(for_sampling=True))
+        expected = {name: site["value"].shape for name, site in density.sites.items() if name in density.blocks}
+        if wrong := [
+            name for name in expected if name not in result.draws or result.draws[name].shape[1:] != expected[name]
+        ]:
+            raise ValueError(f"This is not the model of the fit: the result has no such draws of {wrong}.")
+        if not bound.is_known and (
+            scaled := rescaled_functions(density, [f for f in density.functions if not f.is_auto])
+        ):
+            density = LogDensity.of(replace(density.bound, substitutes=scaled))
+        return replace(result, density=density, store=stored_params(density.param_names), sites=None)
 
 
 def _from_mcmc(
@@ -244,8 +269,16 @@ def _from_guide(
 ) -> Result:
     if model is None:
         model = _model_of(guide.model)
-    if getattr(guide.model, "prototype_trace", True) is None:
+    is_messenger = isinstance(guide.model, AutoMessenger)
+    if getattr(guide.model, "prototype_trace", True) is None or (
+        is_messenger and not hasattr(guide.model, "trace")
+    ):
         raise ValueError("The guide has not been fitted.")
+    if is_messenger and not (guide.args or guide.kwargs) and inspect.signature(model).parameters:
+        raise ValueError(
+            "A messenger guide does not keep the model's arguments. Pass them: to_arviz(guide, *args). The plots "
+            "and diagnose take what that returns."
+        )
     if isinstance(guide.model, AutoGuide) and not (guide.args or guide.kwargs):
         # It remembers the arguments of its first call.
         first = guide.model.prototype_trace.nodes["_INPUT"]
@@ -255,15 +288,15 @@ def _from_guide(
     with isolated(seed):
         density = LogDensity.of(bind(model, guide.args, guide.kwargs))
         require_room(count * density.numbers_of_a_draw, num_samples=num_samples)
-        own = OwnGuide(density, guide)
+        own = PyroGuide(density, guide).finished()
         tested = own.tested(count) if test and method == "svi" else None
-        pareto_k = None if tested is None else tested.importance.pareto_k
         draws = own.draw(count) if tested is None else tested.select(torch.arange(count, device="cpu"))
-        return Result.collect(method, density, draws, later_seed, shape=(1, count), pareto_k=pareto_k)
+        guide_test = None if tested is None else tested.importance.test
+        return Result.collect(method, density, draws, later_seed, shape=(1, count), guide_test=guide_test)
 
 
 def _model_of(guide: Model) -> Model:
-    if not isinstance(guide, AutoGuide):
+    if not isinstance(guide, AutoGuide | AutoMessenger):
         raise ValueError(
             "Only an autoguide knows its model. Pass it too: to_arviz(guide, *args, model=model). The plots and "
             "diagnose take what that returns."

@@ -131,7 +131,7 @@ class BoundMultiscale(BoundModel):
         return None if self.substitutes else self.model.posterior_at(self.data, latent)
 
     def findings(self, posteriors: Mapping[str, Posterior]) -> list[str]:
-        return in_residuals(posteriors[""], self.data) if "" in posteriors else []
+        return in_residuals(self.model, posteriors[""], self.data) if "" in posteriors else []
 
     def check_minibatches(self) -> None:
         if self.model.collapsed:

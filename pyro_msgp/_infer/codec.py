@@ -22,13 +22,14 @@ from .._rkhs.basis import Basis
 from .._rkhs.family import Family
 from .._rkhs.gram import find_rule, registered_type
 from .._rkhs.kernel import Kernel
-from .._runtime.diagnosis import Check, Diagnosis
+from .._runtime.diagnosis import Check, Diagnosis, GuideTest
 from .._runtime.encoding import Encoding
 from .._runtime.files import as_python, labels_from_tree, labels_to_tree
 
 RECORDS: dict[str, type] = {
     "Remoteness": VarianceFloor,
     "Check": Check,
+    "GuideTest": GuideTest,
     "Diagnosis": Diagnosis,
     "BasisDoubt": BasisLaplace,
     "KernelDoubt": KernelLaplace,
@@ -101,6 +102,7 @@ POSTERIOR_FIELDS = {
         "encoding",
         "background",
         "known_variance",
+        "extent",
     )
 } | {"remoteness": "floor", "doubt": "laplace"}
 """The name in the file of each field of a ``Posterior``."""
@@ -182,7 +184,9 @@ def _arguments(prior: Distribution) -> dict[str, object] | None:
     try:
         accepted = inspect.signature(_distribution_type(type(prior).__name__).__init__).parameters
         names = [name for name in prior.arg_constraints if name in accepted]
-        # A multivariate normal takes exactly one of its three matrices.
+        # Of its other forms, such as probs and logits, a distribution takes exactly one.
+        if {"probs", "logits"} <= set(names):
+            names.remove("probs" if "logits" in vars(prior) else "logits")
         arguments = {name: getattr(prior, name) for name in names if not name.endswith("_matrix")}
         _distribution_type(type(prior).__name__)(**arguments)
     except (AttributeError, KeyError, TypeError, ValueError):

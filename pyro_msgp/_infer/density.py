@@ -25,7 +25,7 @@ from .._core.cells import median
 from .._core.distributions import Drawn, StandardizedPrior, StandardizedSupport
 from .._core.handlers import DensityRun, Substitutes, sample_sites, without_subsampling
 from .._core.inputs import as_float
-from .._core.isolation import PYRO_LOCK, not_drawing, seeded
+from .._core.isolation import PYRO_LOCK, not_drawing, seeded, stored_leaves
 from .._core.parameter import Values
 from .._core.sites import LABEL, Label, is_unbounded
 from .._model.auto_prior import AutoPrior
@@ -302,9 +302,7 @@ class LogDensity(Listed):
 
     def with_params(self) -> Self:
         """The same, over the model's ``pyro.param`` sites too."""
-        stored = dict(pyro.get_param_store().named_parameters())
-        leaves = [stored[name] for name in self.param_names if name in stored and stored[name].requires_grad]
-        extended = replace(self, leaves=leaves)
+        extended = replace(self, leaves=stored_leaves(self.param_names))
         return replace(extended, start=extended.extended(self.start))
 
     def extended(self, z: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """From values of the latent sites to complete draws."""
 
-import contextlib
 import operator
 import warnings
 from collections.abc import Callable, Mapping
@@ -27,10 +26,12 @@ from .._core.isolation import seeded
 from .._core.parameter import Values
 from .._core.sites import LABEL
 from .._model.function_prior import FunctionPrior
+from .._model.residual import INPUT_RANGE, Box
 from .._rkhs.features import WEIGHTS, WHITE_WEIGHTS, by_output
 from .density import LogDensity, is_deterministic, is_whole
 
-_MASK = "pyro_msgp_mask"
+_MASK, _LATENT = "pyro_msgp_mask", "pyro_msgp_latent"
+"""Keys of a replayed site's ``infer``: its own mask, and whether the model left its value open."""
 
 
 def over_draws(
@@ -49,25 +50,45 @@ def over_draws(
     """
     # The size of a draw and its observations stands in for that of the model's unseen intermediate values.
     chunk = min(256, 2**17 // (size or density.n_rows + 10 * len(density.start)))
+
+    def in_batch(index: Tensor, draw: Values) -> Values:
+        with _DrawingInPlace(index):
+            return function(draw)
+
     with torch.no_grad(), pyro.validation_enabled(False):
         if min(chunk, count) > 1:
             try:
                 # The index gives ``vmap`` its size where there are no latent sites.
-                each = torch.vmap(lambda _, draw: function(draw), randomness="different", chunk_size=chunk)
-                with _BatchedClamp():
-                    return each(torch.arange(count, device="cpu"), draws)
+                each = torch.vmap(in_batch, randomness="different", chunk_size=chunk)
+                return each(torch.arange(count, device="cpu"), draws)
             except Exception:  # A real fault is raised again below, with a plain traceback.
                 pass
         results = []
         for k in range(count):
-            with contextlib.suppress(*[torch.linalg.LinAlgError] * skip_failures):
+            try:
                 results.append(function({name: value[k] for name, value in draws.items()}))
+            except torch.linalg.LinAlgError:
+                if not skip_failures:
+                    raise
         return stack(results)
 
 
 def values_at(density: LogDensity, points: Tensor) -> Values:
     """The latent sites' values at each row of ``points``."""
     return over_draws(density, lambda draw: density.values(draw["z"]), {"z": points}, len(points))
+
+
+def log_densities(density: LogDensity, score: Callable[[Values], Tensor], draws: Values) -> np.ndarray:
+    """The ``score`` of each draw, or NaN where the model fails."""
+    count, key = len(next(iter(draws.values()))), "pyro_msgp_draw"
+
+    def numbered(draw: Values) -> Values:
+        return {key: draw[key], "score": score({name: value for name, value in draw.items() if name != key})}
+
+    numbers, scores = torch.arange(count, device="cpu"), np.full(count, np.nan)
+    if scored := over_draws(density, numbered, draws | {key: numbers}, count, skip_failures=True):
+        scores[scored[key].numpy()] = scored["score"].cpu().numpy()
+    return scores
 
 
 def stack(draws: list[Values]) -> Values:
@@ -80,13 +101,13 @@ def stack(draws: list[Values]) -> Values:
 
 
 def replay(
-    density: LogDensity, values: Mapping[str, Tensor], *, at_mode: bool = False, observe: bool = True
+    density: LogDensity, values: Mapping[str, Tensor], *, fill: "_Fill | None" = None, observe: bool = True
 ) -> dict[str, Any]:
-    """The sample sites of one run with these values. The other latent sites are drawn, or take their means."""
+    """The sample sites of one run with these values. By default the other latent sites are drawn."""
     # The mask, which ``Predictive`` also sets, asks a collapsed model for its weights.
     with (
         poutine.trace() as tracer,
-        _Fill(at_mode),
+        fill or _Fill(at_mode=False, predicts=False),
         poutine.condition(data=dict(values)),
         poutine.mask(mask=False),
         _NoteMask(),
@@ -104,14 +125,19 @@ def complete(density: LogDensity, values: Values, *, at_mode: bool = False) -> V
         model = infer_discrete(model, first_available_dim=-1 - density.plate_nesting, temperature=int(not at_mode))
         nodes = poutine.trace(model).get_trace().nodes
         values = values | {name: nodes[name]["value"] for name in missing}
-    return {
+    fill = _Fill(at_mode, predicts=not at_mode)
+    draw = {
         name: site["value"].detach()
-        for name, site in replay(density, values, at_mode=at_mode).items()
+        for name, site in replay(density, values, fill=fill).items()
         # One of our sites that the user has conditioned on is still part of its function.
         if name in values
         or not site["is_observed"]
         or ((is_deterministic(site) or LABEL in site["infer"]) and is_kept(site))
     }
+    for function in density.functions:
+        if rows := fill.learned_rows.get(function.key):
+            draw[function.prefix + INPUT_RANGE] = Box.around(torch.cat(rows)).corners
+    return draw
 
 
 @torch.no_grad()
@@ -123,6 +149,24 @@ def completed(density: LogDensity, values: Values) -> Values:
 
 def is_factor(site: Message) -> bool:
     return bool((site["infer"] or {}).get("is_auxiliary"))
+
+
+def likelihood_factors(sites: Mapping[str, Any]) -> list[str]:
+    """The user's ``pyro.factor`` sites that have a term for each row of a plate.
+
+    In a model that observes something, one whose plate has only latent sites is taken for their prior.
+    """
+    own = {name: site for name, site in sites.items() if not (is_deterministic(site) or LABEL in site["infer"])}
+    plates = {name: {f.name for f in site["cond_indep_stack"] if f.vectorized} for name, site in own.items()}
+    factors = [name for name, site in own.items() if is_factor(site)]
+    others = [name for name in own if name not in factors]
+    observed = [plates[name] for name in others if not sites[name]["infer"].get(_LATENT)]
+    latent = [plates[name] for name in others if sites[name]["infer"].get(_LATENT)]
+
+    def is_prior(name: str) -> bool:
+        return bool(observed) and plates[name] in latent and plates[name] not in observed
+
+    return [name for name in factors if plates[name] and not is_prior(name)]
 
 
 def is_kept(site: Any) -> bool:
@@ -147,21 +191,29 @@ def counted_entries(site: Any) -> Tensor | None:
 
 class _NoteMask(Messenger):
     def _pyro_sample(self, msg: Any) -> None:
-        msg["infer"] = msg["infer"] | {_MASK: msg["mask"]}
+        msg["infer"] = msg["infer"] | {_MASK: msg["mask"], _LATENT: not msg["is_observed"]}
 
 
-class _BatchedClamp(TorchFunctionMode):
-    """A gamma distribution clamps its draws in place, which ``vmap`` does one by one, and with a warning."""
+class _DrawingInPlace(TorchFunctionMode):
+    """Lets ``vmap`` run distributions that draw in place, into an empty tensor or with a clamp."""
+
+    def __init__(self, index: Tensor) -> None:
+        super().__init__()
+        self.index = index
 
     def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if function is Tensor.clamp_:
             return args[0].copy_(torch.clamp(*args, **kwargs or {}))
-        return function(*args, **kwargs or {})
+        value = function(*args, **kwargs or {})
+        if function is torch.empty:
+            # What is made from the index has a member for each draw.
+            return self.index.new_empty(value.shape, dtype=value.dtype, device=value.device)
+        return value
 
 
 class _Fill(Replay):
-    def __init__(self, at_mode: bool) -> None:
-        super().__init__()
+    def __init__(self, at_mode: bool, predicts: bool) -> None:
+        super().__init__(predicts)
         self.at_mode = at_mode
 
     def _pyro_sample(self, msg: Any) -> None:

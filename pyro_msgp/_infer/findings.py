@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyro
@@ -15,12 +16,14 @@ import torch
 from scipy import spatial, stats
 from torch import Tensor
 
-from .._core.cells import median
+from .._core.cells import count_distinct, median
 from .._core.dataset import Dataset
 from .._core.parameter import Values, without_prefix
 from .._core.sites import elementwise, is_unbounded
 from .._model.auto_prior import AutoPrior
 from .._model.function_prior import FunctionPrior
+from .._model.model import MultiscaleModel
+from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
 from .._rkhs.features import WEIGHTS, by_output
 from .._rkhs.gram import SIGMA_RATIO
@@ -39,7 +42,25 @@ CANCELLING = 10.0
 """How many times larger the weighted basis functions may be than their sum."""
 
 
-def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
+class Remedies(NamedTuple):
+    """What to try against each kind of misfit."""
+
+    structure: str
+    spread: str
+
+    @classmethod
+    def open_to(cls, model: MultiscaleModel, may_add_bases: bool) -> "Remedies":
+        """Only those that this model does not use already, and would not refuse."""
+        structure = "Try a kernel that suits it, such as a periodic one."
+        if may_add_bases:
+            structure = "Try more basis functions, a shorter lengthscale, or a kernel that suits it."
+        spread = "Try a transform of y, such as the logarithm."
+        if model.is_gaussian and not model.further and model.other_sites[NOISE_STD.name].is_latent:
+            spread = "Try noise='varying', a transform of y such as the logarithm, or known_std."
+        return cls(structure, spread)
+
+
+def in_residuals(model: MultiscaleModel, posterior: Posterior, data: Dataset) -> list[str]:
     """Structure that the fit has left, and a spread that changes along an input."""
     data = data.few(_ROWS, 0, posterior.device)
     if posterior.likelihood.has_classes:
@@ -49,15 +70,13 @@ def in_residuals(posterior: Posterior, data: Dataset) -> list[str]:
     variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
     shortest = posterior.narrowest(lambda part: median(part.draws[LENGTHSCALE.name]))
     unit = torch.where(shortest.isfinite(), shortest, posterior.spread).cpu().numpy()
-    remedies = (
-        "Try a larger n_basis, a shorter lengthscale, or a kernel that suits it, such as a periodic one.",
-        "Try noise='varying', a transform of y such as the logarithm, or known_std.",
-    )
+    has_room = count_distinct(data.X, posterior.n_basis + 1) > posterior.n_basis
+    remedies = Remedies.open_to(model, may_add_bases=has_room and not posterior.varies)
     residuals = replace(data, y=(data.y - mean) / variance.sqrt())
     return in_misfit(residuals, unit, posterior.likelihood.link == "identity", remedies)
 
 
-def in_misfit(data: Dataset, unit: np.ndarray | None, continuous: bool, remedies: tuple[str, str]) -> list[str]:
+def in_misfit(data: Dataset, unit: np.ndarray | None, continuous: bool, remedies: Remedies) -> list[str]:
     """The same, where the targets are standardized residuals. Several inputs are measured in their ``unit``."""
     # Ranks, so that outliers count for little. In random order, so that equal inputs imply nothing.
     shuffled = np.random.default_rng(0).permutation(len(data))
@@ -69,7 +88,9 @@ def in_misfit(data: Dataset, unit: np.ndarray | None, continuous: bool, remedies
     orders = {f"along {name}": column.argsort(kind="stable") for name, column in zip(names, X.T, strict=True)}
     pairs = {where: (order[1:], order[:-1]) for where, order in orders.items()}
     if X.shape[1] > 1:
-        nearest = spatial.KDTree((X - X[0]) / unit).query((X - X[0]) / unit, 2)[1]
+        # The tree would break ties alike for all replicates of a place, and pair each with the same one.
+        points = (X - X[0]) / unit + 1e-9 * np.random.default_rng(0).standard_normal(X.shape)
+        nearest = spatial.KDTree(points).query(points, 2)[1]
         # Many are each other's nearest, so only half count as pairs.
         pairs["between neighboring rows"] = nearest[::2, 0], nearest[::2, 1]
     found = []
@@ -81,7 +102,7 @@ def in_misfit(data: Dataset, unit: np.ndarray | None, continuous: bool, remedies
     if correlation > max(_CORRELATION, _SIGNIFICANT / math.sqrt(count)):
         found.append(
             f"The residuals have structure {where} (correlation {correlation:.2f}), which is being taken for "
-            f"noise. {remedies[0]}"
+            f"noise. {remedies.structure}"
         )
     for where, order in orders.items() if continuous else {}:
         fifths = np.array_split(np.abs(residuals[order] - np.median(residuals)), 5)
@@ -94,7 +115,7 @@ def in_misfit(data: Dataset, unit: np.ndarray | None, continuous: bool, remedies
             return [
                 *found,
                 f"The residuals' spread changes {max(sizes) / min(sizes):.1f}-fold {where}, so the error bars "
-                f"are too narrow in some places and too wide in others. {remedies[1]}",
+                f"are too narrow in some places and too wide in others. {remedies.spread}",
             ]
     return found
 
@@ -108,7 +129,7 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
         found.append(
             f"Basis functions{whose} cancel each other: they are {ratio:.0f} times as large as their sum. "
             "Predictions "
-            "among the data can be used, but single weights and widths mean nothing. Try a smaller n_basis, or a "
+            "among the data can be used, but single weights and widths mean nothing. Try fewer of them, or a "
             "prior that keeps the kernel's variance low."
         )
     for prefix, _, part in posterior.parts():
@@ -138,10 +159,10 @@ def in_quadrature(function: FunctionPrior, posterior: Posterior) -> list[str]:
     return []
 
 
-def at_the_most(counts: Tensor, most: int, setting: str) -> list[str]:
+def at_the_most(counts: Tensor, most: int, remedy: str) -> list[str]:
     """A finding, if the draws press against the limit on their number."""
     share = float((counts >= most - most // 50).double().mean())
-    finding = f"{share:.0%} of the draws are at the limit of {most}, so the data want more. Raise {setting}."
+    finding = f"{share:.0%} of the draws are at the limit of {most}, so the data want more. {remedy}"
     return [finding] if share > 0.2 else []
 
 
@@ -178,6 +199,17 @@ def at_bounds(density: LogDensity, draws: Values) -> list[str]:
                     "prior that reaches further."
                 )
     return found
+
+
+def held_at_a_point(density: LogDensity, draws: Values) -> list[str]:
+    """Latent sites to which a guide gives no spread, as a ``Delta`` does."""
+    points = [name for name in density.blocks if len(draws[name]) > 1 and (draws[name] == draws[name][0]).all()]
+    if not points:
+        return []
+    return [
+        f"The guide holds {', '.join(points)} at one point. That is no posterior, and the other intervals leave "
+        "out its uncertainty. Give it a distribution in the guide, or use run_map for a point."
+    ]
 
 
 def funnels(density: LogDensity, draws: Values, statistics: Mapping[str, np.ndarray]) -> list[str]:
@@ -273,10 +305,11 @@ def remarks_on(density: LogDensity, draws: Values) -> list[str]:
                 "unseen by the rows that integrate it. For finer detail, put those rows closer together."
             )
         for prefix, _, part in () if function.is_auto else function.placed:
-            if numbers := part.widths.uninformed(without_prefix(draws, function.prefix + prefix)):
+            if numbers := part.uninformed_widths(without_prefix(draws, function.prefix + prefix)):
                 which = "all basis functions" if len(numbers) == part.n_basis else f"basis functions {numbers}"
+                advice = " Fewer basis functions may do." if part.n_basis > 1 and not function.chosen_size else ""
                 found.append(
                     f"The widths of {which}{whose} are little more than their prior: the data do not determine "
-                    "them. Use fewer basis functions, or n_basis='auto'."
+                    f"them, so do not quote them.{advice}"
                 )
     return found

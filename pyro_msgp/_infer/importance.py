@@ -1,12 +1,16 @@
 """Pareto smoothed importance sampling (Vehtari et al. 2024), which tests a guide and corrects its draws."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
+
+from .._core.parameter import Values
+from .._runtime.diagnosis import GuideTest
 
 FEWEST = 200
 """With fewer draws, the tail is too short to fit."""
@@ -18,11 +22,25 @@ class Importance(NamedTuple):
     pareto_k: float
     """The shape of the ratios' tail. Above 0.7, no feasible number of draws corrects the guide."""
 
+    @property
+    def test(self) -> GuideTest:
+        count = len(self.weights)
+        share = 1 / (count * float(self.weights @ self.weights)) if math.isfinite(self.pareto_k) else 0.0
+        return GuideTest(self.pareto_k, share, count)
+
     def resampled(self, count: int) -> Tensor:
         """The numbers of so many draws, in random order. Systematic resampling repeats as few as it can."""
         steps = (np.arange(count) + float(torch.rand((), device="cpu"))) / count
         chosen = np.searchsorted(self.weights.cumsum(), steps).clip(max=len(self.weights) - 1)
         return torch.from_numpy(chosen)[torch.randperm(count, device="cpu")]
+
+
+class Tested(NamedTuple):
+    """Draws from a guide, with their weights."""
+
+    importance: Importance
+    select: Callable[[Tensor], Values]
+    """From the numbers of some of the draws to their sites' values."""
 
 
 def smoothed(log_ratios: np.ndarray) -> Importance:

@@ -23,13 +23,13 @@ class _Bar(tqdm):
     monitor_interval = 0
 
 
-def deadline_after(time_limit: float | None) -> float:
+def deadline_after(time_limit: float | None, started: float | None = None) -> float:
     """On the clock of ``time.monotonic``."""
     if time_limit is None:
         return math.inf
     if not (isinstance(time_limit, Real) and time_limit > 0):
         raise ValueError(f"time_limit must be a positive number of seconds, or None; got {time_limit!r}.")
-    return time.monotonic() + time_limit
+    return (time.monotonic() if started is None else started) + time_limit
 
 
 def progress_bar(title: str, total: int | None, verbose: bool | None) -> tqdm:

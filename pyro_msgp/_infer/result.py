@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
@@ -21,26 +21,39 @@ from .._core.dataset import Dataset
 from .._core.isolation import isolated, stored_params
 from .._core.parameter import Values, with_prefix
 from .._core.sites import LABEL
+from .._core.units import extent_of
 from .._families.foreign import has_function
 from .._families.sums import SumFamily
 from .._model.auto_prior import AutoPrior
 from .._model.function_prior import FunctionPrior, site_prefix
+from .._model.residual import INPUT_RANGE
+from .._predict.curve_features import Link, feature_tables
 from .._predict.draw_tables import summary_html
 from .._predict.lasting import PRESENT, Lasting, along_basis
 from .._predict.local_scale import local_lengthscale_draws, median_and_spread
 from .._predict.posterior import LOG_POSTERIOR, N_BASIS, Posterior
 from .._rkhs.features import WEIGHTS
 from .._runtime.arviz_data import EVERY_BASIS, Axis, InferenceData, inference_data, labelled
-from .._runtime.diagnosis import HONEST_SCORES, LOCAL_SCALE, MAX_PARETO_K, Diagnosis, judge_chains, judge_optimizer
+from .._runtime.diagnosis import HONEST_SCORES, LOCAL_SCALE, Diagnosis, GuideTest, judge_chains, judge_optimizer
 from .._runtime.files import FilePath, write_tree
 from .._runtime.listed import Listed
 from .codec import encode, posterior_to_tree
 from .density import LogDensity, is_deterministic
-from .draws import complete, counted_entries, is_factor, is_kept, match_basis_functions, over_draws, replay
+from .draws import (
+    complete,
+    counted_entries,
+    is_factor,
+    is_kept,
+    likelihood_factors,
+    match_basis_functions,
+    over_draws,
+    replay,
+)
 from .findings import (
     at_bounds,
     at_the_most,
     funnels,
+    held_at_a_point,
     in_basis,
     in_other_units,
     in_quadrature,
@@ -56,7 +69,7 @@ MAX_POINTWISE = 10**8
 PRIOR_DRAWS = 1000
 _SCALE_PROBES = 12
 
-_SAVED = "method", "draws", "num_chains", "losses", "converged", "engine", "pareto_k", "stats", "seed", "params"
+_SAVED = "method", "draws", "num_chains", "losses", "converged", "engine", "guide_test", "stats", "seed", "params"
 
 Groups = dict[str, dict[str, np.ndarray]]
 
@@ -70,19 +83,21 @@ class Result(Listed):
         samples: Site values with the draws along the first dimension, chain after chain, ready for
             ``Predictive(model, result.samples)``. MAP has one draw. The user's own deterministic sites are
             left to ``to_arviz``, since ``Predictive`` would hold them fixed.
-        params: The values of the model's ``pyro.param`` sites. Pyro's parameter store does not get them.
+        params: The values of the model's ``pyro.param`` sites. Pyro's parameter store does not get them, so
+            predict with ``Predictive(pyro.poutine.substitute(model, result.params), result.samples)``.
         num_chains: 1 for MAP and SVI.
         losses: The negative log joint density (MAP) or ELBO (SVI) at each iteration; empty for NUTS.
         converged: Whether MAP or SVI met its stopping rule; None for NUTS, which ``diagnose`` judges.
         engine: "native" if the model's density ran as machine code, or "torch".
-        pareto_k: For SVI: the tail shape of the guide's importance ratios. Below 0.7, the draws were corrected.
+        pareto_k: For SVI: the tail shape of the guide's importance ratios. If the guide passed its test, the
+            draws were corrected by them.
         stats: For NUTS and jumps: the sampler's statistics, each (chains, draws).
         interrupted: Whether you stopped the run, so that it has fewer draws than you asked for.
     """
 
     _documented = (
         *("method", "samples", "params", "num_chains", "losses", "converged", "engine", "pareto_k", "stats"),
-        *("interrupted", "basis_table", "local_lengthscale", "save"),
+        *("interrupted", "basis_table", "feature_table", "local_lengthscale", "save"),
     )
 
     method: str
@@ -94,7 +109,7 @@ class Result(Listed):
     losses: np.ndarray = field(default_factory=lambda: np.zeros(0))
     converged: bool | None = None
     engine: str = "torch"
-    pareto_k: float | None = None
+    guide_test: GuideTest | None = None
     interrupted: bool = False
     log_objective: float = math.nan
     """Of a collapsed MAP fit, without the priors."""
@@ -117,6 +132,10 @@ class Result(Listed):
         self.samples = {name: value for name, value in self.draws.items() if name not in hidden}
         self._lasting: dict[str, Lasting] = {}
 
+    @property
+    def pareto_k(self) -> float | None:
+        return None if self.guide_test is None else self.guide_test.pareto_k
+
     def basis_table(self, name: str | None = None, min_probability: float = 0.5) -> "DataFrame":
         """A row for each basis function that lasts across the draws, of the function with this ``name``.
 
@@ -125,11 +144,13 @@ class Result(Listed):
         units: "center"; "sigma", a variance, with its 90% interval; the same as a standard deviation, "width", and
         as a full width at half maximum, "fwhm"; and "height". Each has a "_std", half its central 68% interval.
         With several inputs or outputs, their names follow in brackets. "r_hat" is the worst of the row.
+
+        These are building blocks, on the scale that the table names, such as that of the log rate. For how wide a
+        feature of the curve is, see ``feature_table``.
         """
         from pandas import concat
 
-        if not 0 < min_probability <= 1:
-            raise ValueError(f"min_probability must be above 0 and at most 1; got {min_probability!r}.")
+        _check_probability(min_probability)
         posterior = self.function(name)
         if isinstance(posterior.family, SumFamily):
             parts = {
@@ -138,8 +159,49 @@ class Result(Listed):
             }
             if not parts:
                 raise ValueError("No part of this kernel has basis functions with centers.")
-            return concat(parts, names=["part"])
-        return Lasting.of(posterior, self.num_chains, min_probability).table()
+            table = concat(parts, names=["part"])
+        else:
+            table = Lasting.of(posterior, self.num_chains, min_probability).table()
+        return table.rename_axis(columns=f"on the scale of {self._scale_of(name)}")
+
+    def feature_table(
+        self,
+        X: ArrayLike | None = None,
+        *,
+        name: str | None = None,
+        link: Link | None = None,
+        min_probability: float = 0.5,
+        return_draws: bool = False,
+    ) -> Any:
+        """For one input: a row for each peak and dip of the whole curve of the function with this ``name``.
+
+        They are found in each draw, and listed if they are in a share of at least ``min_probability`` of the
+        draws, which is the column "probability". "height" is above the curve around the feature, and negative for
+        a dip. "fwhm" is the full width at half of that, "center" is the place of the top, and "area" lies between
+        the curve and the level that the height is measured from. Each is a median, and has a "_std", half its
+        central 68% interval, and a 90% interval. With several outputs, the index begins with those.
+
+        ``link`` takes the draws of f, a tensor (draws, n), to the scale of the response, as ``torch.exp`` does. A
+        ``MultiscaleModel`` needs none. The range is that of the training rows, or of ``X`` (n, 1).
+        ``return_draws`` adds a second table, with the four values in each draw, indexed by feature and draw.
+        """
+        _check_probability(min_probability)
+        posterior = self.function(name)
+        if posterior.n_features != 1:
+            raise ValueError(f"feature_table is for one input, and the function has {posterior.n_features}.")
+        extent = posterior.extent if X is None else extent_of(posterior.read(X))
+        if extent is None or not extent[0] < extent[1]:
+            raise ValueError("feature_table needs a range to look in. Pass X, with at least two different values.")
+        table, draws = feature_tables(posterior, extent, link, min_probability)
+        function = choose_function(name, self.each_function())
+        scale = "the response" if link or not function else repr(function)
+        table = table.rename_axis(columns=f"on the scale of {scale}")
+        return (table, draws) if return_draws else table
+
+    def _scale_of(self, name: str | None) -> str:
+        """What the values of a function are, in words."""
+        function = choose_function(name, self.each_function())
+        return repr(function) if function else self.posterior.likelihood.function_scale_name
 
     def local_lengthscale(self, X: ArrayLike, name: str | None = None, return_std: bool = False) -> Any:
         """How far the function with this ``name`` runs along each input before it bends, near the rows ``X``.
@@ -162,7 +224,8 @@ class Result(Listed):
     def save(self, path: FilePath) -> None:
         """Write the draws and their diagnosis to one file at ``path``, which ``load`` reads.
 
-        It holds neither the model nor its data, so its ArviZ data have only the draws and their statistics.
+        It holds neither the model nor its data, so its ArviZ data have only the draws and their statistics. For
+        the rest, pass those again: ``to_arviz(result, X, y, model=model)``.
         """
         posteriors = {name: posterior_to_tree(posterior) for name, posterior in self.posteriors.items()}
         if lost := [
@@ -255,12 +318,23 @@ class Result(Listed):
         sites = {
             name: site for name, site in self._sites.items() if site["is_observed"] and name not in self.draws
         }
+        scored = [name for name, site in sites.items() if is_kept(site) and not is_deterministic(site)]
+        factors = likelihood_factors(self._sites)
         found = {
-            name: counted_entries(site)
-            for name, site in sites.items()
-            if is_kept(site) and not (is_deterministic(site) or is_factor(site))
+            name: counted_entries(sites[name]) for name in scored if name in factors or not is_factor(sites[name])
         }
         return {name: kept for name, kept in found.items() if kept is None or kept.any()}
+
+    @cached_property
+    def observations(self) -> Values:
+        # The values of those that are no factors, without their masked entries.
+        return {name: self._observations(name) for name in self.observed if not is_factor(self._sites[name])}
+
+    @property
+    def n_observations(self) -> int:
+        factors = self.observed.keys() - self.observations.keys()
+        sizes = [self._sites[name]["fn"].batch_shape.numel() for name in factors]
+        return sum(sizes) + sum(values.numel() for values in self.observations.values())
 
     def counted(self, name: str, values: Tensor, leading: int = 1) -> Tensor:
         # Values with the batch shape of an observed site, after some dimensions, without its masked entries.
@@ -298,7 +372,7 @@ class Result(Listed):
 
     def convergence(self) -> Diagnosis:
         if self.method in ("map", "svi"):
-            return judge_optimizer(self.method, self.converged, self.pareto_k)
+            return judge_optimizer(self.method, self.converged, self.guide_test)
         groups = self.groups(self.draws, self.shown(self.draws, lasting=False))
         return judge_chains(labelled(groups, self._axes(lasting=False))[0], self._unchecked)
 
@@ -312,11 +386,12 @@ class Result(Listed):
                 posterior = self._named[function.name]
                 found += in_quadrature(function, posterior)
                 if isinstance(function, AutoPrior):
-                    found += at_the_most(posterior.used.sum(1), function.most, "n_basis")
+                    found += at_the_most(posterior.used.sum(1), function.most, function.way_to_more)
                     continue
                 found += in_basis(function, posterior)
                 found += [] if self._varying else in_other_units(self.density, function, posterior, self.draws)
             found += funnels(self.density, self.draws, self.stats)
+            found += held_at_a_point(self.density, self.draws) if self.method == "svi" else []
             return found + (
                 mirror_modes(self.density, self.draws) if self.method == "nuts" and self.n_draws >= 30 else []
             )
@@ -336,7 +411,7 @@ class Result(Listed):
             if posterior.varies:
                 few = function.probes[some_rows(function.probes, _SCALE_PROBES)]
                 predictions[function.prefix + LOCAL_SCALE] = local_lengthscale_draws(posterior, few)
-        observed = {name: self._observations(name).cpu().numpy().copy() for name in self.observed}
+        observed = {name: values.cpu().numpy().copy() for name, values in self.observations.items()}
         # Every basis function of every draw, one after another, from which the plots rebuild the function.
         every = {
             f"{site_prefix(name)}every_{key}": posterior.draws[key].movedim(dim, 1)[posterior.used].cpu().numpy()
@@ -358,6 +433,7 @@ class Result(Listed):
         posteriors = self._named | {function.name: function.posterior(draws) for function in self._functions}
         for name, posterior in posteriors.items():
             prefix = site_prefix(name)
+            hidden.add(prefix + INPUT_RANGE)
             hidden |= {prefix + key for key, parameter in posterior.parameters.items() if not parameter.shown}
             if not posterior.varies:
                 if name in self.posteriors or name in [function.name for function in self._functions]:
@@ -416,13 +492,10 @@ class Result(Listed):
         attrs |= {"method": self.method, "functions": families, "findings": json.dumps(findings)}
         attrs |= {"remarks": json.dumps(self.remarks), "unchecked": json.dumps(self._unchecked)}
         attrs |= {} if self.converged is None else {"converged": int(self.converged)}
-        attrs |= {} if (pareto_k := self.judged_k) is None else {"pareto_k": pareto_k}
+        if self.guide_test is not None:
+            attrs |= {"pareto_k": self.guide_test.pareto_k, "guide_test": json.dumps(asdict(self.guide_test))}
         attrs |= {"no_log_likelihood": reason} if (reason := self.against_leaving_out) else {}
         return inference_data(groups, self._axes(), attrs)
-
-    @property
-    def judged_k(self) -> float | None:
-        return self.pareto_k if self.diagnosis is None else self.diagnosis.pareto_k
 
     @property
     def against_leaving_out(self) -> str | None:
@@ -431,7 +504,7 @@ class Result(Listed):
             reason = "Its pyro.param sites were fitted to every row"
         elif self.method == "map" and (self.density is None or self.density.blocks):
             reason = "A MAP fit's centers, widths and noise were fitted to every row"
-        elif self.method == "svi" and not (self.judged_k is not None and self.judged_k < MAX_PARETO_K):
+        elif self.method == "svi" and not (self.guide_test and self.guide_test.passed):
             reason = "The guide has not been shown to be close to the posterior"
         else:
             return None
@@ -468,6 +541,11 @@ class HoldsResult(Protocol):
 
     def __msgp_result__(self, with_model: bool) -> Result:
         """Its fit. That has a model to run only on request, and if the estimator has kept its rows."""
+
+
+def _check_probability(min_probability: float) -> None:
+    if not 0 < min_probability <= 1:
+        raise ValueError(f"min_probability must be above 0 and at most 1; got {min_probability!r}.")
 
 
 def choose_function(name: str | None, names: Collection[str]) -> str:

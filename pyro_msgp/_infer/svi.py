@@ -4,40 +4,35 @@ import contextlib
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyro
 import torch
-from pyro import poutine
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO, config_enumerate
-from pyro.infer.autoguide import init_to_value
 from torch import Tensor
 
-from .._core.handlers import sample_sites
-from .._core.isolation import RandomState, forget_params, isolated, seeded, spawn_seeds
+from .._core.isolation import RandomState, isolated, seeded, spawn_seeds, stored_leaves
 from .._core.parameter import Values
 from .._model.auto_prior import UNSCORED
 from .._runtime.checks import one_of, whole_number
-from .._runtime.diagnosis import MAX_PARETO_K
+from .._runtime.diagnosis import GuideTest
 from .._runtime.memory import require_room
 from .adam import minimize
 from .bound import bind
 from .curvature import laplace_covariance
 from .density import BoundModel, LogDensity, Model
-from .draws import complete, completed, over_draws, stack, values_at
+from .draws import complete, completed, log_densities, over_draws, values_at
 from .edges import with_possible_start
 from .engine import Adaptive
 from .guides import GUIDES, NormalGuide
-from .importance import FEWEST, Importance, smoothed
+from .importance import Tested, smoothed
 from .map import Starts, candidate_inits, find_mode
 from .minibatches import Minibatches, anchored
 from .optimize import one_blas_thread
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
+from .pyro_guides import PyroGuide, checked_class
 from .result import Result
-from .supports import RespectSupports
 from .width_reparam import with_plain_widths
 
 MAX_ITER = 10_000
@@ -62,8 +57,9 @@ def run_svi(
 ) -> Result:
     """Fit a guide to the posterior of a Pyro model with Adam, and draw from it.
 
-    The draws' importance ratios test the guide: ``diagnose`` reports their Pareto k. If that is below 0.7, the
-    draws are resampled by those ratios, which corrects them. If not, ``diagnose`` fails, and advises NUTS.
+    The draws' importance ratios test the guide: ``diagnose`` reports their Pareto k. If that is below 0.7, or the
+    ratios hardly vary, the draws are resampled by them, which corrects them. If not, ``diagnose`` fails, and
+    advises NUTS.
 
     Args:
         model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
@@ -97,23 +93,21 @@ def run_svi(
             if bound.auto_functions():
                 raise ValueError(UNSCORED)
             density = with_possible_start(LogDensity.of(bound, next(iter(candidate_inits(init, bound)), None)))
-            fitted: Fit = OwnGuide(density, BoundModel(guide, args, kwargs), batch_size)
+            fitted: Fit = PyroGuide.given(density, BoundModel(guide, args, kwargs), batch_size)
         else:
-            kind = guide if isinstance(guide, type) else one_of("guide", guide, GUIDES)
+            kind = checked_class(guide) if isinstance(guide, type) else one_of("guide", guide, GUIDES)
             subsamples = not bound.is_known and _subsamples(bound)
             density, mode = find_mode(replace(bound, all_rows=subsamples), init, seed, verbose)
             if not (density.blocks or density.param_names):
                 # Everything is fixed or integrated out, so the draws are exact.
+                exact = GuideTest(pareto_k=0.0, effective_share=1.0, n_draws=_TEST_DRAWS)
                 return Result.collect(
-                    "svi", density, {}, later_seed, (1, num_samples), converged=True, pareto_k=0.0
+                    "svi", density, {}, later_seed, (1, num_samples), converged=True, guide_test=exact
                 )
             if isinstance(kind, str) or not density.blocks:
                 fitted = BuiltIn(kind if isinstance(kind, str) else "auto", density, mode, batch_size)
             else:
-                forget_params(kind)
-                start, batches = init_to_value(values=density.values(mode)), replace(density.bound, all_rows=False)
-                own = kind(poutine.block(batches, hide=density.discrete), init_loc_fn=start)
-                fitted = OwnGuide(replace(density, bound=batches), BoundModel(own), batch_size)
+                fitted = PyroGuide.of_class(kind, density, mode, batch_size)
         require_room(num_samples * density.numbers_of_a_draw, num_samples=num_samples)
 
         def one_draw() -> Values:
@@ -123,24 +117,19 @@ def run_svi(
         with progress_bar("SVI", None, verbose) as bar, pyro.validation_enabled(False):
             monitor = Monitor(bar, callback)
             losses, converged = fitted.optimize(learning_rate, max_iter, lambda loss: monitor.step(loss, one_draw))
-        draws, pareto_k = _corrected(fitted, num_samples) if converged else (None, None)
+        fitted = fitted.finished()
+        draws, test = _corrected(fitted, num_samples) if converged else (None, None)
         draws = _possible_draws(density, fitted.draw, num_samples) if draws is None else draws
         fields = {
             "losses": np.array(losses),
             "converged": converged,
-            "pareto_k": pareto_k,
+            "guide_test": test,
             "engine": fitted.engine,
         }
         result = Result.collect("svi", density, draws, later_seed, (1, num_samples), **fields)
     if not (converged or monitor.stopped):
         warn_not_converged(f"SVI stopped at max_iter={max_iter} before it had settled. Raise max_iter.")
     return result
-
-
-class Tested(NamedTuple):
-    importance: Importance
-    select: Callable[[Tensor], Values]
-    """From the numbers of some of the draws to their sites' values."""
 
 
 class BuiltIn:
@@ -167,12 +156,15 @@ class BuiltIn:
             batches = replace(self.density, bound=replace(bound, units=density.bound.units))
             self.log_density = anchored(batches, self.density, mode) if is_frozen else batches
 
+    def finished(self) -> "BuiltIn":
+        return self
+
     @property
     def engine(self) -> str:
         return "torch" if self.in_batches else self.evaluate.engine
 
     def optimize(self, rate: float, max_iter: int, on_step: Callable[[float], bool]) -> tuple[list[float], bool]:
-        own = _leaves(self.density.param_names)
+        own = stored_leaves(self.density.param_names)
         # In native code, several draws cost little more than one.
         loss = partial(self.guide.loss, self.log_density, 4 if self.engine == "native" else 1)
         found = minimize(
@@ -190,68 +182,15 @@ class BuiltIn:
             return None
         compiled = self.evaluate.compiled
         points, log_q = self.guide.sample(max(count, _TEST_DRAWS) * (4 if compiled else 1))
-        log_p = [compiled(z)[0] if compiled else _or_nan(self.density, z) for z in points]
-        importance = smoothed(np.array(log_p) - log_q.cpu().numpy())
+        if compiled:
+            log_p = np.array([compiled(z)[0] for z in points])
+        else:
+            log_p = log_densities(self.density, lambda draw: self.density(draw["z"]), {"z": points})
+        importance = smoothed(log_p - log_q.cpu().numpy())
         return Tested(importance, lambda chosen: values_at(self.density, points[chosen.to(points.device)]))
 
 
-@dataclass(frozen=True)
-class OwnGuide:
-    """A Pyro guide over the model's own sites."""
-
-    density: LogDensity
-    guide: BoundModel
-    batch_size: int | None = None
-    engine = "torch"
-
-    def optimize(self, rate: float, max_iter: int, on_step: Callable[[float], bool]) -> tuple[list[float], bool]:
-        density = self.density
-        model: Model = density.bound if self.batch_size is None else Minibatches(density, self.batch_size)
-        model = RespectSupports()(model)
-        elbo = (TraceEnum_ELBO if density.discrete else Trace_ELBO)(max_plate_nesting=density.plate_nesting)
-        loss = partial(
-            elbo.differentiable_loss, config_enumerate(model) if density.discrete else model, self.guide
-        )
-        with poutine.trace(param_only=True) as used:
-            loss()
-        names = list(used.trace.param_nodes)
-        # Adam moves every entry by about its rate, and the entries in a row of a covariance factor add up.
-        rates = [
-            rate / math.sqrt(leaf.shape[-1] if name.endswith(("scale_tril", "cov_factor")) else 1)
-            for name in names
-            for leaf in _leaves([name])
-        ]
-        return minimize(loss, _leaves(names), rates, max_iter, on_step)
-
-    def draw(self, count: int) -> Values:
-        return self._draws(count)[0]
-
-    def tested(self, count: int) -> Tested | None:
-        """None for a guide that is a point, or that draws more than the model's continuous sites."""
-        count, whole = max(count, FEWEST), replace(self.density.bound, all_rows=True)
-        density = LogDensity.of(whole, self.density.values(self.density.start))
-        draws, log_q = self._draws(count)
-        if density.subsampled or draws.keys() != density.blocks.keys() or not log_q.std() > 0:
-            return None
-        rows = ({name: value[k] for name, value in draws.items()} for k in range(count))
-        log_p = [_or_nan(lambda draw: density(density.pack(draw)), draw) for draw in rows]
-        importance = smoothed(np.array(log_p) - log_q)
-        return Tested(importance, lambda chosen: {name: value[chosen] for name, value in draws.items()})
-
-    @torch.no_grad()
-    def _draws(self, count: int) -> tuple[Values, np.ndarray]:
-        draws, log_q, names = [], [], [*self.density.blocks, *self.density.discrete]
-        for _ in range(count):
-            trace = poutine.trace(self.guide).get_trace()
-            nodes = sample_sites(trace)
-            if missing := [name for name in self.density.blocks if name not in nodes]:
-                raise ValueError(f"The guide does not sample {missing}.")
-            draws.append({name: nodes[name]["value"].detach() for name in names if name in nodes})
-            log_q.append(float(trace.log_prob_sum()))
-        return stack(draws), np.array(log_q)
-
-
-Fit = BuiltIn | OwnGuide
+Fit = BuiltIn | PyroGuide
 
 
 def _subsamples(bound: BoundModel) -> bool:
@@ -260,25 +199,13 @@ def _subsamples(bound: BoundModel) -> bool:
     return False
 
 
-def _leaves(names: list[str]) -> list[Tensor]:
-    stored = dict(pyro.get_param_store().named_parameters())
-    return [stored[name] for name in names if name in stored and stored[name].requires_grad]
-
-
-@torch.no_grad()
-def _or_nan(log_density: Callable[[Any], Tensor], point: object) -> float:
-    with contextlib.suppress(torch.linalg.LinAlgError), pyro.validation_enabled(False):
-        return float(log_density(point))
-    return math.nan
-
-
-def _corrected(fitted: Fit, count: int) -> tuple[Values | None, float | None]:
-    """Draws that are resampled by their importance ratios, where those allow it; and the ratios' Pareto k."""
+def _corrected(fitted: Fit, count: int) -> tuple[Values | None, GuideTest | None]:
+    """Draws that are resampled by their importance ratios, where those allow it; and the guide's test."""
     tested = fitted.tested(count) if fitted.density.blocks else None
     if tested is None:
         return None, None
-    pareto_k = tested.importance.pareto_k
-    return tested.select(tested.importance.resampled(count)) if pareto_k < MAX_PARETO_K else None, pareto_k
+    test = tested.importance.test
+    return tested.select(tested.importance.resampled(count)) if test.passed else None, test
 
 
 def _possible_draws(density: LogDensity, draw: Callable[[int], Values], count: int) -> Values:

@@ -76,6 +76,8 @@ class AutoPrior(FunctionPrior):
         if unmet := [need for need, met in needs.items() if not met]:
             raise ValueError(f"Sampling the number of basis functions needs {unmet[0]}. Give n_basis a number.")
         self.most = whole_number("n_basis", n_basis.most) if isinstance(n_basis, UpTo) else MOST
+        may_raise = isinstance(n_basis, UpTo) and self.most < MAX_FUNCTIONS
+        self.way_to_more = "Raise n_basis." if may_raise else "Fit a smaller part of the inputs at a time."
         self.log_prior_m = log_prior_m(cast(Distribution | None, self.priors.get(N_BASIS)), self.most)
         # Its sites are only ever sampled in double precision. What it gives a model keeps the model's.
         self.built_from, self.dtype = (X, kernel, basis), torch.float64
@@ -92,10 +94,10 @@ class AutoPrior(FunctionPrior):
             broad = replace(LENGTHSCALE, prior=lambda scales: dist.LogNormal(scales.given.log(), 2.0))
             self.sites[LENGTHSCALE.name] = make_site(broad, None, self.scales(0.25 * self.spread), self.prefix)
         low, high = X.amin(0), X.amax(0)
-        self.extent = torch.where(high > low, high - low, self.spread)
+        self.span = torch.where(high > low, high - low, self.spread)
         given = cast(Distribution | None, self.priors.get(CENTERS.name))
         self.centers_prior = (
-            BoxPrior(low, high, 0.08 * self.extent) if given is None else adopt(CENTERS.name, given, low)
+            BoxPrior(low, high, 0.08 * self.span) if given is None else adopt(CENTERS.name, given, low)
         )
 
     def above(self, least: Tensor) -> Self:

@@ -21,25 +21,28 @@ from .._core.handlers import (
     is_supplied,
     memo,
     outside_rows,
+    present_replay,
     substitute_for,
+    supplied_value,
 )
 from .._core.inputs import read_inputs
 from .._core.isolation import RECORDING
-from .._core.parameter import Priors
+from .._core.parameter import Priors, Values
 from .._core.sites import over_plates, report, sample
+from .._families.foreign import has_function
 from .._rkhs.basis import BasisLike
-from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
+from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, OUTPUT_SPREAD, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .._rkhs.kernel import KernelLike
-from .._runtime.checks import column_names, whole_number
+from .._runtime.checks import column_names, one_of, whole_number
 from .auto_prior import MAX_INPUTS, AutoPrior
 from .free_values import FreeValues
 from .function_prior import FunctionPrior, Sizes, pooled_white
 from .prior import MultiscalePrior, WhitenReparam
-from .residual import LeftOut, TrainingRows, Waves
+from .residual import INPUT_RANGE, Box, LeftOut, TrainingRows, Waves
 from .sum_prior import function_prior
 
 
-class MultiscaleFunction:
+class MultiscaleFunction(torch.nn.Module):
     """f = Σ weightsᵢ uᵢ, with a prior on the weights, the centers, the widths and the kernel.
 
     Call it inside a model: ``f(X)`` has shape (n,). Its sites are "<name>.centers", ".lengthscale",
@@ -47,7 +50,8 @@ class MultiscaleFunction:
     ".sigma_ratio". The site ".weights" has a ``MultiscalePrior``, whitened to ".white_weights".
 
     Values are in the user's units, and weights are heights, in the units of f.
-    Guides and samplers see standardized values, with zero as a sound start.
+    Guides and samplers see standardized values, with zero as a sound start. It is a torch module without
+    parameters, whose ``state_dict`` has those standard units and the default priors, but not the rows.
 
     Args:
         name: The prefix of the site names. Two functions in one model need two names.
@@ -104,6 +108,7 @@ class MultiscaleFunction:
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"The first argument is the function's name, a string; got {type(name).__name__}.")
+        super().__init__()
         self.name = name
         names = column_names(X) if feature_names is None else tuple(feature_names)
         rows = read_inputs(X, len(names) if names else None, names)
@@ -113,12 +118,14 @@ class MultiscaleFunction:
         if self._prior.is_auto and self._prior.n_features > MAX_INPUTS:
             raise ValueError(f"n_basis='auto' takes 1 to {MAX_INPUTS} inputs, and X has {self._prior.n_features}.")
         self._rows = TrainingRows(rows.detach().to(torch.float64, copy=True), self._prior.spread)
+        self._box: Box | None = None
+        """In place of those rows, once its inputs have been learned, or its state has come from elsewhere."""
 
     def __repr__(self) -> str:
         size = "auto" if self._prior.is_auto else self._prior.n_basis
         return f"MultiscaleFunction({self.name!r}, n_basis={size!r})"
 
-    def __call__(self, X: ArrayLike, *, residual: bool | None = None) -> Tensor:
+    def forward(self, X: ArrayLike, *, residual: bool | None = None, curve: str | None = None) -> Tensor:
         """f at the rows of ``X`` (..., n, d): (n,) or (n, k), with leading dimensions inside further plates.
 
         Under inference or ``Predictive``, all calls in one run of the model evaluate the same function. The
@@ -128,15 +135,26 @@ class MultiscaleFunction:
         A basis falls to nothing away from its centers, and so would the variance of f. So under ``Predictive``,
         rows beyond those that built the function get the variance that the basis leaves out. ``residual=False``
         switches that off. ``residual=True`` adds it under inference too, with its exact covariance, as the site
-        "<name>.residual".
+        "<name>.residual". Where the inputs are learned, as through a lag or a network, the training rows are those
+        that the fit has called it on.
+
+        For pooled outputs, ``curve="common"`` gives the function (n,) that they have in common. ``curve="new"``
+        gives that of one more output, such as a new subject, from the site "<name>.new_white_weights".
         """
         rows, function = self._prior.read(X, batched=True), self._prior
-        draw = self._draw(rows.shape[-2])
-        values = draw.at(rows)
+        draw, learns = self._draw(rows.shape[-2]), self._note_learned(rows)
+        if curve is not None:
+            if residual:
+                raise ValueError("residual=True takes the outputs themselves, and no other curve.")
+            draw = self._pooled_curve(draw, one_of("curve", curve, ("common", "new")), rows.shape[-2])
+        values, replay = draw.at(rows), present_replay()
+        predicts = is_predicting() or (replay is not None and replay.predicts and not learns)
         if residual and not function.is_auto:
             values = values + self._residual(draw.feature_map, rows)
-        elif residual is not False and is_predicting() and function.is_supplied():
-            values = values + self._beyond_the_rows(draw, rows)
+        elif residual is not False and predicts and function.is_supplied():
+            values = values + self._beyond_the_rows(draw, rows, curve)
+        if curve is not None:
+            return values[..., 0, :]
         return values.mT if self._prior.n_outputs else values
 
     def sample(self) -> Callable[[ArrayLike], Tensor]:
@@ -167,18 +185,75 @@ class MultiscaleFunction:
         drawn[self._rows] = rows, values
         return values
 
-    def _beyond_the_rows(self, draw: "Draw", rows: Tensor) -> Tensor | int:
-        function, offsets = self._prior, self._rows.offsets(rows)
+    def _note_learned(self, rows: Tensor) -> bool:
+        """Keep track of rows that depend on latent sites or parameters. It tells whether any have."""
+        if rows.requires_grad and not rows.is_leaf and not (is_predicting() or RECORDING.get()):
+            self._box = Box.around(rows, self._box)
+        if self._box is not None and (replay := present_replay()) is not None:
+            replay.learned_rows.setdefault(self._prior.key, []).append(rows.flatten(0, -2))
+        return self._box is not None
+
+    def _beyond_the_rows(self, draw: "Draw", rows: Tensor, curve: str | None) -> Tensor | int:
+        function, rows = self._prior, draw.aligned(rows)
+        weights = draw.weights if function.n_outputs else draw.weights[..., None, :]
+        seen: Box | TrainingRows = self._box or self._rows
+        if (corners := supplied_value(function.prefix + INPUT_RANGE)) is not None:
+            # Each draw of a fit has learned other inputs.
+            seen = Box(corners.reshape(*weights.shape[:-2], 2, -1).to(rows))
+        offsets = seen.offsets(rows)
         if offsets is None or function.family.extrapolates:
             return 0
-        rows, offsets = draw.aligned(rows), draw.aligned(offsets)
-        weights = draw.weights if function.n_outputs else draw.weights[..., None, :]
         # Every call in one run of the model sees the same waves.
-        key, drawn = (self, Waves), memo()
+        key, drawn = (self, Waves, curve), memo()
         if key not in drawn:
             drawn[key] = Waves.draw(weights.shape[:-1], function.probes[0])
-        left = LeftOut.of(function, draw.feature_map, weights, rows)
-        return _for_rows(function, left.at(rows, offsets, cast(Waves, drawn[key])))
+        scale: Tensor | float = 1.0
+        if function.is_pooled and curve != "common":
+            scale = 1 + function.current_pooling()[OUTPUT_SPREAD.name].square()[..., None, None]
+        left = LeftOut.of(function, draw.feature_map, weights, scale)
+        return _for_rows(function, left.at(rows, offsets, seen.anchors, cast(Waves, drawn[key])))
+
+    def _pooled_curve(self, draw: "Draw", curve: str, n_rows: int) -> "Draw":
+        """The common function or a new output's, as a draw with one output."""
+        function, drawn, parts = self._prior, memo(), self._prior.current_pooling()
+        if not parts:
+            raise ValueError(f"curve={curve!r} needs pooled=True, and a model run with all its latent sites.")
+        if (self, curve) not in drawn:
+            common = parts[COMMON_WEIGHTS.name]
+            own = torch.zeros_like(common)
+            if curve == "new":
+                normal = dist.Normal(common.new_zeros(common.shape[-1], dtype=function.dtype), 1.0).to_event(1)
+                with outside_rows(n_rows, function.output_plates):
+                    own = sample(f"{function.prefix}new_{WHITE_WEIGHTS.name}", normal).double()
+            white = pooled_white(parts | {WHITE_WEIGHTS.name: own[..., None, :]})
+            weights = draw.feature_map.unwhiten(white)
+            intercept = _zero_mean_intercept(function, draw.feature_map, weights)
+            drawn[self, curve] = Draw(function, draw.feature_map, weights, intercept, is_output=False)
+        return cast(Draw, drawn[self, curve])
+
+    def _save_to_state_dict(self, destination: Values, prefix: str, keep_vars: bool) -> None:
+        state = self._prior.state() | {INPUT_RANGE: (self._box or self._rows.box).corners}
+        destination.update({prefix + name: value.detach().clone() for name, value in state.items()})
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state: Values, prefix: str, metadata: object, strict: bool, missing: list[str], *others: list[str]
+    ) -> None:
+        own, (unexpected, errors) = self.state_dict(prefix=prefix), others
+        absent = [name for name in own if name not in state]
+        missing += absent
+        unexpected += [name for name in state if name.startswith(prefix) and name not in own]
+        if absent or all(torch.equal(value, state[name].to(value)) for name, value in own.items()):
+            return
+        if resized := [name for name, value in own.items() if value.shape != state[name].shape]:
+            errors.append(f"{resized[0]} has another shape. Build {self.name!r} with the same sizes and priors.")
+        elif self._prior.zero_mean_over is not None or has_function(self._prior.family.kernel):
+            errors.append(
+                f"{self.name!r} was built on other rows. With zero_mean=True or a covariance function it needs "
+                "the training rows themselves, which a state_dict does not hold."
+            )
+        else:
+            self._prior = self._prior.restored(state, prefix)
+            self._box = Box(state[prefix + INPUT_RANGE].to(self._prior.spread, copy=True))
 
     def _draw(self, n_rows: int | None) -> "Draw":
         drawn = memo()
@@ -198,12 +273,17 @@ def sample_function(function: FunctionPrior) -> "Draw":
     else:
         feature_map = function.sample_features()
         weights = sample_weights(function, feature_map)
-    if function.zero_mean_over is None:
-        return Draw(function, feature_map, weights)
-    means = function.zero_mean_values(feature_map)[1]
-    intercept = -(weights * (means[..., None, :] if function.n_outputs else means)).sum(-1)
-    function.report(INTERCEPT, intercept)
+    intercept = _zero_mean_intercept(function, feature_map, weights)
+    if intercept is not None:
+        function.report(INTERCEPT, intercept)
     return Draw(function, feature_map, weights, intercept)
+
+
+def _zero_mean_intercept(function: FunctionPrior, feature_map: FeatureMap, weights: Tensor) -> Tensor | None:
+    if function.zero_mean_over is None:
+        return None
+    means = function.zero_mean_values(feature_map)[1]
+    return -(weights * (means[..., None, :] if function.n_outputs else means)).sum(-1)
 
 
 def sample_weights(function: FunctionPrior, feature_map: FeatureMap) -> Tensor:
@@ -249,6 +329,8 @@ class Draw:
     feature_map: FeatureMap
     weights: Tensor
     intercept: Tensor | None = None
+    is_output: bool = True
+    """False for a further curve of pooled outputs, which the drivers need not follow."""
 
     def __call__(self, X: ArrayLike) -> Tensor:
         values = self.at(self.function.read(X, batched=True))
@@ -259,7 +341,7 @@ class Draw:
         rows = self.aligned(rows)
         if self.function.n_outputs:
             values = self.feature_map.evaluate_outputs(self.weights, rows)
-            if self.function.name:
+            if self.function.name and self.is_output:
                 # A model's outputs are classes, whose likelihood has no term for each.
                 values = announce_values(self.function.key, self.feature_map, rows, values)
             return _for_rows(

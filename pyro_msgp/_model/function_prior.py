@@ -16,9 +16,9 @@ from torch.distributions import Distribution
 from .._core.cells import cell_centers, count_distinct, some_rows
 from .._core.handlers import density_only, is_intervened, is_supplied, memo
 from .._core.inputs import read_inputs
-from .._core.parameter import Parameter, Priors, Scales, Values
+from .._core.parameter import Parameter, Priors, Scales, Values, with_prefix
 from .._core.sites import Label, Site, check_keys, make_site, report
-from .._core.units import spread
+from .._core.units import extent_of, spread
 from .._families.catalog import find_family
 from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import CENTERS, SIGMA, Basis, BasisLike
@@ -27,6 +27,7 @@ from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel, KernelLike
 from .._rkhs.widths import Widths
 from .._runtime.checks import Names, one_of, whole_number
 from .._runtime.memory import require_room
+from .state import restored_site, site_state
 
 DEFAULT_N_BASIS = 50
 
@@ -105,6 +106,7 @@ class FunctionPrior:
 
         X = X.detach().double()
         self.spread, self.zero_mean_over = spread(X), X.clone() if zero_mean else None
+        self.extent = extent_of(X)
         self.probe_rows = some_rows(X, _PROBES).tolist()
         self.probes, self.predictions_name = X[self.probe_rows], f"{self.prefix}values" if name else "mean"
         self.priors, self._other_keys = check_keys(priors), [*other_keys, *[OUTPUT_SPREAD.name] * pooled]
@@ -200,6 +202,25 @@ class FunctionPrior:
         changed.widths = self.widths.with_prior_std(std)
         changed.sites = self.sites | changed.widths.sites
         return changed
+
+    def state(self) -> Values:
+        """The scales, the anchors and the default priors, which it has taken from its rows."""
+        state = {"spread": self.spread}
+        for key, site in self.sites.items():
+            state |= with_prefix(site_state(site), f"{key}.")
+        return state
+
+    def restored(self, state: Mapping[str, Tensor], prefix: str) -> Self:
+        """A copy with the ``state`` of one that was built on other rows."""
+        changed = copy.copy(self)
+        changed.spread = state[f"{prefix}spread"].to(self.spread, copy=True)
+        changed._take_sites(
+            {key: restored_site(site, state, f"{prefix}{key}.") for key, site in self.sites.items()}
+        )
+        return changed
+
+    def _take_sites(self, sites: dict[str, Site]) -> None:
+        self.sites, self.widths = sites, replace(self.widths, site=sites[next(iter(self.widths.sites))])
 
     def under(self, prefix: str) -> Self:
         """The same function, as a trace has it if handlers have lengthened the names of its sites."""
@@ -312,8 +333,20 @@ class FunctionPrior:
             own[key] = padded.expand(count, *plates, *event).flatten(0, len(plates))
         own = {key: value for key, value in own.items() if key in declared or not plates}
         return Posterior(
-            self.family, own, self.feature_names, self.spread, plates=tuple(size for size in plates if size > 1)
+            self.family,
+            own,
+            self.feature_names,
+            self.spread,
+            extent=self.extent,
+            plates=tuple(size for size in plates if size > 1),
         )
+
+    def uninformed_widths(self, draws: Values) -> list[int]:
+        """The basis functions whose widths the data do not determine, from its own draws without their prefix."""
+        if SIGMA.name not in draws or LENGTHSCALE.name not in draws:
+            return []
+        kernel = self.family.kernel_at({LENGTHSCALE.name: draws[LENGTHSCALE.name].double()})
+        return self.widths.uninformed(draws[SIGMA.name], kernel)
 
     def is_in(self, draws: Mapping[str, Tensor]) -> bool:
         """False if a handler has hidden some of its sites."""

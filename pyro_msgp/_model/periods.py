@@ -43,7 +43,7 @@ def _best_period(x: Tensor, y: Tensor, start: float) -> tuple[float, Tensor]:
     if cycles < 3 or len(x) < 10 * _HARMONICS:
         return start, y
     # A trend is what changes over more than a few periods.
-    slow = torch.arange(min(int(cycles / 2) + 1, len(x) // 10), device=x.device)
+    slow = torch.arange(min(int(cycles / 2) + 1, len(x) // 10), dtype=x.dtype, device=x.device)
     trend = torch.linalg.qr(torch.cat([x[:, None], (math.pi * slow * x[:, None] / x.max()).cos()], 1)).Q
     y = y - trend @ (trend.mT @ y)
 

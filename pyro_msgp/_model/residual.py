@@ -4,10 +4,11 @@ Given the weights, that is a GP with the covariance K − Q. A fit takes it to b
 drawn under that condition: it leaves the fit as it is, and grows to the whole prior far from those rows.
 
 ``residual_tril`` does that exactly, for a few thousand rows at once. ``LeftOut`` takes any rows in any number of
-calls. It conditions each on its nearest training row alone, and has only roughly the right correlation.
+calls. It has about the right variance at each, and only roughly the right correlation.
 """
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,20 +18,47 @@ from scipy import spatial
 from torch import Tensor
 
 from .._core.cells import cell_centers, count_distinct
-from .._rkhs.features import OUTPUT_SPREAD, FeatureMap
+from .._families.gaussian import GaussianKernel
+from .._rkhs.features import FeatureMap
 from .function_prior import FunctionPrior
 
+INPUT_RANGE = "input_range"
+"""The corners of a ``Box``: among a fit's samples, where the inputs are learned, and in a ``state_dict``."""
 MAX_NEW_ROWS = 5000
-_ANCHORS, _WAVES = 256, 32
+_ANCHORS, _FEW_ANCHORS, _WAVES = 256, 64, 32
 _VALUES = 2**20
 """Of the waves, in memory at a time."""
 _JITTER = 1e-6
 """As a share of the prior variance."""
+_SLACK = 1e-4
+"""The share of the prior variance to which the few anchors know the residual."""
+
+
+class Box(NamedTuple):
+    """Stands for training rows that are not known one by one. The residual is 0 all over it."""
+
+    corners: Tensor
+    """(..., 2, d): the least and the greatest value of each input."""
+
+    @property
+    def anchors(self) -> None:
+        return None
+
+    @classmethod
+    def around(cls, rows: Tensor, earlier: "Box | None" = None) -> "Box":
+        rows = rows.detach().flatten(0, -2)
+        rows = rows if earlier is None else torch.cat([rows, earlier.corners])
+        return cls(torch.stack([rows.amin(0), rows.amax(0)]))
+
+    def offsets(self, rows: Tensor) -> Tensor | None:
+        """As for ``TrainingRows``."""
+        apart = rows - rows.clamp(self.corners[..., :1, :], self.corners[..., 1:, :])
+        return apart if apart.any() else None
 
 
 class TrainingRows:
     def __init__(self, X: Tensor, unit: Tensor) -> None:
-        self._X, self._unit = X, unit
+        self._X, self._unit, self.box = X, unit, Box.around(X)
         self._last: tuple[Tensor, Tensor] | None = None
         """Rows with their nearest training rows, since ``Predictive`` asks about the same ones for every draw."""
 
@@ -71,13 +99,18 @@ class TrainingRows:
             raise ValueError(
                 f"residual=True takes one matrix of at most {MAX_NEW_ROWS:,} rows; got {tuple(rows.shape)}."
             )
-        both, known = torch.cat([self._anchors, rows]), len(self._anchors)
+        both, known = torch.cat([self._many_anchors, rows]), len(self._many_anchors)
         features, prior = feature_map.features(both), feature_map.kernel(both)
         jitter = torch.diag_embed(_JITTER * prior.diagonal(dim1=-2, dim2=-1))
         return torch.linalg.cholesky(prior - features.mT @ features + jitter)[..., known:, known:]
 
     @cached_property
-    def _anchors(self) -> Tensor:
+    def anchors(self) -> Tensor:
+        """A few cluster means, given which the residual has about its variance given all rows."""
+        return cell_centers(self._X, count_distinct(self._X, _FEW_ANCHORS), self._unit)
+
+    @cached_property
+    def _many_anchors(self) -> Tensor:
         """All the rows or, of many, cluster means that stand for them."""
         return cell_centers(self._X, count_distinct(self._X, _ANCHORS), self._unit)
 
@@ -109,17 +142,26 @@ class Waves(NamedTuple):
         return torch.cat(parts, -1) * math.sqrt(2 / _WAVES)
 
 
-class LeftOut(NamedTuple):
-    """Of k functions, far from the training rows."""
+Covariance = Callable[[Tensor, Tensor], Tensor]
 
-    variance: Tensor
-    """(..., k or 1, n or 1)"""
+
+class LeftOut(NamedTuple):
+    """The residual of k functions, before it is conditioned on the training rows."""
+
+    covariance: Covariance
+    variance: Callable[[Tensor], Tensor]
+    """Its diagonal at some rows, broadcastable to (..., n)."""
+    scale: Tensor | float
+    """(..., k, 1): what multiplies both, for each function."""
     lengthscale: Tensor
-    """(..., 1, 1, d)"""
+    """(..., d)"""
     origin: Tensor
 
     @classmethod
-    def of(cls, function: FunctionPrior, feature_map: FeatureMap, weights: Tensor, rows: Tensor) -> "LeftOut":
+    def of(
+        cls, function: FunctionPrior, feature_map: FeatureMap, weights: Tensor, scale: Tensor | float
+    ) -> "LeftOut":
+        """For the functions with ``weights`` (..., k, m), whose prior variance is ``scale`` times the kernel's."""
         if function.is_auto:
             # Here the kernel's lengthscale is only a floor under the widths, and its variance goes with that. So
             # both come from the function itself.
@@ -127,24 +169,37 @@ class LeftOut(NamedTuple):
             variance = (weights @ values).var(-1, correction=0, keepdim=True)
             shares = (weights.square().sum(-2) * values.var(-1, correction=0)).sqrt()[..., None] + 1e-300
             lengthscale = (0.5 * (shares * feature_map.basis.sigma.log()).sum(-2) / shares.sum(-2)).exp()
-            lengthscale = lengthscale.minimum(function.spread)
-        else:
-            variance = feature_map.residual_variance(rows, feature_map.features(rows))[..., None, :]
-            if function.is_pooled:
-                variance = (
-                    variance * (1 + function.current_pooling()[OUTPUT_SPREAD.name].square())[..., None, None]
-                )
-            lengthscale = function.shortest_lengthscale(feature_map.kernel)
-        return cls(variance, lengthscale[..., None, None, :], function.probes[0])
+            kernel = GaussianKernel(lengthscale.minimum(function.spread))
+            return cls(kernel, kernel._diagonal, variance, kernel.lengthscale, function.probes[0])
 
-    def at(self, rows: Tensor, offsets: Tensor, waves: Waves) -> Tensor:
-        """(..., k, n)"""
+        def covariance(rows: Tensor, others: Tensor) -> Tensor:
+            return feature_map.kernel(rows, others) - feature_map.features(rows).mT @ feature_map.features(others)
+
+        def variance_at(rows: Tensor) -> Tensor:
+            return feature_map.residual_variance(rows, feature_map.features(rows))
+
+        lengthscale = function.shortest_lengthscale(feature_map.kernel)
+        return cls(covariance, variance_at, scale, lengthscale, function.probes[0])
+
+    def at(self, rows: Tensor, offsets: Tensor, anchors: Tensor | None, waves: Waves) -> Tensor:
+        """A draw (..., k, n). Its variance is the smaller of that given the nearest row, and given the anchors."""
         # Most rows lie among the training rows, and get nothing.
         beyond = offsets.any(-1).reshape(-1, rows.shape[-2]).any(0)
-        variance = self.variance.expand(*self.variance.shape[:-1], len(beyond))[..., beyond]
-        rows, offsets = rows[..., None, beyond, :], offsets[..., None, beyond, :]
-        unexplained = -(-(offsets / self.lengthscale).square().sum(-1)).expm1()
-        values = (variance * unexplained + 1e-300).sqrt() * waves((rows - self.origin) / self.lengthscale)
-        found = values.new_zeros(*values.shape[:-1], len(beyond))
-        found[..., beyond] = values
-        return found
+        rows, offsets, unit = rows[..., beyond, :], offsets[..., beyond, :], self.lengthscale[..., None, :]
+        prior = self.variance(rows)
+        variance = prior * -(-(offsets / unit).square().sum(-1)).expm1()
+        if anchors is not None:
+            variance = variance.minimum((prior - self._explained(anchors, rows)).clamp(min=0))
+        std = (self.scale * variance[..., None, :] + 1e-300).sqrt()
+        values = std * waves(((rows - self.origin) / unit)[..., None, :, :])
+        spread_out = values.new_zeros(*values.shape[:-1], len(beyond))
+        spread_out[..., beyond] = values
+        return spread_out
+
+    def _explained(self, anchors: Tensor, rows: Tensor) -> Tensor:
+        """The variance (..., n) at the rows that its values at the anchors account for."""
+        # Numerical inner products can leave K − Q a little indefinite, which a Cholesky factor would not bear.
+        sizes, directions = torch.linalg.eigh(self.covariance(anchors, anchors).detach())
+        root = directions / (sizes.clamp(min=0) + _SLACK * sizes[..., -1:].abs() + 1e-300).sqrt()[..., None, :]
+        chunks = rows.split(max(1, _VALUES // sizes.numel()), -2)
+        return torch.cat([(root.mT @ self.covariance(anchors, chunk)).square().sum(-2) for chunk in chunks], -1)

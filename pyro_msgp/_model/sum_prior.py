@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 
 from .._core.cells import cell_centers, count_distinct, pivot_rows, some_rows
 from .._core.parameter import Priors, Values, with_prefix, without_prefix
+from .._core.sites import Site
 from .._families.catalog import as_sum, find_family
 from .._families.periodic import PeriodicKernel
 from .._families.series import MOST_HARMONICS, ORIGIN, count_harmonics
@@ -74,6 +75,12 @@ class SumPrior(FunctionPrior):
 
     def is_exchangeable(self) -> bool:
         return False
+
+    def _take_sites(self, sites: dict[str, Site]) -> None:
+        self.sites, self.parts = sites, {label: copy.copy(part) for label, part in self.parts.items()}
+        for label, part in self.parts.items():
+            part._take_sites({key: sites[self.family.prefix(label) + key] for key in part.sites})
+        self._collect()
 
     def _held(self) -> Values:
         return {}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -46,6 +47,8 @@ NOISE = "noise"
 """The function of noise that varies."""
 NOISE_PREFIX = f"{NOISE}."
 
+_ROUNDING = 0.6
+"""Over how many nats a corner is rounded. For Laplace's distribution that is 0.3 of its scale."""
 Cdf = Callable[[np.ndarray], np.ndarray]
 
 
@@ -68,6 +71,15 @@ class Likelihood:
     @property
     def has_counts(self) -> bool:
         return self.link in ("exp", "rate")
+
+    @property
+    def function_scale_name(self) -> str:
+        """What f is, in words."""
+        if self.has_counts:
+            return "the log rate"
+        if self.has_classes:
+            return "the log odds"
+        return "y" if self.link == "identity" else "f"
 
     def at_rows(self, values: Values, functions: Values) -> Values:
         """Its parameters in each row, given the values of its ``functions`` there."""
@@ -114,14 +126,7 @@ class Likelihood:
         self, f: Tensor, y: Tensor, values: Values, weight: Tensor | float
     ) -> tuple[Tensor, Tensor, Tensor]:
         """See ``laplace.Derivatives``."""
-        keep = torch.is_grad_enabled()
-        with torch.enable_grad():
-            f = f if f.requires_grad else f.detach().requires_grad_()
-            total = (weight * self.distribution(f[0], values).log_prob(y)).sum()
-            (slope,) = torch.autograd.grad(total, f, create_graph=True)
-            (second,) = torch.autograd.grad(slope.sum(), f, create_graph=keep, materialize_grads=True)
-        found = total, slope, -second[None]
-        return found if keep else (total.detach(), slope.detach(), found[2])
+        return _derivatives_of(lambda f: self.distribution(f, values).log_prob(y), f, weight)
 
     def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
         """For a normal f: the mean and the variance of E[y | f], and the mean of var[y | f]."""
@@ -420,6 +425,46 @@ class Own(Likelihood):
 
     def as_regression(self, y: Tensor) -> Tensor:
         return (y - y.mean()) / spread(y)
+
+    def derivatives(
+        self, f: Tensor, y: Tensor, values: Values, weight: Tensor | float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        def log_likelihood(f: Tensor) -> Tensor:
+            return self.distribution(f, values).log_prob(y)
+
+        plain = _derivatives_of(log_likelihood, f, weight)
+        if plain[2].any() or not plain[0].isfinite():
+            return plain
+        return _derivatives_of(partial(_with_round_corners, log_likelihood, y), f, weight)
+
+
+def _derivatives_of(
+    log_likelihood: Callable[[Tensor], Tensor], f: Tensor, weight: Tensor | float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The total, the slope (1, n) and the curvature (1, 1, n) of a log likelihood with a term for each row."""
+    keep = torch.is_grad_enabled()
+    with torch.enable_grad():
+        f = f if f.requires_grad else f.detach().requires_grad_()
+        total = (weight * log_likelihood(f[0])).sum()
+        (slope,) = torch.autograd.grad(total, f, create_graph=True)
+        (second,) = torch.autograd.grad((slope + 0 * f).sum(), f, create_graph=keep)
+    return (total, slope, -second[None]) if keep else (total.detach(), slope.detach(), -second[None])
+
+
+def _with_round_corners(log_likelihood: Callable[[Tensor], Tensor], y: Tensor, f: Tensor) -> Tensor:
+    """One that is made of straight pieces, as Laplace's is, averaged over f ± a little.
+
+    All its curvature lies in its corners, where autograd sees none, so the data would seem to tell nothing. The
+    average is over a fixed lattice, and so is smooth in f.
+    """
+    far = (y - f).abs().max().detach() + spread(y)
+    bend = (2 * log_likelihood(y) - log_likelihood(y - far) - log_likelihood(y + far)).mean() / far
+    if not 0 < bend < math.inf:
+        raise ValueError("This likelihood has no curvature in f, which MAP needs. Use inference='nuts'.")
+    step = _ROUNDING / bend
+    place = (f - y) / step
+    nodes = place.detach().round() + torch.arange(-6, 7, device=f.device)[:, None]
+    return ((-0.5 * (nodes - place).square()).softmax(0) * log_likelihood(y + step * nodes)).sum(0)
 
 
 class _Record(Messenger):

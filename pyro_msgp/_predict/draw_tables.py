@@ -48,10 +48,13 @@ def _function_tables(name: str, posterior: Posterior) -> str:
         for i in range(min(m, _MAX_BASIS))
     ]
     caption = f"{name or 'f'}: {m} basis function(s) of {d} input(s){which}; sigma is a variance."
-    if m > _MAX_BASIS or d > _MAX_FEATURES:
+    if not m:
+        caption = f"{name or 'f'}: no basis function."
+    elif m > _MAX_BASIS or d > _MAX_FEATURES:
         caption += f" Shown: the first {len(rows)}, along the {len(features)} input(s) of shortest lengthscale."
     lengthscales = [(str(names[j]), _estimate(lengthscale[:, j])) for j in features]
-    return f"<p>{escape(caption)}</p>{_table(['input', LENGTHSCALE.name], lengthscales)}{_table(header, rows)}"
+    bases = _table(header, rows) if m else ""
+    return f"<p>{escape(caption)}</p>{_table(['input', LENGTHSCALE.name], lengthscales)}{bases}"
 
 
 def _estimate(draws: Tensor) -> str:

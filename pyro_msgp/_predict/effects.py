@@ -1,5 +1,6 @@
 """How the function depends on each of the user's own columns."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -54,23 +55,30 @@ def own_columns(posterior: Posterior) -> list[Column]:
     return found
 
 
+def with_independent_columns(posterior: Posterior, rows: Tensor) -> Tensor:
+    """At least 1,000 rows, in which each column is shuffled by itself. Only then do shares of a variance exist."""
+    random, rows = np.random.default_rng(0), rows.repeat(math.ceil(1000 / len(rows)), 1)
+    for column in own_columns(posterior):
+        order = torch.from_numpy(random.permutation(len(rows))).to(rows.device)
+        rows[:, column.places] = rows[order][:, column.places]
+    return rows
+
+
 @torch.no_grad()
 def importances(posterior: Posterior, rows: Tensor) -> list[float]:
     """Each column's total Sobol index: the share of the function's variance that it has a part in.
 
-    That is the mean squared change when the column is shuffled, over that when all are (Jansen 1999).
+    The ``rows`` have independent columns. The index is the mean squared change when a column is taken from another
+    row (Jansen 1999), over twice the variance. Sampling error can take that above 1, where it is cut.
     """
-    values = posterior.in_chunks(posterior.latent, rows)
-    orders = np.random.default_rng(0).permuted(np.tile(np.arange(len(rows)), (-(-1000 // len(rows)), 1)), axis=1)
-    order, repeated = torch.from_numpy(orders.ravel()).to(rows.device), rows.repeat(len(orders), 1)
-    values, found = values.tile(len(orders)), []
-    whole = (values[..., order] - values).square().mean()
+    values, others, shares = posterior.in_chunks(posterior.latent, rows), rows.roll(1, 0), []
+    whole = (values.roll(1, -1) - values).square().mean()
     for column in own_columns(posterior):
-        changed = repeated.clone()
-        changed[:, column.places] = rows[order][:, column.places]
+        changed = rows.clone()
+        changed[:, column.places] = others[:, column.places]
         change = posterior.in_chunks(posterior.latent, changed) - values
-        found.append(float(change.square().mean() / whole) if whole > 0 else 0.0)
-    return found
+        shares.append(min(1.0, float(change.square().mean() / whole)) if whole > 0 else 0.0)
+    return shares
 
 
 def scales(posterior: Posterior, rows: Tensor, shares: list[float]) -> list[float]:
@@ -109,7 +117,10 @@ class Effect(NamedTuple):
 
 @torch.no_grad()
 def partial_dependence(posterior: Posterior, rows: Tensor, columns: list[Column]) -> Effect:
-    """The mean prediction over the ``rows``, with the ``columns`` set to each point of a grid (Friedman 2001)."""
+    """The mean prediction over the ``rows``, with the ``columns`` set to each point of a grid (Friedman 2001).
+
+    Its shape comes from the first hundred rows, so they must be in random order. Its level comes from all.
+    """
     is_whole = len(columns) == len(own_columns(posterior))
     counts = (200, 40) if is_whole else (50, 16)
     grids = [column.grid(rows, counts[len(columns) - 1]) for column in columns]
@@ -119,6 +130,12 @@ def partial_dependence(posterior: Posterior, rows: Tensor, columns: list[Column]
         points.movedim(axis, -3)[..., column.places] = grid[:, None]
     mean = posterior.in_chunks(posterior.mean, points.flatten(0, -2)).view(-1, *points.shape[:-1]).mean(-1)
 
+    if not is_whole:
+        middle, every = tuple(size // 2 for size in shape), rows.clone()
+        for column, grid, place in zip(columns, grids, middle, strict=True):
+            every[:, column.places] = grid[place]
+        level = posterior.in_chunks(posterior.mean, every).view(len(mean), -1).mean(1)
+        mean += (level - mean[(slice(None), *middle)]).view(-1, *[1] * len(shape))
     few = points[..., : max(2, _JOINT_POINTS // mean[0].numel()), :]
     draws = draws_of_the_mean(posterior, few.flatten(0, -2), _DRAWS).view(_DRAWS, -1, *few.shape[:-1]).mean(-1)
     return Effect(grids, mean.cpu().numpy(), (draws - draws.mean(0)).cpu().numpy())

@@ -29,6 +29,7 @@ from .kernel_laplace import KernelLaplace
 from .posterior import Posterior
 
 
+@torch.inference_mode(False)
 def mean_formulas(posterior: Posterior) -> Formulas | None:
     """Those of a regression's mean alone, if it can be exported."""
     if posterior.likelihood.link != "identity" or _basis(posterior) is None:
@@ -49,6 +50,7 @@ def mean_formulas(posterior: Posterior) -> Formulas | None:
     )
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def formulas_of(posterior: Posterior, link: str) -> Formulas:
     feature_maps = [feature_map for feature_map, _ in posterior.groups]

@@ -11,15 +11,18 @@ error of the prediction if y there is like y anywhere: it grows where the mean s
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.cells import cell_centers, count_distinct
+from .._core.cells import cell_centers
 from .._core.dataset import Dataset
 from .._core.units import Units
 from .._families.gaussian import GaussianKernel
 
 _ANCHORS = 128
+_GROUP = 4
+"""An anchor is the mean of at least so many distinct rows, so that a saved model does not give one away."""
 _NOISE = 0.1
 """The small GP's noise variance, over its prior variance."""
 _MAX_RANGES = 2
@@ -57,10 +60,7 @@ def measure_floor(X: Tensor, reach: Tensor, spread: Tensor, y: Tensor, data: Dat
     ends = data.pooled(torch.stack([X.amin(0), X.amax(0)]))
     longest = _MAX_RANGES * (ends.amax(0) - ends.amin(0)).maximum(spread)
     lengthscale = reach.minimum(longest)
-    anchors = cell_centers(X, count_distinct(X, max(1, _ANCHORS * len(data) // data.count)), lengthscale)
-    # Rounding keeps a lone training row out of saved models.
-    anchors = ends[0] + ((anchors - ends[0]) / lengthscale * 64 + 0.25).round().sub(0.25) * lengthscale / 64
-    anchors = data.pooled(anchors)
+    anchors = data.pooled(_group_means(X, max(1, _ANCHORS * len(data) // data.count), lengthscale))
 
     def percentile(values: Tensor) -> Tensor:
         return data.pooled(values.quantile(0.95)[None]).max()
@@ -78,6 +78,16 @@ def measure_floor(X: Tensor, reach: Tensor, spread: Tensor, y: Tensor, data: Dat
     root = (information.clamp(min=0) / (information + _NOISE)).sqrt()[:, None] * (directions.mT @ whitener)
     threshold = percentile(_ratio(root, covariances)).clamp(max=0.9)
     return VarianceFloor(anchors, kernel.lengthscale, root, threshold, y.var(correction=0), y.mean())
+
+
+def _group_means(X: Tensor, most: int, unit: Tensor) -> Tensor:
+    """Up to ``most`` cluster means. That of a small cluster takes in the nearest other rows."""
+    places = X[torch.from_numpy(np.unique(X.cpu().numpy(), axis=0, return_index=True)[1]).to(X.device)]
+    centers = cell_centers(places, max(1, min(most, len(places) // _GROUP)), unit)
+    distances = torch.cdist((centers - places[0]) / unit, (places - places[0]) / unit)
+    is_member = distances.argmin(0) == torch.arange(len(centers), device=X.device)[:, None]
+    nearest = distances.topk(min(_GROUP, len(places)), largest=False).indices
+    return torch.where(is_member.sum(1, keepdim=True) >= _GROUP, centers, places[nearest].mean(1))
 
 
 def _ratio(root: Tensor, covariances: Tensor) -> Tensor:

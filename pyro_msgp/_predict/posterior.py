@@ -79,6 +79,8 @@ class Posterior:
     encoding: Encoding | None = None
     """If it was fitted to a table. All else here is about the encoded columns."""
     background: Background | None = None
+    extent: tuple[float, float] | None = None
+    """For one input: its least and greatest training value."""
     known_variance: Tensor | float = 0.0
     """The known noise, if all training rows had the same. A new observation is then taken to have it too."""
 

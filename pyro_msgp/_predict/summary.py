@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _MOST_ROWS = 30
+_COLUMNS = (
+    "importance: the share of the variance of the fit to {0} in which a column has a part.\n"
+    "scale: how far the column must move, in its own units, for its effect on {0} to change."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,12 +33,13 @@ class Summary:
             another can have a share below 0. "uncertainty" is the posterior variance of the function.
         columns: A pandas table with a row for each of your columns, the most important first. ``importance`` is
             the share of the function's variance in which the column has a part, alone or with others. It is
-            estimated by shuffling, to about a tenth of its size, and so can exceed 1. Correlated columns can
-            raise it too. ``scale`` is how far the column must move for its effect to change, in your units or
-            in days: the effect's standard deviation over its typical slope.
+            estimated by shuffling every column, to about a tenth of its size. Where columns are correlated, that
+            takes in rows that could not occur. ``scale`` is how far the column must move for its effect to change,
+            in your units or in days: the effect's standard deviation over its typical slope.
         peaks: For ``MultiscalePeaks``, its table.
         scores, scored_on: How well it predicts rows that it has not seen, and which rows those were.
         diagnosis: As from ``diagnose``.
+        measured_on: The scale of ``shares`` and ``columns``, such as "y" or "the log rate".
     """
 
     title: str
@@ -47,6 +52,7 @@ class Summary:
     peaks: "DataFrame | None" = None
     scores: dict[str, float] = field(default_factory=dict)
     scored_on: str = ""
+    measured_on: str = "y"
 
     def __repr__(self) -> str:
         lines = [self.title]
@@ -77,11 +83,13 @@ class Summary:
         if self.noise:
             yield "Noise", self.noise
         if self.shares:
-            yield "Shares of the variance", _listed(self.shares, ".1%")
+            yield f"Shares of the variance of {self.measured_on}", _listed(self.shares, ".1%")
         for heading, table in {"Columns": self.columns, "Peaks": self.peaks}.items():
             if table is not None and len(table):
                 cut = f" (the first {_MOST_ROWS} of {len(table)})" * (len(table) > _MOST_ROWS)
                 yield heading + cut, table.head(_MOST_ROWS)
+        if self.columns is not None:
+            yield "How to read the columns", _COLUMNS.format(self.measured_on)
         if self.scored_on:
             yield "Scores", "\n".join(filter(None, [self.scored_on, _listed(self.scores, ".3g")]))
         yield "Diagnosis", self.diagnosis.message

@@ -171,7 +171,8 @@ def find_rule(kernel_type: type, basis_type: type) -> GramRule:
         names = {f"({kernel.__name__}, {basis.__name__})": None for kernel, basis in rules if kernel is not Kernel}
         raise TypeError(
             f"No inner product is known for ({kernel_type.__name__}, {basis_type.__name__}). The supported "
-            f"(kernel, basis) pairs are: {', '.join(names)}. To add one, see register_pair and {GUIDE}."
+            f"(kernel, basis) pairs are: {', '.join(names)}. Any kernel works with basis='kernel'. To add a pair, "
+            f"see register_pair and {GUIDE}."
         )
     return rule
 

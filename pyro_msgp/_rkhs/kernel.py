@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .._core.cells import some_rows
 from .._core.inputs import as_float
 from .._core.parameter import (
     Parameter,
@@ -40,8 +41,13 @@ VARIANCE = Parameter(
 )
 
 
+_PROBES, _DIAGONAL_ROWS = 64, 128
+
+
 class Kernel(Parameterized):
-    """A stationary kernel. To add one, subclass it, write ``correlation``, and call ``register_pair``.
+    """A covariance function. To add one, subclass it, write ``correlation``, and call ``register_pair``.
+
+    With ``basis="kernel"``, or as a background, it needs no registering.
 
     Kernels combine: ``k1 + k2``, ``k1 * k2``, ``2.0 * k`` and ``k.on(columns)``; see docs/sums.md.
 
@@ -76,6 +82,15 @@ class Kernel(Parameterized):
     """How many that series has, if it is periodic."""
     _refusal: str | None = None
     """Why the bases that it has no rule with are impossible, and not merely missing."""
+    _is_stationary = False
+    """Whether it is known to depend only on the difference between two rows. A model tests a user's for that."""
+
+    def __init_subclass__(cls) -> None:
+        # What a parent knows of its own formula does not hold for another.
+        if "correlation" in vars(cls) and not cls.__module__.startswith("pyro_msgp."):
+            cls._is_stationary = False
+            for name in {"_correlations", "_covariance", "_diagonal"} - vars(cls).keys():
+                setattr(cls, name, getattr(Kernel, name))
 
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, **parameters: ArrayLike) -> None:
         self._further = tuple(parameters)
@@ -117,7 +132,10 @@ class Kernel(Parameterized):
         return SumKernel([[factor._replace(columns=chosen) for factor in term] for term in self._terms()])
 
     def correlation(self, x: Tensor, other: Tensor) -> Tensor:
-        """The kernel of unit variance, (n, n′), between ``x`` (n, d) and ``other`` (n′, d) in lengthscales."""
+        """The kernel over its ``variance``, (n, n′), between ``x`` (n, d) and ``other`` (n′, d).
+
+        Those are your rows divided by the lengthscale. They are shifted too, but only if that makes no difference.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define correlation(x, other).")
 
     def _terms(self) -> "list[list[Factor]]":
@@ -150,10 +168,12 @@ class Kernel(Parameterized):
         )
 
     def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
-        origin, unit = x.detach().mean(-2, keepdim=True), self.lengthscale.to(x)[..., None, :]
-        return self.variance.to(x)[..., None, None] * self._correlations(
-            (x - origin) / unit, (other - origin) / unit
-        )
+        if self._is_stationary:
+            # A large offset, as time stamps have, would cost digits.
+            origin = x.detach().mean(-2, keepdim=True)
+            x, other = x - origin, other - origin
+        unit = self.lengthscale.to(x)[..., None, :]
+        return self.variance.to(x)[..., None, None] * self._correlations(x / unit, other / unit)
 
     def _correlations(self, x: Tensor, other: Tensor) -> Tensor:
         """``correlation`` with batch dimensions."""
@@ -172,11 +192,22 @@ class Kernel(Parameterized):
 
     def _diagonal(self, x: Tensor) -> Tensor:
         """k(x, x) for each row, broadcastable to (..., n)."""
-        return self.variance[..., None]
+        if self._is_stationary:
+            return self.variance[..., None]
+        parts = x.split(_DIAGONAL_ROWS, -2)
+        return torch.cat([self._covariance(part, part).diagonal(dim1=-2, dim2=-1) for part in parts], -1)
 
-    @property
-    def _is_stationary(self) -> bool:
-        return type(self)._diagonal is Kernel._diagonal
+    def _tested_on(self, X: Tensor) -> Self:
+        """A copy that knows whether it is stationary around the rows ``X``."""
+        if type(self)._is_stationary or type(self)._covariance is not Kernel._covariance:
+            return self
+        plain = self._replace(_is_stationary=False, **{k: v.detach().to(X) for k, v in self.get_params().items()})
+        # It may be stationary only where a parameter starts, such as a slope of 0.
+        moved = plain._replace(**{p.name: 0.9 * getattr(plain, p.name) + 0.05 for p in self._declared()[2:]})
+        rows = X[some_rows(X, _PROBES)]
+        has_unit_diagonal = torch.allclose(plain._diagonal(rows - rows.mean(0)), plain.variance, rtol=1e-6)
+        is_stationary = has_unit_diagonal and all(_ignores_shifts(each, rows) for each in (plain, moved))
+        return self._replace(_is_stationary=is_stationary)
 
     def _settings(self) -> dict[str, Any]:
         """The attributes that are not fitted, such as a Matérn kernel's ν."""
@@ -196,6 +227,20 @@ class Kernel(Parameterized):
                 raise ValueError(
                     f"The kernel's {parameter.name} must be positive and finite; got {value.tolist()}."
                 )
+
+
+def _ignores_shifts(kernel: Kernel, rows: Tensor) -> bool:
+    """Whether moving all rows alike changes it by no more than its own rounding does, for near and far pairs."""
+    middle, unit = rows.mean(0), kernel.lengthscale
+    extent = (rows.amax(0) - rows.amin(0)).maximum(unit)
+    for pattern in (rows - middle, (rows - middle) * unit / extent):
+        expected = kernel._covariance(pattern, pattern)
+        for shift in (middle, middle + 0.37 * extent, 0.61 * extent, -2.3 * extent):
+            there, nearby = (kernel._covariance(*[pattern + each] * 2) for each in (shift, shift + 1e-4 * unit))
+            rounding = 10 * (there - nearby).abs().max() + 1e-9 * kernel.variance
+            if not (there - expected).abs().max() <= rounding:
+                return False
+    return True
 
 
 class Factor(NamedTuple):
@@ -288,8 +333,13 @@ class SumKernel(Kernel):
         return self._combined(lambda label, kernel: kernel._diagonal(self._read(label, x)))
 
     @property
-    def _is_stationary(self) -> bool:
+    def _is_stationary(self) -> bool:  # type: ignore[override]
         return all(kernel._is_stationary for kernel in self._factors.values())
+
+    def _tested_on(self, X: Tensor) -> Self:
+        changed = copy.copy(self)
+        changed._factors = {label: each._tested_on(self._read(label, X)) for label, each in self._factors.items()}
+        return changed
 
     def _numbered(self, names: Names, n_features: int) -> Self:
         """With its columns as numbers from 0."""

@@ -27,6 +27,9 @@ from .kernel import Kernel
 WIDTH_MEAN = Parameter("width_mean", (), lambda scales: dist.Normal(scales.given, 1.5), shown=False)
 WIDTH_SPREAD = Parameter("width_spread", (), lambda scales: dist.LogNormal(scales.given.log(), 0.4), shown=False)
 _TYPICAL_MEAN, _TYPICAL_SPREAD = 2.5, 2.0
+_FEWEST_DRAWS = 30
+_WELL_KNOWN = 0.2
+"""A deviation of log σᵢ below this gives the width √σᵢ to a tenth, which is worth quoting in any case."""
 _STRETCH = 1.0
 """The standard deviation of what makes a basis function wider in one direction than in another."""
 
@@ -156,21 +159,21 @@ class Widths:
             else {}
         )
 
-    def uninformed(self, draws: Values) -> list[int]:
-        """The basis functions whose draws have over 80% of the prior's spread, and lie within half of it of its
-        mean."""
-        found = draws.get(LOG_WIDTH.name)
-        if (
-            found is None
-            or self.site.prior is None
-            or self.sigma_prior is not None
-            or found.ndim != 3
-            or len(found) < 30
-        ):
+    def uninformed(self, sigma: Tensor, kernel: Kernel) -> list[int]:
+        """The basis functions whose draws of σᵢ (draws, m, d) look like its prior under the ``kernel``'s draws.
+
+        The ratio σᵢ/σ could not tell. It stays loose for as long as the lengthscale does.
+        """
+        if self.site.prior is None or sigma.ndim != 3 or len(sigma) < _FEWEST_DRAWS:
             return []
         with seeded(0):
-            std, mean = torch.std_mean(self.site.prior.sample([1000]), 0)
-        like_prior = (found.std(0) > 0.8 * std) & ((found.mean(0) - mean).abs() < 0.5 * std)
+            if self.sigma_prior is None:
+                widths = self.rule.widths(kernel, self.site.prior.sample([len(sigma)]).double())
+                prior = self.rule.report(kernel, widths)[SIGMA.name]
+            else:
+                prior = self.sigma_prior.sample(torch.Size([len(sigma)]))
+        (std, mean), (prior_std, prior_mean) = (torch.std_mean(each.log(), 0) for each in (sigma, prior))
+        like_prior = (std > 0.8 * prior_std) & ((mean - prior_mean).abs() < 0.5 * prior_std) & (std > _WELL_KNOWN)
         return like_prior.all(-1).nonzero()[:, 0].tolist()
 
     def departure(self, values: Values) -> float:

@@ -93,13 +93,12 @@ class BackgroundFormulas:
     def _between(self, one: list[Array], other: list[np.ndarray]) -> Array:
         a, b, nu = one[0], other[0].swapaxes(-1, -2), self.kernel["nu"]
         norms = (a * a).sum(-1, keepdims=True) + (b * b).sum(-2, keepdims=True)
-        if (d := b.shape[-2]) > 3:
-            squares = norms - (2 * a) @ b
+        if (d := b.shape[-2]) > 3 and nu > 0.5:
+            squares = np.maximum(norms - (2 * a) @ b, 0)
         else:
             gaps = [a.take(np.array([j]), -1) - b[..., j : j + 1, :] for j in range(d)]
             squares = sum(gap * gap for gap in gaps)
         same = SAME * (norms + 1) >= squares
-        squares = squares * (1 - same) if d > 3 else squares
         if nu == math.inf:
             correlation = np.exp(-0.5 * squares)
         else:

@@ -127,9 +127,18 @@ def _read_array(table: ArrayLike, what: str) -> np.ndarray:
     if array.dtype.kind not in "biufO":
         raise ValueError(_not_numeric(what, array.dtype))
     try:
-        return np.ma.filled(array.astype(np.float64, copy=False), np.nan).view(np.ndarray)
+        return np.ma.filled(parse_numbers(array), np.nan).view(np.ndarray)
     except (TypeError, ValueError) as error:
         raise ValueError(_not_numeric(what, array.dtype)) from error
+
+
+def parse_numbers(array: np.ndarray) -> np.ndarray:
+    """As float64. Text must be a number as people write one: Python's own ``float`` reads "1_10" as 110."""
+    if array.dtype.kind == "O" and (
+        texts := [each for each in array.flat if isinstance(each, str) and "_" in each]
+    ):
+        raise ValueError(f"{texts[0]!r} is no number")
+    return array.astype(np.float64, copy=False)
 
 
 def read_column(series: Any, what: str) -> np.ndarray:

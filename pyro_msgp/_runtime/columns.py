@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from .checks import CATEGORY, DATE, DURATION, NUMBER, Names, as_table, check_columns, column_order
+from .checks import CATEGORY, DATE, DURATION, NUMBER, Names, as_table, check_columns, column_order, parse_numbers
 
 TEXT = "text"
 
@@ -62,9 +62,9 @@ def numbers_of(values: pd.Series, what: str) -> np.ndarray:
         return values.to_numpy(float, na_value=np.nan)
     if kind in (DATE, DURATION):
         raise ValueError(f"{what} must hold numbers, as it did in the fit; it has {kind}s.")
-    words = {"": "nan", "true": "1", "false": "0"}
+    words = {"": np.nan, "nan": np.nan, "true": 1, "false": 0}
     try:
-        return np.array([words.get(each.lower(), each) for each in labels_of(values)], object).astype(float)
+        return parse_numbers(np.array([words.get(each.lower(), each) for each in labels_of(values)], object))
     except ValueError as error:
         raise ValueError(f"{what} must hold numbers, as it did in the fit ({error}).") from error
 
@@ -110,9 +110,11 @@ def days_of(values: pd.Series, column: dict[str, Any], what: str) -> np.ndarray:
 
 def _as_pandas(series: Any) -> pd.Series:
     """From a narwhals Series. Its own ``to_pandas`` would need pyarrow."""
-    if isinstance(native := series.to_native(), pd.Series):
+    is_category = type(series.dtype).__name__ in ("Categorical", "Enum")
+    if isinstance(native := series.to_native(), pd.Series) and not (
+        is_category and isinstance(native.dtype, pd.ArrowDtype)
+    ):
         return native
     if series.dtype.is_numeric() or type(series.dtype).__name__ == "Duration":
         return pd.Series(series.to_numpy())
-    is_category = type(series.dtype).__name__ in ("Categorical", "Enum")
     return pd.Series(series.to_list(), dtype="category" if is_category else None)

@@ -1,6 +1,7 @@
 """Whether draws can be trusted, in plain words."""
 
 import json
+import math
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,10 +20,11 @@ MAX_DIVERGING = MAX_CUT_SHORT = 0.01
 MIN_BFMI = 0.3
 """Stan's limit on the Bayesian fraction of missing information, for each chain."""
 
-MAX_PARETO_K = 0.7
-"""Of a guide's importance ratios (Yao et al. 2018)."""
 
-HONEST_SCORES = "To compare models, run NUTS, or score rows that were held out, as log_predictive_density does."
+_EVEN_WEIGHTS = 0.8
+"""A guide passes if its weights' effective size is this share of the draws, whatever the shape of their tail.
+Of 2,000 normal guides with a true k of 0.7, tested on 1,000 draws each, the best reached 0.67."""
+HONEST_SCORES = "To compare models, score rows that were held out."
 
 _LIMITS = {"predictions": (1.02, 200), "widths": (1.05, 100), "other": (1.05, 100)}
 """The largest R-hat and the smallest effective sample size that pass."""
@@ -30,6 +32,40 @@ _JUMP_LIMITS = (1.05, 100)
 _TITLES = {"predictions": "Predictions", "widths": "Widths", "other": "Other parameters"}
 _MAX_VALUES = 500
 """Of a variable with more values than this, an even selection is checked."""
+
+
+def pareto_limit(n_draws: int) -> float:
+    """The largest Pareto k at which so many importance ratios can be trusted (Vehtari et al. 2024)."""
+    return min(1 - 1 / math.log10(n_draws), 0.7)
+
+
+@dataclass(frozen=True)
+class GuideTest:
+    """What the ratios of the posterior to a guide say of that guide (Yao et al. 2018)."""
+
+    pareto_k: float
+    effective_share: float
+    """The effective sample size of the ratios, over their number."""
+    n_draws: int
+
+    @property
+    def passed(self) -> bool:
+        return self.pareto_k < pareto_limit(self.n_draws) or self.effective_share > _EVEN_WEIGHTS
+
+    @property
+    def verdict(self) -> str:
+        ratios, limit = f"Pareto k of its importance ratios is {self.pareto_k:.2f}", pareto_limit(self.n_draws)
+        if self.pareto_k < limit:
+            return f"The {ratios}: the guide is close to the posterior."
+        if self.passed:
+            return (
+                f"The guide is close to the posterior: its draws are worth {self.effective_share:.0%} of as many "
+                f"exact ones. The {ratios}, which means nothing where they vary so little."
+            )
+        return (
+            f"But the {ratios}, where under {limit:.2g} is good: the guide misses part of the posterior. Its "
+            "predictions may serve, but its intervals may be too narrow. For those, move to NUTS."
+        )
 
 
 @dataclass(frozen=True)
@@ -53,7 +89,8 @@ class Diagnosis(Listed):
         divergences: Their number.
         findings: Faults other than of convergence, a sentence each: structure in the residuals, basis functions
             that cancel, a parameter at a bound, a funnel, or a mirror mode. Any of them makes ``ok`` False.
-        pareto_k: For SVI: the tail shape of the guide's importance ratios. From 0.7, ``ok`` is False.
+        pareto_k: For SVI: the tail shape of the guide's importance ratios. From 0.7, ``ok`` is False, unless
+            the ratios hardly vary.
     """
 
     _documented = "ok", "message", "predictions", "widths", "other", "divergences", "findings", "pareto_k"
@@ -99,7 +136,8 @@ def judge(data: InferenceData) -> Diagnosis:
     """The diagnosis of an ``InferenceData`` or ``DataTree``."""
     attrs = data["posterior"].attrs
     if attrs.get("method") in ("map", "svi"):
-        found = judge_optimizer(attrs["method"], attrs.get("converged"), attrs.get("pareto_k"))
+        test = GuideTest(**json.loads(attrs["guide_test"])) if "guide_test" in attrs else None
+        found = judge_optimizer(attrs["method"], attrs.get("converged"), test)
     else:
         groups = {name: _group(data, name) for name in ("posterior", "predictions", "sample_stats")}
         found = judge_chains(groups, json.loads(attrs.get("unchecked", "[]")))
@@ -119,9 +157,8 @@ def judge_chains(groups: Mapping[str, dict[str, Variable]], unchecked: Collectio
     for name, variable in groups["predictions"].items():
         sets["widths" if name.endswith(LOCAL_SCALE) else "predictions"][name] = variable
     for name, variable in groups["posterior"].items():
-        key = name.rpartition(".")[2]
         if name not in skipped:
-            sets[{"noise_std": "predictions", "sigma": "widths"}.get(key, "other")][name] = variable
+            sets[_kind_of(name, groups["posterior"])][name] = variable
     checks = {
         kind: _check(variables, *(_JUMP_LIMITS if jumps else _LIMITS[kind])) for kind, variables in sets.items()
     }
@@ -143,11 +180,23 @@ def judge_chains(groups: Mapping[str, dict[str, Variable]], unchecked: Collectio
                 f"  {_TITLES[kind]}: R-hat up to {check.r_hat:.3f}, effective sample size at least "
                 f"{check.ess:.0f}: {verdict}."
             )
-    advice = _jump_advice(failed) if jumps else _advice(checks, failed, transitions, chains)
+    n_basis = max((variable.values.shape[-2] for variable in sets["widths"].values()), default=0)
+    has_spare_widths = checks["widths"] is not None and n_basis > 1
+    advice = _jump_advice(failed) if jumps else _advice(checks, failed, transitions, chains, has_spare_widths)
     lines += transitions.lines + [textwrap.fill(line, 100) for line in advice + transitions.advice]
     return Diagnosis(
         ok, "\n".join(lines), divergences=transitions.divergences, findings=(), pareto_k=None, **checks
     )
+
+
+def _kind_of(name: str, posterior: Mapping[str, Variable]) -> str:
+    """The set in which a site is judged. Widths that only follow the lengthscale are no more than that is."""
+    key = name.rpartition(".")[2]
+    if key == "sigma":
+        ratio = posterior.get(f"{name}_ratio")
+        is_tied = ratio is not None and np.allclose(ratio.values, ratio.values[0, 0], rtol=1e-5)
+        return "other" if is_tied else "widths"
+    return "predictions" if key == "noise_std" else "other"
 
 
 class Transitions(NamedTuple):
@@ -194,27 +243,26 @@ def judge_transitions(stats: Mapping[str, np.ndarray]) -> Transitions:
     )
 
 
-def judge_optimizer(method: str, converged: bool | None, pareto_k: float | None = None) -> Diagnosis:
-    state = "converged." if converged else "stopped before it converged; raise max_iter."
+def judge_optimizer(method: str, converged: bool | None, test: GuideTest | None = None) -> Diagnosis:
+    """Of MAP, or of SVI with the ``test`` of its guide. ``converged`` is None for a guide that the user fitted."""
     if converged is None:
         state = "was run outside this library, so see for yourself that its loss settled."
-    is_close = pareto_k is None or pareto_k < MAX_PARETO_K
-    if method == "map":
-        verdict = "It is one point, so it says nothing about how well the data determine the widths."
-    elif pareto_k is None:
-        verdict = "Its guide was not tested, and a guide's intervals tend to be too narrow."
-    elif is_close:
-        verdict = f"The Pareto k of its importance ratios is {pareto_k:.2f}: the guide is close to the posterior."
+    elif converged:
+        state = "converged."
     else:
-        verdict = (
-            f"But the Pareto k of its importance ratios is {pareto_k:.2f}, where under {MAX_PARETO_K} is good: "
-            "the guide misses part of the posterior. Its predictions may serve, but its intervals may be too "
-            "narrow. For those, move to NUTS."
-        )
-    if method == "map" or pareto_k is None or not is_close:
+        state = "stopped before it converged. Raise the limit that ended it: max_iter or time_limit."
+
+    if method == "map":
+        verdict = "It is one point, so it says nothing of how well the data determine its parameters."
+    elif test is None:
+        verdict = "Its guide was not tested, and a guide's intervals tend to be too narrow."
+    else:
+        verdict = test.verdict
+    if test is None or not test.passed:
         verdict += f" Its ArviZ data have no log_likelihood, since LOO would flatter it. {HONEST_SCORES}"
     lines = [f"{'The MAP fit' if method == 'map' else 'SVI'} {state}", textwrap.fill(verdict, 100)]
-    return Diagnosis((converged is None or bool(converged)) and is_close, "\n".join(lines), pareto_k=pareto_k)
+    ok = (converged is None or bool(converged)) and (test is None or test.passed)
+    return Diagnosis(ok, "\n".join(lines), pareto_k=None if test is None else test.pareto_k)
 
 
 def _jump_advice(failed: list[str]) -> list[str]:
@@ -227,7 +275,11 @@ def _jump_advice(failed: list[str]) -> list[str]:
 
 
 def _advice(
-    checks: dict[str, Check | None], failed: list[str], transitions: Transitions, chains: int
+    checks: dict[str, Check | None],
+    failed: list[str],
+    transitions: Transitions,
+    chains: int,
+    has_spare_widths: bool,
 ) -> list[str]:
     advice = []
     if failed and checks["predictions"] and "predictions" not in failed and transitions.ok:
@@ -235,16 +287,16 @@ def _advice(
         advice.append(f"You can use the predictions, but {subject}.")
     if any(check and check.r_hat > 1.1 for check in checks.values()):
         remedy = (
-            "The data may not determine so many basis functions: try a smaller n_basis, give centers near the "
+            "The data may not determine so many basis functions: try fewer, give centers near the "
             "features that you expect, or tighten the prior on log_width."
-            if checks["widths"]
+            if has_spare_widths
             else "Look at the trace plots for separate modes, or for parameters that only trade off."
         )
         advice.append(f"The chains disagree. Raise num_warmup and num_samples. {remedy}")
     elif failed:
         advice.append("The chains are close to agreeing, but too short: double num_samples.")
-    if transitions.divergences and checks["widths"]:
-        advice.append("Where two basis functions merge, steps diverge. A smaller n_basis helps with that.")
+    if transitions.divergences and has_spare_widths:
+        advice.append("Where two basis functions merge, steps diverge. Fewer of them help with that.")
     if chains == 1:
         advice.append("With one chain, R-hat only compares its parts and cannot see other modes. Run four.")
     return advice

@@ -12,6 +12,7 @@ from matplotlib.ticker import FixedLocator, MaxNLocator
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from .._core.dataset import SAMPLE
 from .._core.isolation import seeded
 from .._estimators.base import Estimator
 from .._predict.effects import Column, Effect, own_columns, partial_dependence
@@ -80,7 +81,7 @@ def _find(posterior: Posterior, given: int | str | Sequence[int | str]) -> list[
 
 
 def _rows(fit: object, posterior: Posterior, X: ArrayLike | None) -> Tensor:
-    if isinstance(fit, Estimator) and (rows := fit._typical_rows(X)) is not None:
+    if isinstance(fit, Estimator) and (rows := fit._typical_rows(X, SAMPLE)) is not None:
         return rows
     if X is None:
         raise ValueError("This fit does not hold its rows. Pass X, the rows to average over.")

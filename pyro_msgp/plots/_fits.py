@@ -19,7 +19,7 @@ from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
 from .._rkhs.kernel import LENGTHSCALE
 from ._axes import as_array, column_of, feature_name, limits_of, new_axes, rows_of, say_no_basis, use_log_scale
-from ._sources import basis_of, posterior_of, prior_ratios
+from ._sources import basis_of, posterior_of, prior_widths
 
 _INTERVAL = (0.05, 0.5, 0.95)
 
@@ -130,15 +130,19 @@ def plot_surface(
     return ax
 
 
-def plot_widths(fit: object, *, feature: int | str = 0, name: str | None = None, ax: Axes | None = None) -> Axes:
-    """The posterior of each σᵢ/σ along one input, against its prior.
+def plot_widths(
+    fit: object, *, feature: int | str = 0, ratio: bool = False, name: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The posterior of each σᵢ along one input, against its prior given the fitted lengthscale.
 
     Where the two look alike, the data say little about that width. A MAP fit shows as points. Where the number
-    of basis functions was sampled, it shows σᵢ itself, for the rows of ``basis_table``.
+    of basis functions was sampled, it shows the rows of ``basis_table``, and no prior.
 
     Args:
         fit, name, ax: As for all the plots.
         feature: The input's number or name.
+        ratio: Whether to show σᵢ/σ, in place of σᵢ in the squared units of the input. The ratio is loose
+            whenever the lengthscale is, however well the data fix σᵢ.
 
     Returns:
         The axes.
@@ -151,23 +155,20 @@ def plot_widths(fit: object, *, feature: int | str = 0, name: str | None = None,
     posterior, column = lasting.posterior, column_of(lasting.posterior, feature)
     if not posterior.n_basis:
         return say_no_basis(ax)
-    widths = as_array(posterior.draws[SIGMA.name if lasting.is_sampled else SIGMA_RATIO.name])[..., column]
-    if not lasting.is_sampled:
-        prior = prior_ratios(fit, name)
-        if prior is not None and prior.shape[1] == posterior.n_basis and not np.isnan(prior).any():
-            _draw_densities(ax, list(prior[..., column].T), -1, color="0.75", label="prior")
+    widths = as_array(posterior.draws[SIGMA_RATIO.name if ratio else SIGMA.name])[..., column]
+    prior = None if lasting.is_sampled else prior_widths(fit, name, posterior, ratio)
+    if prior is not None:
+        _draw_densities(ax, list(prior[..., column].T), -1, color="0.75", label="prior")
     columns = [each[present] for each, present in zip(widths.T, lasting.present.T, strict=True)]
     _draw_densities(ax, columns, 1, color="C0", label="posterior")
     label = "posterior median" if posterior.n_draws > 1 else "MAP fit"
     ax.plot([np.median(each) for each in columns], "o", color="black", markersize=3, label=label)
-    if not lasting.is_sampled:
+    if ratio:
         _draw_width_lines(ax, 1.0, posterior.family.rule.min_ratio)
     use_log_scale(ax)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set_xlabel("basis function")
-    ax.set_ylabel(
-        f"{'σᵢ' if lasting.is_sampled else 'σᵢ/σ'} along {feature_name(posterior, column)}", parse_math=False
-    )
+    ax.set_ylabel(f"{'σᵢ/σ' if ratio else 'σᵢ'} along {feature_name(posterior, column)}", parse_math=False)
     ax.margins(y=0.12)
     ax.legend(loc="upper center", ncols=3, fontsize="small", frameon=False)
     return ax

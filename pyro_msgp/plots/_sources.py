@@ -17,7 +17,7 @@ from .._model.function_prior import own_draws, site_prefix
 from .._objectives.likelihoods import NOISE, Gaussian, VaryingGaussian
 from .._predict.lasting import Lasting
 from .._predict.posterior import N_BASIS, Posterior
-from .._rkhs.basis import CENTERS
+from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.family import Family
 from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
@@ -82,25 +82,37 @@ def basis_of(fit: InferenceData, name: str | None) -> Lasting:
     return Lasting.of(posterior.parts()[0][2], 1)
 
 
-def prior_ratios(fit: InferenceData, name: str | None) -> np.ndarray | None:
-    """Prior draws of σᵢ/σ, (draws, m, d), if there are any."""
+def prior_widths(fit: InferenceData, name: str | None, posterior: Posterior, ratio: bool) -> np.ndarray | None:
+    """Prior draws (draws, m, d) of σᵢ/σ, or of σᵢ under the ``posterior``'s lengthscales, if there are any."""
+    draws = _prior_of(fit, name)
+    ratios, sigma = draws.get(SIGMA_RATIO.name), draws.get(SIGMA.name)
+    if ratios is None or sigma is None or ratios.shape[1] != posterior.n_basis or np.isnan(ratios).any():
+        return None
+    if ratio:
+        return ratios
+    if np.log(sigma).std(0).mean() < np.log(ratios).std(0).mean():
+        # The prior is on σᵢ itself, and does not follow the lengthscale.
+        return sigma
+    lengthscales = posterior.draws[LENGTHSCALE.name].cpu().numpy()
+    return ratios * lengthscales[np.linspace(0, len(lengthscales) - 1, len(ratios)).astype(int), None] ** 2
+
+
+def _prior_of(fit: InferenceData, name: str | None) -> dict[str, np.ndarray]:
+    """Whatever prior draws there are of one function's σᵢ and σᵢ/σ."""
     if (result := find_result(fit, with_model=True)) is None:
-        key = site_prefix(_choose(name, json.loads(fit["posterior"].attrs["functions"]), fit)) + SIGMA_RATIO.name
-        return (
-            np.concatenate(fit["prior"][key.replace("/", ".")].values)
-            if "prior" in fit and key.replace("/", ".") in fit["prior"]
-            else None
-        )
-    with isolated(result.seed, result.store):
-        draws = prior_draws(result, predictive=False)
-    if (key := site_prefix(name or "") + SIGMA_RATIO.name) not in draws:
-        # The functions of a plate have one prior.
-        function = _choose(name, result.each_function(), fit)
-        key = (
-            site_prefix(function if function in result.posteriors else function.rpartition("[")[0])
-            + SIGMA_RATIO.name
-        )
-    return draws[key].flatten(0, -3).cpu().numpy() if key in draws else None
+        function = _choose(name, json.loads(fit["posterior"].attrs["functions"]), fit)
+        prefix = site_prefix(function).replace("/", ".")
+        draws = {key: each.values for key, each in fit["prior"].data_vars.items()} if "prior" in fit else {}
+    else:
+        with isolated(result.seed, result.store):
+            draws = {key: each.cpu().numpy() for key, each in prior_draws(result, predictive=False).items()}
+        prefix = site_prefix(name or "")
+        if prefix + SIGMA.name not in draws:
+            # The functions of a plate have one prior.
+            function = _choose(name, result.each_function(), fit)
+            prefix = site_prefix(function if function in result.posteriors else function.rpartition("[")[0])
+    own = {key: draws[prefix + key] for key in (SIGMA.name, SIGMA_RATIO.name) if prefix + key in draws}
+    return {key: each.reshape(-1, *each.shape[-2:]) for key, each in own.items()}
 
 
 def _choose(name: str | None, names: Collection[str], fit: object) -> str:

@@ -78,9 +78,9 @@ class Bases(Space):
         self.shape = Vector({name: site for name, site in sites.items() if "basis" in declared[name].axes})
         self.n_own, self.centers_prior = function.n_features + self.shape.size, function.centers_prior
 
-        self.start = self._low_start(function.extent * len(function.built_from[0]) ** (-1 / function.n_features))
+        self.start = self._low_start(function.span * len(function.built_from[0]) ** (-1 / function.n_features))
         self.middle, self.root = self._prior_moments()
-        self.widening, self.shifts = self._widening(torch.ones_like(function.extent)), self._shifts()
+        self.widening, self.shifts = self._widening(torch.ones_like(function.span)), self._shifts()
 
     def values(self, shared: Tensor, own: Tensor) -> Values:
         """What the family needs, for shared numbers (..., h) and functions (..., m, n_own)."""
