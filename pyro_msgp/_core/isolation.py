@@ -134,9 +134,8 @@ def stored_leaves(names: Collection[str]) -> list[Tensor]:
     return [stored[name] for name in names if name in stored and stored[name].requires_grad]
 
 
-def forget_params(guide_type: type) -> None:
-    """A new autoguide would take over the parameters that an earlier one of its class left in the store."""
+def forget_params(but: Collection[str]) -> None:
+    """A new autoguide would take over the parameters that an earlier one left in the store."""
     store = pyro.get_param_store()
-    for name, _ in list(store.named_parameters()):
-        if name.startswith(f"{guide_type.__name__}."):
-            del store[name]
+    for name in store.keys() - set(but):
+        del store[name]

@@ -116,11 +116,12 @@ def over_plates(value: Tensor, event_dim: int) -> Tensor:
 
 
 def factor(name: str, log_factor: Tensor) -> None:
-    """``pyro.factor`` with our label."""
+    """``pyro.factor``, labeled as no likelihood of the user's, and as nothing that a result keeps."""
     # Its distribution moves its argument to torch's default device, if the user has set one.
     with log_factor.device:
         unit = dist.Unit(log_factor, has_rsample=True, validate_args=False)
-        pyro.sample(name, unit, obs=unit.sample(), infer=cast(InferDict, {"is_auxiliary": True, LABEL: Label()}))
+        infer = {"is_auxiliary": True, LABEL: Label(per_row=True)}
+        pyro.sample(name, unit, obs=unit.sample(), infer=cast(InferDict, infer))
 
 
 def fixed_value(name: str, given: ArrayLike, like: Tensor, positive: bool, names: Names = None) -> Tensor:

@@ -88,10 +88,14 @@ class RationalRule(SpectralRule):
         self._grid.check_features(n_features)
 
     def inner_products(self, kernel: Kernel, basis: Basis) -> InnerProducts:
-        return (super() if basis._n_features == 1 else self._grid).inner_products(kernel, basis)
+        if basis._n_features > 1:
+            return self._grid.inner_products(kernel, basis)
+        return super().inner_products(kernel, basis)
 
     def check(self, kernel: Kernel, basis: Basis) -> None:
-        (super() if basis._n_features == 1 else self._grid).check(kernel, basis)
+        if basis._n_features > 1:
+            return self._grid.check(kernel, basis)
+        return super().check(kernel, basis)
 
     @property
     def _grid(self) -> GridRule:

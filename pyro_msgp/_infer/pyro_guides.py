@@ -71,7 +71,7 @@ class PyroGuide:
                 f"The guide cannot be the class {kind.__name__}: it computes in {torch.get_default_dtype()}, and "
                 "the model does not. 'full_rank' holds every correlation that it does."
             )
-        forget_params(kind)
+        forget_params(but=density.param_names)
         start = {"init_loc_fn": autoguide.init_to_value(values=density.values(mode))}
         density = replace(density, bound=replace(density.bound, all_rows=False))
         if issubclass(kind, GuideMessenger):
@@ -80,7 +80,7 @@ class PyroGuide:
             model = _training_model(density, batch_size)
         else:
             model = poutine.block(density.bound, hide=density.discrete)
-        guide = kind(model) if issubclass(kind, autoguide.AutoNormalizingFlow) else kind(model, **start)
+        guide = kind(model, **({} if issubclass(kind, autoguide.AutoNormalizingFlow) else start))
         return cls(density, BoundModel(guide), batch_size)
 
     def optimize(self, rate: float, max_iter: int, on_step: Callable[[float], bool]) -> tuple[list[float], bool]:

@@ -235,7 +235,7 @@ class MultiscaleFunction(torch.nn.Module):
         state = self._prior.state() | {INPUT_RANGE: (self._box or self._rows.box).corners}
         destination.update({prefix + name: value.detach().clone() for name, value in state.items()})
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state: Values, prefix: str, metadata: object, strict: bool, missing: list[str], *others: list[str]
     ) -> None:
         own, (unexpected, errors) = self.state_dict(prefix=prefix), others

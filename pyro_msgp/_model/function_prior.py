@@ -71,6 +71,7 @@ class FunctionPrior:
 
     dtype: torch.dtype
     n_basis: int
+    widths: Widths
     is_auto = False
     """Whether the number of basis functions is unknown too."""
     is_rescaled = chosen_size = False

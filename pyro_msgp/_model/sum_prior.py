@@ -42,6 +42,7 @@ def function_prior(
 
 class SumPrior(FunctionPrior):
     family: SumFamily
+    parts: dict[str, FunctionPrior]
 
     @property
     def needs_lengthscales(self) -> bool:

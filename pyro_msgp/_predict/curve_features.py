@@ -28,6 +28,9 @@ _FEWEST_POINTS, _POINTS_EACH = 1000, 5
 _CLEAR = 2.0
 """A peak counts if it rises by this many posterior deviations of the curve. Lower ones are a draw's own
 ripples."""
+_NEGLIGIBLE = 0.002
+"""It must also rise by this share of the curve's range. A chromatogram's rounded counts gave 19 peaks of
+0.0008."""
 _FOOT = 2.0
 """An area ends at most so many full widths beyond the half height. That is all of a Gaussian's."""
 
@@ -98,7 +101,7 @@ def _tables(x: np.ndarray, curves: np.ndarray, least: float) -> "tuple[DataFrame
     if not np.isfinite(curves).all():
         raise ValueError("Some draws of the curve are not finite. Check the link.")
     low, middle, high = np.quantile(curves, [0.16, 0.5, 0.84], 0)
-    clear = _CLEAR * (high - low) / 2 + 1e-9 * np.ptp(curves)
+    clear = _CLEAR * (high - low) / 2 + _NEGLIGIBLE * np.ptp(middle) + 1e-300
     per_draw = [_peaks(x, curve, clear) + _dips(x, curve, clear) for curve in curves]
     padded = np.full((len(curves), max(1, *map(len, per_draw)), len(Feature._fields)), Feature(0, 0, 1, 0), float)
     for row, features in zip(padded, per_draw, strict=True):

@@ -135,7 +135,7 @@ def partial_dependence(posterior: Posterior, rows: Tensor, columns: list[Column]
         for column, grid, place in zip(columns, grids, middle, strict=True):
             every[:, column.places] = grid[place]
         level = posterior.in_chunks(posterior.mean, every).view(len(mean), -1).mean(1)
-        mean += (level - mean[(slice(None), *middle)]).view(-1, *[1] * len(shape))
+        mean += (level - mean.movedim(0, -1)[middle]).view(-1, *[1] * len(shape))
     few = points[..., : max(2, _JOINT_POINTS // mean[0].numel()), :]
     draws = draws_of_the_mean(posterior, few.flatten(0, -2), _DRAWS).view(_DRAWS, -1, *few.shape[:-1]).mean(-1)
     return Effect(grids, mean.cpu().numpy(), (draws - draws.mean(0)).cpu().numpy())

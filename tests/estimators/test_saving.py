@@ -58,7 +58,7 @@ def test_arviz_data_after_loading(kind, path):
     if "classes" in kind:
         assert restored["posterior"]["class"].values.tolist() == ["low", "middle", "top"]
     assert plots.plot_surface(loaded).get_xlabel() == NAMES[0]
-    assert len(plots.plot_widths(loaded).lines) == 3
+    assert len(plots.plot_widths(loaded, ratio=True).lines) == 3
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from pyro_msgp import (
     MultiscaleRegressor,
     Parameter,
     RadialMaternKernel,
+    RationalQuadraticKernel,
     RotatedBasis,
     SpectralKernel,
     SplineBasis,
@@ -262,3 +263,13 @@ class TestRadialMatern:
 
     def test_check_pair_allows_for_a_coarse_grid(self):
         assert check_pair(RadialMaternKernel([0.5, 0.5], nu=0.5), GaussianBasis)["grid"] < 0.02
+
+
+@pytest.mark.parametrize("alpha", [0.3, 2.0, 50.0])
+def test_the_rational_quadratics_density_is_a_bessel_function(alpha):
+    omega, nu = np.geomspace(0.05, 12, 30), alpha - 0.5
+    z = np.sqrt(2 * alpha) * omega
+    logs = alpha * np.log(alpha) - special.gammaln(alpha) + nu * np.log(omega / np.sqrt(2 * alpha)) - z
+    kernel = RationalQuadraticKernel(torch.ones(1).double(), alpha=alpha)
+    expected = np.sqrt(8 * np.pi) * np.exp(logs) * special.kve(nu, z)
+    np.testing.assert_allclose(kernel.spectral_density(torch.from_numpy(omega)), expected, rtol=1e-3)

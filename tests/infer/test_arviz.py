@@ -208,7 +208,7 @@ class TestPlots:
         regressor, data = fitted
         ax = plots.plot_widths(data, feature=NAME, ax=new_axes())
         np.testing.assert_allclose(
-            ax.lines[0].get_ydata(), data["posterior"]["sigma_ratio"].median(("chain", "draw"))[:, 0]
+            ax.lines[0].get_ydata(), data["posterior"]["sigma"].median(("chain", "draw"))[:, 0]
         )
         assert len(ax.collections) == (3 if regressor.inference == "map" else 6)
         peaks = [

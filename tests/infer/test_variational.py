@@ -119,6 +119,6 @@ def test_an_autoguide_from_pyros_own_loop_is_read_without_its_arguments():
 def test_map_has_a_log_likelihood_only_if_nothing_was_fitted():
     data = to_arviz(run_map(MultiscaleModel(X, 1), X, y, random_state=0))
     assert "log_likelihood" not in data
-    assert "run NUTS" in data["posterior"].attrs["no_log_likelihood"]
+    assert "held out" in data["posterior"].attrs["no_log_likelihood"]
     held = {"centers": [[0.0]], "sigma": 0.25, "lengthscale": 0.4, "variance": 1.0, "noise_std": 0.1}
     assert "log_likelihood" in to_arviz(run_map(MultiscaleModel(X, priors=held), X, y))

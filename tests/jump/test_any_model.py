@@ -201,7 +201,7 @@ def test_map_and_svi_choose_a_size_first(run):
 
 def test_a_point_process_does_not_rise_between_the_nodes_of_its_quadrature():
     # Tied events are the worst case: one spike is rewarded for all of them.
-    events = tensor(np.repeat(np.random.default_rng(0).uniform(0, 10, 20), 5))[:, None]
+    events = tensor(np.repeat(np.random.default_rng(0).uniform(0.25, 9.75, 20), 5))[:, None]
     nodes = torch.arange(0.25, 10, 0.5, dtype=torch.float64)[:, None]
     f = ms.MultiscaleFunction("f", nodes, "auto")
 

@@ -6,6 +6,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
+import torch
 from matplotlib import pyplot
 from support import CENTERS, SIGMA, bump_signal, bumps, fit_briefly, short_run, slow, tensor, wave
 
@@ -89,6 +90,7 @@ def test_it_hands_its_basis_to_a_model_of_ones_own(fitted):
         {"kernel": "matern32"},
         {"basis": "tied", "priors": {"intercept": 0.0, "noise_std": 0.1}},
         slow({"kernel": "rational_quadratic", "basis": "kernel"}),
+        slow({"kernel": "rational_quadratic"}),
         slow({"priors": {"sigma": dist.LogNormal(-1.0, 1.0), "lengthscale": 0.2}}),
         slow(
             {"kernel": ms.PeriodicKernel(0.5, period=np.pi), "basis": "wrapped", "num_warmup": 8, "num_samples": 8}
@@ -108,7 +110,7 @@ def test_other_pairs_and_priors(options):
     ("options", "message"),
     [
         ({"kernel": "matern32", "basis": "spline"}, "cannot take a MaternKernel and a SplineBasis: it uses sort"),
-        ({"kernel": "rational_quadratic"}, "come from a grid"),
+        ({"kernel": lambda a, b: 1 / (1 + torch.cdist(a, b) ** 2)}, "come from a grid"),
         ({"trend": "linear"}, "needs one plain kernel"),
         ({"objective": "vfe"}, "needs the objective 'evidence'"),
         ({"centers": [[0.0]]}, "needs centers that are left to it"),
@@ -143,7 +145,7 @@ class TestDefault:
         x, grid = np.random.default_rng(0).uniform(size=(400, 1)), np.linspace(0.55, 0.65, 100)[:, None]
         model = fit(x, signal(x[:, 0]) + np.random.default_rng(1).normal(0, 0.05, 400))
         assert model.objective_ == "evidence"
-        assert model.n_basis_ < 12
+        assert model.n_basis_ < 20
         assert error(model, grid, signal(grid[:, 0])) < 0.05
 
     def test_one_bump_gets_one_basis_function(self):

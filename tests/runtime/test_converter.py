@@ -106,7 +106,7 @@ class TestDiagnosis:
             False,
             True,
         )
-        for words in (f"sigma[2, {NAMES[1]}]", "You can use the predictions", "n_basis"):
+        for words in (f"sigma[2, {NAMES[1]}]", "You can use the predictions", "try fewer"):
             assert words in " ".join(str(diagnosis).split())
 
     def test_noise_counts_as_a_prediction(self):
