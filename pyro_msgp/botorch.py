@@ -11,8 +11,8 @@ from torch import Tensor
 from ._estimators.regressor import MultiscaleRegressor
 from ._estimators.saving import load
 from ._families.radial import RadialMaternKernel
-from ._predict.joint import batched_covariance
 from ._predict.posterior import Posterior as Fit
+from ._predict.predictive import Predictive
 
 try:
     from botorch.acquisition.objective import PosteriorTransform
@@ -104,9 +104,10 @@ class MultiscaleSurrogate(Model):
         fit = self._fit
         if X.ndim < 2 or X.shape[-1] != fit.n_features or output_indices not in (None, [0]):
             raise ValueError(f"X must have shape (..., q, {fit.n_features}), and there is one output.")
-        mean, covariance = batched_covariance(fit, X.to(fit.spread).reshape(-1, *X.shape[-2:]))
+        sets = X.to(fit.spread).reshape(-1, *X.shape[-2:])
+        mean, covariance = fit.latent(sets.flatten(0, 1)), Predictive(fit).covariance(sets)
 
-        noise = fit.noise_scale * fit.noise_variances(X.to(fit.spread).flatten(0, -2)).mean(0)
+        noise = fit.noise_scale * Predictive(fit).fitted_noise(X.to(fit.spread).flatten(0, -2)).mean(0)
         noise = noise.expand(mean.numel()).view(X.shape[:-1])
         added = (
             observation_noise[..., 0].to(noise)

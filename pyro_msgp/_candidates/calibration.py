@@ -22,6 +22,7 @@ from .._infer.scoring import Scoring
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
+from .._predict.predictive import Predictive
 
 _LEAST_LOG_STD, _MOST_LOG_STD = np.array([0.1, 0.7]), np.array([0.7, 2.0])
 """How far the factors' logarithms may be from what counting gives: little, unless "evidence" is short of rows."""
@@ -111,7 +112,9 @@ def factors_by_folds(model: MultiscaleModel, folds: Sequence[Fold]) -> Factors:
 def carried_over(factors: Factors, fold: Fold, refitted: Posterior) -> Factors:
     """For a fit that went on with all rows. More rows cannot call for more variance than the held-out ones did."""
     X = fold.held_out.X.to(refitted.weights)
-    before, after = (float(each.components(X)[0].variance.median()) for each in (fold.posterior, refitted))
+    before, after = (
+        float(next(Predictive(each).components(X)).variance.median()) for each in (fold.posterior, refitted)
+    )
     return factors[0], min(factors[1], max(1, factors[1] * before / after)) if after > before else factors[1]
 
 
@@ -128,11 +131,14 @@ def calibrated(posterior: Posterior, factors: Factors, data: Dataset) -> Posteri
 
 def _scorer(fold: Fold) -> Callable[[Factors], Tensor]:
     held_out = fold.held_out.to(fold.posterior.device)
-    calibrate, latent = _calibrator(fold.posterior, fold.kept, 4), fold.posterior.components(held_out.X)
+    calibrate, latent = (
+        _calibrator(fold.posterior, fold.kept, 4),
+        list(Predictive(fold.posterior).components(held_out.X)),
+    )
     weight = torch.ones_like(held_out.y) if held_out.weight is None else held_out.weight / held_out.weight.mean()
 
     def scores(factors: Factors) -> Tensor:
-        return held_out.group_means(weight * calibrate(factors).log_density_given(held_out, latent))
+        return held_out.group_means(weight * Predictive(calibrate(factors)).log_density_given(held_out, latent))
 
     return scores
 
@@ -141,7 +147,7 @@ def _calibrator(posterior: Posterior, data: Dataset, steps: int) -> Callable[[Fa
     if not posterior.likelihood.has_classes:
         return lambda factors: replace(posterior, noise_scale=factors[0], function_scale=factors[1])
     data = data.few(2000, 0, posterior.device)
-    (latent,) = components = posterior.components(data.X)
+    (latent,) = components = list(Predictive(posterior).components(data.X))
     weight = torch.ones_like(data.y) if data.weight is None else data.weight
     # At its mode, a fit with a free intercept gives each class its share of the rows.
     wanted = posterior.likelihood.moments(latent.mean, 0 * latent.variance, {})[0][0] @ weight / weight.sum()
@@ -150,9 +156,11 @@ def _calibrator(posterior: Posterior, data: Dataset, steps: int) -> Callable[[Fa
     def calibrate(factors: Factors) -> Posterior:
         """Sharper log odds would make a rare class rarer, and wider ones commoner. An offset takes that back."""
         scaled = replace(posterior, noise_scale=factors[0], function_scale=factors[1])
-        offset = (1 - scaled.sharpness) * log_odds(wanted.clamp(1e-12, 1 - 1e-12))
+        offset = (1 - Predictive(scaled).sharpness) * log_odds(wanted.clamp(1e-12, 1 - 1e-12))
         for _ in range(steps):
-            found = replace(scaled, offset=offset).moments_given(components).mean @ weight / weight.sum()
+            found = (
+                Predictive(replace(scaled, offset=offset)).moments_given(components).mean @ weight / weight.sum()
+            )
             offset = offset + log_odds(wanted.clamp(1e-12, 1 - 1e-12)) - log_odds(found.clamp(1e-12, 1 - 1e-12))
         return replace(scaled, offset=offset)
 

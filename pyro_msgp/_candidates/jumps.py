@@ -23,6 +23,7 @@ from .._model.model import MultiscaleModel
 from .._native.language import NotCompilable
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
+from .._predict.predictive import Predictive
 from .search import Candidate, Search
 from .task import Task, Trial
 
@@ -161,7 +162,7 @@ class Sizing:
             return result
 
         # One basis knows nothing of the others that would do as well. Its band is made to hold 95% of theirs.
-        mean, variance, _ = replace(result.posterior, function_scale=1.0).moments(rows.X)
+        mean, variance, _ = Predictive(replace(result.posterior, function_scale=1.0)).moments(rows.X)
         scale = float(((draws - mean).square() / (variance + 1e-300)).quantile(0.95)) / 1.96**2
         return result.with_posterior(replace(result.posterior, noise_scale=1.0, function_scale=max(1.0, scale)))
 

@@ -164,7 +164,8 @@ class Parameterized(ABC):
 
     def _members(self, shape: torch.Size) -> list[Self]:
         """One for each place in a batch of this shape."""
-        values = {p.name: _flattened(getattr(self, p.name), shape, len(p.axes)) for p in self._declared()}
+        batched = self.get_params()
+        values = {p.name: _flattened(batched[p.name], shape, len(p.axes)) for p in self._declared()}
         return [self._replace(**{name: value[k] for name, value in values.items()}) for k in range(shape.numel())]
 
 

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from .._predict.predictive import Predictive
 from .._runtime.checks import as_table, loosely, require_finite
 from .base import Classifier
 from .bayesian import BayesianEstimator
@@ -58,7 +59,7 @@ class MultiscaleClassifier(Classifier, BayesianEstimator):
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The posterior probability of each class, (n, classes), at the rows ``X`` (n, d)."""
-        found = self._compute(self._posterior().mean, X)
+        found = self._compute(Predictive(self._posterior()).mean, X)
         return np.stack([1 - found, found], 1) if found.ndim == 1 else found.T
 
     def predict(self, X: ArrayLike) -> np.ndarray:

@@ -15,6 +15,7 @@ from .._infer.importance import FEWEST, smoothed
 from .._objectives.likelihoods import CONCENTRATION, DF, NOISE_STD
 from .._predict.effects import importances, own_columns, scales, with_independent_columns
 from .._predict.posterior import N_BASIS, Posterior
+from .._predict.predictive import Predictive
 from .._rkhs.widths import normal_width_prior
 from .._runtime.diagnosis import pareto_limit
 
@@ -82,7 +83,7 @@ def noise_in_words(posterior: Posterior, rows: Tensor | None) -> str:
         return "That of your own likelihood." if name == "own" else f"{name.capitalize()}."
     if NOISE_STD.name not in medians:
         return ""
-    fitted, new = medians[NOISE_STD.name], posterior.thinned(_DRAWS).new_noise(rows).mean(0).sqrt()
+    fitted, new = medians[NOISE_STD.name], Predictive(posterior.thinned(_DRAWS)).new_noise(rows).mean(0).sqrt()
     if posterior.further and rows is not None:
         return f"Gaussian, with a standard deviation that varies from {new.min():.3g} to {new.max():.3g}."
     text = f"Gaussian, with the standard deviation {fitted:.3g}."
@@ -104,7 +105,9 @@ def shares_of_variance(posterior: Posterior, rows: Tensor) -> dict[str, float]:
     found = dict(zip(names, (parts * parts.sum(0)).mean(1).tolist(), strict=True))
     found = {name: share for (name, share), part in zip(found.items(), parts, strict=True) if part.any()}
     if posterior.likelihood.link == "identity" and NOISE_STD.name in posterior.draws:
-        rest = posterior.in_chunks(lambda chunk: torch.stack(posterior.moments(chunk)[1:]), rows).mean(1)
+        rest = posterior.in_chunks(lambda chunk: torch.stack(Predictive(posterior).moments(chunk)[1:]), rows).mean(
+            1
+        )
         found |= dict(zip(("uncertainty", "noise"), rest.tolist(), strict=True))
     total = sum(found.values())
     return (

@@ -30,9 +30,8 @@ from .._infer.progress import warn_not_converged
 from .._infer.result import by_chain
 from .._model.auto_prior import MOST
 from .._native.language import NotCompilable
-from .._objectives.likelihoods import NOISE_STD, find_likelihood
+from .._objectives.likelihoods import NOISE_STD, Component, find_likelihood
 from .._predict.matching import recurring
-from .._predict.posterior import Component
 from .._predict.quantiles import MOST_DRAWS, mixture_quantiles, read_levels
 from .._predict.summary import Summary
 from .._runtime.arviz_data import InferenceData, inference_data, labelled

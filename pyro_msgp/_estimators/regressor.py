@@ -22,9 +22,10 @@ from .._model.function_prior import Sizes
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
 from .._predict.changing import updated
 from .._predict.export import mean_formulas
-from .._predict.joint import SampledFunction, joint_covariance, sample_functions, sample_targets
 from .._predict.posterior import Posterior
+from .._predict.predictive import Predictive
 from .._predict.quantiles import predictive_quantiles, read_levels
+from .._predict.sampling import SampledFunction, sample_functions, sample_targets
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import INTERCEPT
 from .._rkhs.kernel import Kernel, KernelLike
@@ -231,10 +232,10 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         if return_std and return_cov:
             raise ValueError("Ask for return_std or return_cov, not both.")
         if return_std:
-            function = partial(posterior.mean_and_std, include_noise=include_noise)
+            function = partial(Predictive(posterior).mean_and_std, include_noise=include_noise)
             return tuple(self._compute(function, X, mean_and_std_of))
         if not return_cov:
-            return self._compute(posterior.mean, X)
+            return self._compute(Predictive(posterior).mean, X)
         posterior.likelihood.check_exposure(exposure)
         return self._mean_and_covariance(X, include_noise)
 
@@ -245,10 +246,10 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         if posterior.likelihood.link != "identity":
             raise ValueError("return_cov needs Gaussian or Student-t noise. Use sample_y instead.")
         rows, shift, extra = self._filled_rows(X, include_noise)
-        matrix = joint_covariance(posterior, rows)
-        noise = include_noise * posterior.new_noise(rows).mean(0)
+        matrix = Predictive(posterior).covariance(rows[None])[0]
+        noise = include_noise * Predictive(posterior).new_noise(rows).mean(0)
         matrix.diagonal().add_(noise + extra)
-        return self._array(posterior.in_chunks(posterior.mean, rows) + shift), self._array(matrix)
+        return self._array(posterior.in_chunks(Predictive(posterior).mean, rows) + shift), self._array(matrix)
 
     def score(
         self,
@@ -304,7 +305,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
 
     def predict_noise(self, X: ArrayLike) -> np.ndarray:
         """The noise's standard deviation (n,) at the rows ``X`` (n, d)."""
-        return self._compute(lambda rows: self._posterior().moments(rows).noise.sqrt(), X)
+        return self._compute(lambda rows: Predictive(self._posterior()).moments(rows).noise.sqrt(), X)
 
     def _filled_rows(self, X: ArrayLike, include_noise: bool) -> tuple[Tensor, Tensor, Tensor]:
         """With how far each row's gaps move its mean, and the variance that they add."""
@@ -313,7 +314,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             nothing = posterior.spread.new_zeros(len(given))
             return given.to(posterior.spread), nothing, nothing
         rows = torch.from_numpy(posterior.encoding.filled(given.numpy()))
-        function = partial(posterior.mean_and_std, include_noise=include_noise)
+        function = partial(Predictive(posterior).mean_and_std, include_noise=include_noise)
         whole, filled = (
             posterior.spread.new_tensor(self._compute_at(function, each, mean_and_std_of))
             for each in (given, rows)
@@ -364,7 +365,11 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         @torch.enable_grad()
         def gradients(rows: Tensor) -> Tensor:
             rows = rows.clone().requires_grad_()
-            outputs = posterior.mean_and_std(rows, include_noise) if return_std else posterior.mean(rows)[None]
+            outputs = (
+                Predictive(posterior).mean_and_std(rows, include_noise)
+                if return_std
+                else Predictive(posterior).mean(rows)[None]
+            )
             return torch.stack(
                 [torch.autograd.grad(each.sum(), rows, retain_graph=True)[0].mT for each in outputs]
             )
@@ -381,10 +386,12 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         data = self._read_rows(X, y, known_std, exposure, skip_empty=False)
         posterior = self._posterior()
         with torch.no_grad():
-            found = posterior.log_density(super()._completed(data, None))
+            found = Predictive(posterior).log_density(super()._completed(data, None))
             for places, completions in data.encoding.completions(data.X.numpy()) if data.encoding else ():
                 rows = data[torch.from_numpy(np.tile(places, len(completions)))]
-                terms = posterior.log_density(replace(rows, X=torch.from_numpy(completions).flatten(0, 1)))
+                terms = Predictive(posterior).log_density(
+                    replace(rows, X=torch.from_numpy(completions).flatten(0, 1))
+                )
                 found[places] = terms.view(len(completions), -1).logsumexp(0) - math.log(len(completions))
         return self._array(found)
 
@@ -427,5 +434,5 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
 def _has_remote_rows(posterior: Posterior, data: Dataset) -> bool:
     """Whether at some the floor under the variance, which stands for what no basis reaches, exceeds the noise."""
     rows = data.few(_FIRST_ROWS, 0, posterior.device)
-    moments = posterior.moments_of(rows)
-    return bool((posterior.shortfall(rows.X, moments) > 4 * moments.noise).any())
+    moments = Predictive(posterior).moments_of(rows)
+    return bool((Predictive(posterior).shortfall(rows.X, moments) > 4 * moments.noise).any())

@@ -24,6 +24,7 @@ from .._infer.starts import continued_starts, fit_pilot, fresh_starts
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE, NOISE_FLOOR, NOISE_PREFIX, NOISE_STD, LogScale, VaryingGaussian
 from .._predict.posterior import Posterior
+from .._predict.predictive import Predictive
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
 
@@ -70,7 +71,9 @@ class VaryingNoise:
             posterior, before = refit(replace(data, known_std=known), posterior), after
         assert noise is not None
         # The mean of exp(2g), over what is not known of g.
-        widening = math.exp(2 * float(noise.in_chunks(lambda X: noise.components(X)[0].variance, rows.X).mean()))
+        widening = math.exp(
+            2 * float(noise.in_chunks(lambda X: next(Predictive(noise).components(X)).variance, rows.X).mean())
+        )
         return replace(
             posterior,
             draws=posterior.draws | self._draws(noise),
@@ -133,7 +136,7 @@ class VaryingNoise:
 def _residuals(posterior: Posterior, rows: Dataset, noise_std: Tensor) -> Dataset:
     """Scaled and weighted so that their likelihood has the slope of that of each row given all the others."""
     own = replace(posterior, objective="evidence", function_scale=1.0)
-    mean, variance = own.in_chunks(lambda X: torch.stack(own.moments(X)[:2]), rows.X)
+    mean, variance = own.in_chunks(lambda X: torch.stack(Predictive(own).moments(X)[:2]), rows.X)
     total, counts = noise_std.square() + (0 if rows.known_std is None else rows.known_std.square()), rows.weight
     counts = torch.ones_like(total) if counts is None else counts
     leverage = counts * variance / total

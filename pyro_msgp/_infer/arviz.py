@@ -16,7 +16,8 @@ from .._core.cells import some_rows
 from .._core.dataset import Dataset
 from .._core.isolation import RandomState, isolated, spawn_seeds, stored_params
 from .._core.parameter import Values
-from .._predict.joint import choose_draws, sample_targets
+from .._predict.predictive import Predictive
+from .._predict.sampling import sample_targets, with_drawn_weights
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import whole_number
@@ -94,7 +95,7 @@ def to_arviz(
         draws = result.draws
         if collapsed:
             # These are the model's own draws, without an estimator's wider error bars.
-            draws = choose_draws(replace(result.posterior, function_scale=1.0), _MAP_DRAWS).draws
+            draws = with_drawn_weights(replace(result.posterior, function_scale=1.0), _MAP_DRAWS).draws
         groups = result.groups(draws)
         count = len(next(iter(draws.values())))
         pointwise = may_be_pointwise(count, result.n_observations)
@@ -130,7 +131,7 @@ def _with_background(result: Result, rows: Dataset) -> Groups:
     """The groups of a fit that has no Pyro model. Each replicate of an observation is drawn by itself."""
     posterior = result.posterior
     with isolated(result.seed):
-        groups = result.groups(choose_draws(replace(posterior, function_scale=1.0), _MAP_DRAWS).draws)
+        groups = result.groups(with_drawn_weights(replace(posterior, function_scale=1.0), _MAP_DRAWS).draws)
         probes = rows.X[some_rows(rows.X, 100)]
         values = sample_targets(posterior, probes, _MAP_DRAWS, False, probes.new_zeros(()))
         groups |= {
@@ -138,7 +139,7 @@ def _with_background(result: Result, rows: Dataset) -> Groups:
             "observed_data": {"obs": rows.y.cpu().numpy().copy()},
         }
         if may_be_pointwise(_MAP_DRAWS, len(rows)):
-            mean, variance, noise = posterior.moments_of(rows)
+            mean, variance, noise = Predictive(posterior).moments_of(rows)
             known = 0 if rows.known_std is None else rows.known_std.square() - posterior.known_variance
             replicates = mean + (variance + noise + known).sqrt() * torch.randn_like(mean.expand(_MAP_DRAWS, -1))
             groups["posterior_predictive"] = by_chain({"obs": replicates}, 1)

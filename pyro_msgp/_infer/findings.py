@@ -25,6 +25,7 @@ from .._model.function_prior import FunctionPrior
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
+from .._predict.predictive import Predictive
 from .._rkhs.features import WEIGHTS, by_output
 from .._rkhs.gram import SIGMA_RATIO
 from .._rkhs.kernel import LENGTHSCALE, VARIANCE
@@ -66,7 +67,7 @@ def in_residuals(model: MultiscaleModel, posterior: Posterior, data: Dataset) ->
     if posterior.likelihood.has_classes:
         return []
     posterior = replace(posterior.thinned(_DRAWS), laplace=None)
-    mean, _, noise = posterior.moments_of(data)
+    mean, _, noise = Predictive(posterior).moments_of(data)
     variance = noise / posterior.noise_scale + (0 if data.known_std is None else data.known_std.square())
     shortest = posterior.narrowest(lambda part: median(part.draws[LENGTHSCALE.name]))
     unit = torch.where(shortest.isfinite(), shortest, posterior.spread).cpu().numpy()

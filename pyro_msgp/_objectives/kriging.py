@@ -12,7 +12,7 @@ from scipy import spatial
 from torch import Tensor
 
 from .._rkhs.kernel import Kernel
-from .._runtime.background import JITTER
+from .._runtime.background import JITTER, with_ties_broken
 
 _VALUES = 2**19
 """Of the small covariance matrices at a time, on a CPU."""
@@ -53,16 +53,22 @@ class Rows:
 
     def nearest(self, embedded: Tensor, count: int, among: int | None = None) -> Tensor:
         """(q, count): the rows nearest to some points, ``among`` the first so many."""
-        points, wanted = (self.kernel._coordinates(each).detach() for each in (self.embedded[:among], embedded))
-        if points.shape[1] > _TREE_INPUTS:
+        points, wanted = self._coordinates[:among], self.kernel._coordinates(embedded).detach()
+        wanted = torch.nn.functional.pad(wanted, (0, 1))
+        if points.shape[1] > _TREE_INPUTS + 1:
             parts = wanted.split(max(1, 2**23 // len(points)))
             return torch.cat([torch.cdist(part, points).topk(count, largest=False).indices for part in parts])
         tree = self._tree if among is None else spatial.KDTree(points.cpu().numpy())
         return torch.from_numpy(tree.query(wanted.cpu().numpy(), count)[1].reshape(-1, count)).to(points.device)
 
     @cached_property
+    def _coordinates(self) -> Tensor:
+        coordinates = self.kernel._coordinates(self.embedded).detach()
+        return torch.from_numpy(with_ties_broken(coordinates.cpu().numpy())).to(coordinates)
+
+    @cached_property
     def _tree(self) -> spatial.KDTree:
-        return spatial.KDTree(self.kernel._coordinates(self.embedded).detach().cpu().numpy())
+        return spatial.KDTree(self._coordinates.cpu().numpy())
 
     def with_earlier(self, chosen: Tensor, count: int) -> Tensor:
         """(len(chosen), count + 1): each of these ascending rows, after its nearest earlier ones.

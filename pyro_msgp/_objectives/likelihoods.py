@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyro.distributions as dist
@@ -50,6 +50,14 @@ NOISE_PREFIX = f"{NOISE}."
 _ROUNDING = 0.6
 """Over how many nats a corner is rounded. For Laplace's distribution that is 0.3 of its scale."""
 Cdf = Callable[[np.ndarray], np.ndarray]
+
+
+class Component(NamedTuple):
+    """For a group of draws: the mean and the variance of f within each, and the likelihood's parameters."""
+
+    mean: Tensor
+    variance: Tensor
+    values: Values
 
 
 class Likelihood:
@@ -150,9 +158,13 @@ class Likelihood:
         """The distribution function of y for a normal f, if there is a formula. It takes arrays like ``mean``."""
         return None
 
-    def from_normal(self, f: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """Draws of a normal f, as draws of the f that ``moments`` describes."""
-        return f
+    def widened(self, component: Component, variance: Tensor) -> Component:
+        """With this much more variance in f, and the same noise."""
+        return component._replace(variance=component.variance + variance)
+
+    def from_standard(self, normal: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """Standard normal numbers, as draws of the f that ``moments`` describes."""
+        return mean + variance.sqrt() * normal
 
 
 LikelihoodLike = str | Callable[[Tensor], Distribution]
@@ -181,6 +193,9 @@ class Gaussian(Likelihood):
 
     def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
         return mean, variance, self.distribution(mean, values).variance
+
+    def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
+        return dist.Normal(mean, (variance + values["noise_std"].square()).sqrt(), validate_args=False).log_prob(y)
 
     def cdf(self, mean: Tensor, variance: Tensor, values: Values) -> Cdf:
         center, std = _arrays(mean, (variance + values["noise_std"].square()).sqrt())
@@ -216,14 +231,20 @@ class StudentT(Gaussian):
         center, spread, scale, df = _arrays(mean, variance, values["noise_std"], values["df"])
         if not spread.any():
             return lambda y: special.stdtr(df, (y - center) / scale)
-        # The noise is normal, given a precision that has a gamma distribution. The nodes are its normal scores.
-        scores, weights = np.polynomial.hermite_e.hermegauss(24)
-        precisions = [special.gammainccinv(df / 2, special.ndtr(-score)) / (df / 2) + 1e-300 for score in scores]
-        parts = [
-            (w / weights.sum(), np.sqrt(spread + scale**2 / each))
-            for w, each in zip(weights, precisions, strict=True)
-        ]
+        parts = _as_normals(spread, scale, df)
         return lambda y: sum((weight * special.ndtr((y - center) / std) for weight, std in parts), 0 * y)
+
+    def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
+        over_f = Likelihood.log_predictive(self, mean, variance, y, values)
+        # Nodes in f would step over noise that is narrower than f is.
+        is_wide = variance > values["noise_std"].square()
+        if not is_wide.any():
+            return over_f
+        terms = [
+            dist.Normal(mean, mean.new_tensor(std), validate_args=False).log_prob(y) + math.log(weight)
+            for weight, std in _as_normals(*_arrays(variance, values["noise_std"], values["df"]))
+        ]
+        return torch.where(is_wide, torch.stack(terms).logsumexp(0), over_f)
 
     def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
         return super().fisher_roots(f, data, values) * ((values["df"] + 1) / (values["df"] + 3)).sqrt()
@@ -233,11 +254,19 @@ class StudentT(Gaussian):
         return y.clamp(low - 0.25 * (high - low), high + 0.25 * (high - low)) if high > low else y
 
 
-class LogNormalPoisson(Likelihood):
-    """What files of format 1 predict with.
+def _as_normals(variance: np.ndarray, scale: np.ndarray, df: np.ndarray) -> list[tuple[float, np.ndarray]]:
+    """The weights and deviations of normals that mix to a normal f plus Student-t noise.
 
-    Where counts are zero, its normal f has an upper tail that they rule out.
+    The noise is normal, given a precision that has a gamma distribution. The nodes are its normal scores.
     """
+    scores, weights = np.polynomial.hermite_e.hermegauss(24)
+    precisions = [special.gammainccinv(df / 2, special.ndtr(-score)) / (df / 2) + 1e-300 for score in scores]
+    stds = [np.sqrt(variance + scale**2 / precision) for precision in precisions]
+    return list(zip(weights / weights.sum(), stds, strict=True))
+
+
+class LogNormalPoisson(Likelihood):
+    """Counts whose log rate is normal. Where they are zero, that has an upper tail which they rule out."""
 
     name, link = "poisson", "exp"
 
@@ -257,6 +286,11 @@ class LogNormalPoisson(Likelihood):
         rate = (mean + 0.5 * variance).exp()
         return rate, rate.square() * variance.expm1(), rate
 
+    def widened(self, component: Component, variance: Tensor) -> Component:
+        """Here ``variance`` is relative to the squared rate, whose mean stays."""
+        wider = (component.variance.expm1() + variance).log1p()
+        return Component(component.mean - 0.5 * (wider - component.variance), wider, component.values)
+
 
 class Poisson(LogNormalPoisson):
     """Laplace's approximation of a log rate is read as the gamma distribution with that mode and curvature.
@@ -269,6 +303,9 @@ class Poisson(LogNormalPoisson):
     def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
         rate = mean.exp()
         return rate, rate.square() * variance, rate
+
+    def widened(self, component: Component, variance: Tensor) -> Component:
+        return Likelihood.widened(self, component, variance)
 
     def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
         spread = self._dispersion(variance, values)
@@ -287,11 +324,18 @@ class Poisson(LogNormalPoisson):
         # Below this variance the difference from the Poisson is less than the rounding error.
         return variance.clamp(min=1e-8)
 
-    def from_normal(self, f: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    def from_standard(self, normal: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         spread = variance.clamp(min=1e-8)
-        level = torch.special.ndtr((f - mean) / spread.sqrt()).clamp(max=1 - 1e-16)
-        quantiles = special.gammaincinv((1 / spread).cpu().numpy(), level.cpu().numpy())
-        return mean + (spread * torch.from_numpy(quantiles).to(f)).log()
+        shape, level = (1 / spread).expand_as(normal), torch.special.ndtr(normal).clamp(max=1 - 1e-16)
+        factor = normal.new_tensor(special.gammaincinv(*_arrays(shape.detach(), level.detach()))).clamp(min=1e-300)
+        log_factor = factor.log()
+        if normal.requires_grad:
+            # These terms are worth 0, and have the slopes of the logarithm of a gamma quantile.
+            fixed = shape.detach().contiguous()
+            density = (fixed * log_factor - factor - fixed.lgamma()).exp() + 1e-300
+            along_shape = torch._standard_gamma_grad(fixed, factor) / factor
+            log_factor = log_factor + (level - level.detach()) / density + (shape - fixed) * along_shape
+        return mean + spread.log() + log_factor
 
 
 class NegativeBinomial(Poisson):
@@ -309,6 +353,11 @@ class NegativeBinomial(Poisson):
     def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
         rate = mean.exp()
         return rate, rate.square() * variance, rate + rate.square() * (1 + variance) / values[CONCENTRATION.name]
+
+    def widened(self, component: Component, variance: Tensor) -> Component:
+        mean, before, values = component
+        concentration = values[CONCENTRATION.name] * (1 + before + variance) / (1 + before)
+        return Component(mean, before + variance, values | {CONCENTRATION.name: concentration})
 
     def _dispersion(self, variance: Tensor, values: Values) -> Tensor:
         # The product of the two gamma factors is taken as one with its variance.

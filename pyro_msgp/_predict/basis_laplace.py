@@ -64,9 +64,6 @@ class BasisLaplace:
             self.tril, jacobian - self.coupling @ design, upper=False
         )
 
-    def variance(self, X: Tensor) -> Tensor:
-        return torch.cat([white.square().sum(0) for white in self.white(X)])
-
     def deviations(self) -> Values:
         """Of the centers and of σᵢ, each (m, d), in the user's units."""
         found, m = self.nudged | self.family.report(self.nudged), len(self.weights)

@@ -10,6 +10,7 @@ from .._core.units import Units
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, by_output, solve_transposed
 from .posterior import Posterior
+from .predictive import Predictive
 
 
 def in_users_units(posterior: Posterior, units: Units) -> Posterior:
@@ -55,22 +56,23 @@ def _moved(posterior: Posterior, positions: Values) -> Posterior:
 @torch.no_grad()
 def updated(posterior: Posterior, data: Dataset) -> Posterior:
     """With more rows in the weights. The earlier posterior is their prior; whitening by it keeps every digit."""
-    ((feature_map, draws),), tril = posterior.groups, posterior.precision_tril
-    assert tril is not None
+    ((feature_map, draws),), weights = posterior.groups, posterior.collapsed_weights
+    assert weights is not None
+    tril = weights.precision_tril
     information, pull = torch.diag(torch.ones_like(tril[0])), torch.zeros_like(tril[0])
     background = posterior.background
     # A background takes the rows all at once, since they are not independent under it.
     for chunk in data.chunks(len(tril), tril.device) if background is None else [data.to(tril.device)]:
         known = posterior.known_variance if chunk.known_std is None else chunk.known_std.square()
-        variance = (posterior.noise_variances(chunk.X)[0] + known).expand(len(chunk))
+        variance = (Predictive(posterior).fitted_noise(chunk.X)[0] + known).expand(len(chunk))
         left = chunk.y - posterior.without_background.latent(chunk.X)
         if posterior.objective == "fitc":
             variance = variance + feature_map.residuals(chunk.X)[0]
         if background is None:
-            rows = torch.cat([posterior.design(chunk.X), left[None]]) / variance.sqrt()
+            rows = torch.cat([weights.design(chunk.X), left[None]]) / variance.sqrt()
         else:
             background = background.extended(chunk.X, left, variance)
-            design = posterior.design(background.X)
+            design = weights.design(background.X)
             rows = background.whiten(torch.cat([design, background.residuals[None]]))[:, -len(chunk) :]
         white = torch.linalg.solve_triangular(tril, rows[:-1], upper=False)
         information += white @ white.mT

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from .._core.isolation import seeded
-from .joint import MAX_JOINT, draws_of_the_mean
 from .matching import recurring
 from .posterior import Posterior
+from .predictive import MAX_JOINT, Predictive
+from .sampling import draws_of_the_mean
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -88,7 +89,7 @@ def _curves(posterior: Posterior, grid: Tensor, link: Link | None) -> Tensor:
             return draws_of_the_mean(posterior, grid, _MAP_DRAWS)
     f = posterior.in_chunks(posterior.each_draw, grid)
     if link is None:
-        return posterior.likelihood.moments(f, 0 * f, posterior.scalars(posterior.draws))[0]
+        return posterior.likelihood.moments(f, 0 * f, Predictive(posterior).likelihood_values(posterior.draws))[0]
     curves = torch.as_tensor(link(f))
     if curves.shape != f.shape:
         raise ValueError(f"link must keep the shape {tuple(f.shape)} of the draws; it gave {tuple(curves.shape)}.")

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._runtime.checks import CATEGORY, NUMBER
 from .._runtime.encoding import codes_of
-from .joint import draws_of_the_mean
 from .posterior import Posterior
+from .predictive import Predictive
+from .sampling import draws_of_the_mean
 
 TYPICAL_ROWS = 500
 """Averages over so many rows give a share to about a tenth of its size."""
@@ -128,13 +129,17 @@ def partial_dependence(posterior: Posterior, rows: Tensor, columns: list[Column]
     points = rows[: 1 if is_whole else 100].repeat(*shape, 1, 1)
     for axis, (column, grid) in enumerate(zip(columns, grids, strict=True)):
         points.movedim(axis, -3)[..., column.places] = grid[:, None]
-    mean = posterior.in_chunks(posterior.mean, points.flatten(0, -2)).view(-1, *points.shape[:-1]).mean(-1)
+    mean = (
+        posterior.in_chunks(Predictive(posterior).mean, points.flatten(0, -2))
+        .view(-1, *points.shape[:-1])
+        .mean(-1)
+    )
 
     if not is_whole:
         middle, every = tuple(size // 2 for size in shape), rows.clone()
         for column, grid, place in zip(columns, grids, middle, strict=True):
             every[:, column.places] = grid[place]
-        level = posterior.in_chunks(posterior.mean, every).view(len(mean), -1).mean(1)
+        level = posterior.in_chunks(Predictive(posterior).mean, every).view(len(mean), -1).mean(1)
         mean += (level - mean.movedim(0, -1)[middle]).view(-1, *[1] * len(shape))
     few = points[..., : max(2, _JOINT_POINTS // mean[0].numel()), :]
     draws = draws_of_the_mean(posterior, few.flatten(0, -2), _DRAWS).view(_DRAWS, -1, *few.shape[:-1]).mean(-1)

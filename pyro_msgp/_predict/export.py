@@ -27,6 +27,7 @@ from .background import Background
 from .basis_laplace import BasisLaplace
 from .kernel_laplace import KernelLaplace
 from .posterior import Posterior
+from .predictive import Predictive
 
 
 @torch.inference_mode(False)
@@ -69,21 +70,20 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
     weights, count = by_output(posterior.weights).mT, posterior.n_draws
     noise = weights.new_zeros(count)
     if link == "identity":
-        noise = posterior.noise_scale * posterior.noise_variances()[:, 0]
+        noise = posterior.noise_scale * Predictive(posterior).fitted_noise()[:, 0]
     elif CONCENTRATION.name in posterior.draws:
         noise = 1 / posterior.draws[CONCENTRATION.name]
     arrays = {
         "centers": basis[0].centers,
         "precision": basis[0].slopes,
-        "weights": posterior.sharpness * weights,
-        "intercept": posterior.sharpness * posterior.intercept.reshape(count, -1) + posterior.offset,
+        "weights": Predictive(posterior).sharpness * weights,
+        "intercept": Predictive(posterior).sharpness * posterior.intercept.reshape(count, -1) + posterior.offset,
         "noise_variance": noise,
     }
     prior = None
-    m, scale = weights.shape[1], posterior.sharpness**2 * posterior.function_scale
-    if posterior.precision_tril is not None:
-        widening = posterior.background.weight_scale if posterior.background else 1.0
-        root = (scale * widening) ** 0.5 * posterior.contrast_roots.flatten(0, 1).mT
+    m, scale = weights.shape[1], Predictive(posterior).scale
+    if (collapsed := posterior.collapsed_weights) is not None:
+        root = (scale * collapsed.widening) ** 0.5 * collapsed.contrast_roots.flatten(0, 1).mT
         # Where nothing was integrated out, it still needs a column.
         root = torch.nn.functional.pad(root, (0, int(not root.shape[1])))
         arrays["weight_root"] = torch.nn.functional.pad(root, (0, 0, 0, m + 1 - len(root)))

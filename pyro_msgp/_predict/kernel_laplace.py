@@ -35,8 +35,5 @@ class KernelLaplace:
         )
         yield (means[1:] - means[0]) / self.size**0.5
 
-    def variance(self, X: Tensor) -> Tensor:
-        return next(self.white(X)).square().sum(0)
-
     def deviations(self) -> Values:
         return {}

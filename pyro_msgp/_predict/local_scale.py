@@ -16,8 +16,8 @@ from .._core.isolation import seeded
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.features import WEIGHTS, by_output
 from .._rkhs.kernel import LENGTHSCALE
-from .joint import choose_draws
 from .posterior import Posterior
+from .sampling import with_drawn_weights
 
 DRAWS = 100
 _STEPS, _WINDOW = 7, 3.0
@@ -52,7 +52,7 @@ def local_lengthscale_draws(posterior: Posterior, X: Tensor) -> Tensor:
             groups = [
                 (
                     groups[0][0],
-                    choose_draws(posterior, DRAWS).weights.reshape(
+                    with_drawn_weights(posterior, DRAWS).weights.reshape(
                         1, DRAWS * outputs, -1 if posterior.n_basis else 0
                     ),
                 )

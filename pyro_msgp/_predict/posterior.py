@@ -1,10 +1,9 @@
-"""Prediction from draws of one function, without the training rows."""
+"""The draws of one function, with all that predicting from them needs. ``Predictive`` does the predicting."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +11,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._core.cells import median
-from .._core.dataset import Dataset, row_chunks
+from .._core.dataset import row_chunks
 from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Values, with_prefix, without_prefix
 from .._families.sums import SumFamily
-from .._objectives.likelihoods import NOISE_STD, Gaussian, Likelihood
+from .._objectives.likelihoods import Gaussian, Likelihood
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.family import Family
 from .._rkhs.features import INTERCEPT, WEIGHT_PARAMETERS, WEIGHTS, FeatureMap, by_output
@@ -24,31 +23,15 @@ from .._rkhs.kernel import LENGTHSCALE, kind_of
 from .._runtime.arviz_data import Axis
 from .._runtime.checks import Names, as_table
 from .._runtime.encoding import Encoding
-from .background import Background, Kriging
+from .background import Background
 from .basis_laplace import BasisLaplace
 from .floor import VarianceFloor
-from .further import further_at, further_parameters
+from .further import further_parameters
 from .kernel_laplace import KernelLaplace
+from .variance import Kriged, Residual, Tuning, VariancePart, Weights
 
 N_BASIS, LOG_POSTERIOR = "n_basis", "log_posterior"
 """Among draws that differ in their number of basis functions. Those beyond it have no weight."""
-
-
-class Moments(NamedTuple):
-    """Each is (n,), or (k, n) for k outputs."""
-
-    mean: Tensor
-    variance: Tensor
-    """Of the function, without the floor."""
-    noise: Tensor
-
-
-class Component(NamedTuple):
-    """For a group of draws: the mean and the variance of f within each, and their scalar sites."""
-
-    mean: Tensor
-    variance: Tensor
-    values: Values
 
 
 @dataclass(frozen=True)
@@ -199,14 +182,29 @@ class Posterior:
         """The intercept and the bases."""
         return replace(self, background=None)
 
-    @property
-    def sharpness(self) -> float:
-        """What multiplies f. A class is chosen by f plus logistic noise, so less noise is the same as more f."""
-        return self.noise_scale**-0.5 if self.likelihood.has_classes else 1.0
-
     @cached_property
     def groups(self) -> list[tuple[FeatureMap, Values]]:
         return list(self.family.feature_maps(self.draws))
+
+    @cached_property
+    def collapsed_weights(self) -> Weights | None:
+        if self.precision_tril is None:
+            return None
+        return Weights(self.precision_tril, self.groups[0][0], by_output(self.weights).shape[1], self.background)
+
+    @cached_property
+    def variance_parts(self) -> list[VariancePart]:
+        """What makes f vary within one draw, as the model has it."""
+        parts: list[VariancePart] = []
+        if self.objective != "evidence":
+            parts.append(Residual())
+        if self.background is not None:
+            parts.append(Kriged(self.background))
+        if self.collapsed_weights is not None:
+            parts.append(self.collapsed_weights)
+        if self.laplace is not None:
+            parts.append(Tuning(self.laplace))
+        return parts
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name in self.__dataclass_fields__}
@@ -256,6 +254,13 @@ class Posterior:
             p.name: median(self.draws[p.name])[None] for p in self.likelihood.parameters if p.name in self.draws
         }
         return replace(self, draws=self.family.select(draws, list(range(count)), dim=1))
+
+    def picked(self, numbers: Tensor) -> "Posterior":
+        """With these of its draws. A single one is repeated without being copied."""
+        if self.n_draws == 1:
+            draws = {name: value.expand(len(numbers), *value.shape[1:]) for name, value in self.draws.items()}
+            return replace(self, draws=draws)
+        return replace(self, draws={name: value[numbers] for name, value in self.draws.items()})
 
     def thinned(self, most: int) -> "Posterior":
         step = math.ceil(self.n_draws / most)
@@ -338,7 +343,7 @@ class Posterior:
     def in_chunks(self, function: Callable[[Tensor], Tensor], X: Tensor) -> Tensor:
         """``function`` of the rows, a few at a time, so that memory grows with neither rows nor draws."""
         like, result = self.weights, None
-        for rows in self._chunks(len(X)):
+        for rows in self.row_chunks(len(X)):
             part = function(X[rows].to(like))
             result = part.new_empty(*part.shape[:-1], len(X)) if result is None else result
             result[..., rows] = part
@@ -355,146 +360,10 @@ class Posterior:
         bases = torch.cat([self.values(feature_map, draws, X) for feature_map, draws in self.groups])
         return bases if self.background is None else bases + self.background.mean(X)
 
-    def mean(self, X: Tensor) -> Tensor:
-        """The posterior mean of y."""
-        return self.latent(X) if self.likelihood.link == "identity" else self.moments(X).mean
-
-    def moments(self, X: Tensor) -> Moments:
-        return self.moments_given(self._components(X))
-
-    def moments_of(self, data: Dataset) -> Moments:
-        """At its rows, with their exposure."""
-        parts = (data[rows].to(self.device) for rows in self._chunks(len(data)))
-        found = [torch.stack(self.moments_given(_exposed(self._components(part.X), part))) for part in parts]
-        return Moments(*torch.cat(found, -1))
-
-    def components(self, X: Tensor) -> list[Component]:
-        """Before any calibration."""
-        return list(self._components(X))
-
-    def moments_given(self, components: Iterable[Component]) -> Moments:
-        """From the spread between the draws, and the mean variance within one."""
-        shift, sums = None, self.weights.new_zeros(())
-        for component in components:
-            level, spread, noise = torch.broadcast_tensors(*self.likelihood.moments(*self.calibrated(component)))
-            if self.likelihood.link == "own" and self.function_scale != 1:
-                # Wider error bars must not move the mean.
-                level = self.likelihood.moments(*component)[0]
-            shift = level[0].detach() if shift is None else shift
-            sums = sums + torch.stack([level - shift, (level - shift).square() + spread, noise]).sum(1)
-        first, second, noise = sums / self.n_draws
-        variance = (second - first.square()).clamp(min=0) if self.n_draws > 1 else spread[0]
-        return Moments(shift + first, variance, self.noise_scale * noise + self.known_variance)
-
-    def mean_and_std(self, X: Tensor, include_noise: bool) -> Tensor:
-        moments = self.moments(X)
-        variance = moments.variance + self.shortfall(X, moments) + (moments.noise if include_noise else 0)
-        return torch.stack([moments.mean, variance.sqrt()])
-
-    def shortfall(self, X: Tensor, moments: Moments) -> Tensor:
-        """What the function's variance lacks of the floor, away from the data."""
-        if self.floor is None:
-            return torch.zeros_like(moments.variance)
-        return (self.floor(X, moments.mean) - moments.variance).clamp(min=0)
-
-    def log_density(self, data: Dataset) -> Tensor:
-        """log p(y | x) for each row."""
-        chunks = (data[part].to(self.device) for part in self._chunks(len(data)))
-        return torch.cat([self.log_density_given(chunk, self.components(chunk.X)) for chunk in chunks])
-
-    def calibrated(self, component: Component) -> Component:
-        offset = self.offset[..., None] if isinstance(self.offset, Tensor) else self.offset
-        variance = self.sharpness**2 * self.function_scale * component.variance
-        return Component(self.sharpness * component.mean + offset, variance, component.values)
-
     def values(self, feature_map: FeatureMap, draws: Values, X: Tensor) -> Tensor:
         """intercept + f for a group of draws: (draws, n), or (draws, k, n)."""
         values = feature_map.evaluate_outputs(by_output(draws[WEIGHTS.name]), X)
         return values.view(*draws[INTERCEPT.name].shape, len(X)) + draws[INTERCEPT.name][..., None]
-
-    def scalars(self, draws: Values, X: Tensor | None = None) -> Values:
-        """The draws' scalar sites as columns, and the noise at each row of ``X``. A kernel machine has none."""
-        found = {NOISE_STD.name: draws[WEIGHTS.name].new_zeros(len(draws[WEIGHTS.name]))} | draws
-        found = {key: value[:, None] for key, value in found.items() if value.ndim == 1}
-        return found if X is None else self.likelihood.at_rows(found, further_at(self.further, draws, X))
-
-    def noise_variances(self, X: Tensor | None = None) -> Tensor:
-        """(draws, n), or (draws, 1) if it is constant or there are no rows. The noise must not depend on f."""
-        zeros = self.weights.new_zeros(self.n_draws, 1)
-        return self.likelihood.moments(zeros, zeros, self.scalars(self.draws, X))[2]
-
-    def new_noise(self, X: Tensor | None = None) -> Tensor:
-        """The same for a new observation, with all that widens it."""
-        return self.noise_scale * self.noise_variances(X) + self.known_variance
-
-    def white_design(self, X: Tensor, kriging: Kriging | None = None) -> Tensor:
-        """B (k, p, n), such that the collapsed weights give function j the covariance BⱼᵀBⱼ."""
-        assert self.precision_tril is not None
-        k = by_output(self.weights).shape[1]
-        design = self.design(X)
-        if self.background is not None:
-            # The background makes up for most of any change in the weights.
-            design = design - (kriging or self.background.kriging(X))(self._design_at_rows)
-            design = self.background.weight_scale**0.5 * design
-        if k == 1:
-            return torch.linalg.solve_triangular(self.precision_tril, design, upper=False)[None]
-        return self.contrast_roots @ design
-
-    def design(self, X: Tensor) -> Tensor:
-        """(p, n): what one function's collapsed weights and intercept multiply."""
-        assert self.precision_tril is not None
-        design = torch.cat([self.groups[0][0].values(X)[0], X.new_ones(1, len(X))])
-        return design[: len(self.precision_tril) // by_output(self.weights).shape[1]]
-
-    @cached_property
-    def _design_at_rows(self) -> Tensor:
-        assert self.background is not None
-        return self.design(self.background.X).detach()
-
-    @property
-    def contrast_roots(self) -> Tensor:
-        """(k, p, p/k). Only differences between the outputs matter, so their common part is taken out."""
-        assert self.precision_tril is not None
-        identity = torch.diag(torch.ones_like(self.precision_tril[0]))
-        inverse = torch.linalg.solve_triangular(self.precision_tril, identity, upper=False)
-        roots = inverse.unflatten(1, (k := by_output(self.weights).shape[1], len(inverse) // k)).transpose(0, 1)
-        return roots - roots.mean(0) if len(roots) > 1 else roots
-
-    def log_density_given(self, data: Dataset, components: list[Component]) -> Tensor:
-        X, y, likelihood = data.X, data.y, self.likelihood
-        if likelihood.has_classes:
-            p = self.moments_given(components).mean
-            p = torch.stack([1 - p, p]) if p.ndim == 1 else p
-            return p.gather(0, y.long()[None])[0].clamp(min=1e-300).log()
-        identity = likelihood.link == "identity" and self.floor is not None
-        extra, parts = self.shortfall(X, self.moments_given(components)) if identity else 0.0, []
-        for mean, variance, values in map(self.calibrated, _exposed(components, data)):
-            if likelihood.name == "gaussian":
-                known = self.known_variance if data.known_std is None else data.known_std.square()
-                total = variance + extra + self.noise_scale * values[NOISE_STD.name].square() + known
-                terms = likelihood.distribution(mean, {NOISE_STD.name: total.sqrt()}).log_prob(y)
-            else:
-                terms = likelihood.log_predictive(mean, variance + extra, y, values)
-            parts.append(terms.logsumexp(0))
-        return torch.stack(parts).logsumexp(0) - math.log(self.n_draws)
-
-    def _components(self, X: Tensor) -> Iterator[Component]:
-        for feature_map, draws in self.groups:
-            mean = self.values(feature_map, draws, X)
-            variance = torch.zeros_like(mean)
-            if self.objective != "evidence":
-                # These objectives stand for the exact GP, which also varies outside the span of the basis.
-                residual = feature_map.residual_variance(X, feature_map.features(X))
-                variance = variance + (residual[:, None] if mean.ndim == 3 else residual)
-            kriging = None
-            if self.background is not None:
-                kriging = self.background.kriging(X)
-                mean, variance = mean + kriging(self.background.residuals), variance + kriging.variance
-            if self.precision_tril is not None:
-                variance = variance + self.white_design(X, kriging).square().sum(1)
-            if self.laplace is not None:
-                variance = variance + self.laplace.variance(X)
-            yield Component(mean, variance, self.scalars(draws, X))
 
     @property
     def numbers_for_a_row(self) -> int:
@@ -502,9 +371,5 @@ class Posterior:
         rows = 0 if self.background is None else self.background.n_neighbors or len(self.background.X)
         return rows + self.groups[0][1][WEIGHTS.name].numel()
 
-    def _chunks(self, n_rows: int) -> Iterator[slice]:
+    def row_chunks(self, n_rows: int) -> Iterator[slice]:
         return row_chunks(n_rows, self.numbers_for_a_row, self.device)
-
-
-def _exposed(components: Iterable[Component], data: Dataset) -> Iterator[Component]:
-    return (each._replace(mean=each.mean + data.log_exposure) for each in components)

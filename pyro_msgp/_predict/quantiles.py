@@ -9,9 +9,10 @@ from torch import Tensor
 
 from .._core.dataset import row_chunks
 from .._core.isolation import seeded
-from .._objectives.likelihoods import NOISE_STD, Likelihood
+from .._objectives.likelihoods import Component, Likelihood
 from .._runtime.checks import read_numbers
-from .posterior import Component, Posterior
+from .posterior import Posterior
+from .predictive import Predictive
 
 MOST_DRAWS = 400
 """Their Monte Carlo error is a twentieth of the function's own deviation, which is less than the noise's."""
@@ -70,18 +71,10 @@ def mixture_quantiles(likelihood: Likelihood, parts: Sequence[Component], levels
 
 
 def _observed(posterior: Posterior, X: Tensor, log_exposure: Tensor) -> list[Component]:
-    """With all that widens the band of ``predict``."""
-    components = posterior.components(X)
-    moments, likelihood = posterior.moments_given(components), posterior.likelihood
-    extra = posterior.shortfall(X, moments)
-    if likelihood.link != "identity":
-        # The floor is on the scale of the mean, and f is its logarithm.
-        extra = likelihood.has_counts * extra / (moments.mean.square() + 1e-300)
-    found = []
-    for mean, variance, values in map(posterior.calibrated, components):
-        noise = posterior.noise_scale * values[NOISE_STD.name].square() + posterior.known_variance
-        found.append(Component(mean + log_exposure, variance + extra, values | {NOISE_STD.name: noise.sqrt()}))
-    return found
+    predictive = Predictive(posterior)
+    components = list(predictive.components(X))
+    floor_variance = predictive.floor_variance(X, components)
+    return [predictive.observed(each, floor_variance, log_exposure) for each in components]
 
 
 def _simulated(likelihood: Likelihood, parts: Sequence[Component], levels: np.ndarray) -> np.ndarray:

@@ -143,5 +143,16 @@ class BackgroundFormulas:
     def _nearest(self) -> Callable[[np.ndarray], np.ndarray]:
         from scipy.spatial import KDTree
 
-        tree, count = KDTree(self._rows[0]), min(len(self.X), self.n_neighbors or 1)
-        return lambda points: tree.query(points, count)[1].reshape(-1, count)
+        tree, count = KDTree(with_ties_broken(self._rows[0])), min(len(self.X), self.n_neighbors or 1)
+        return lambda points: tree.query(np.pad(points, [(0, 0), (0, 1)]), count)[1].reshape(-1, count)
+
+
+def with_ties_broken(points: np.ndarray) -> np.ndarray:
+    """Coordinates (n, d + 1) for a search of neighbors, in which a query's last one is 0.
+
+    On a grid many rows are equally near, and rounding would choose among them. The further coordinate prefers the
+    earlier row, by a hundredth of the rows' spacing at most.
+    """
+    n, d = points.shape
+    spacing = np.sqrt(points.var(0).mean()) * n ** (-1 / d)
+    return np.c_[points, 0.01 * spacing * np.sqrt(np.arange(n) / n)]

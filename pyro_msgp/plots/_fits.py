@@ -14,6 +14,7 @@ from .._core.inputs import read_targets
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.lasting import Lasting
 from .._predict.posterior import Posterior
+from .._predict.predictive import Predictive
 from .._rkhs.basis import CENTERS, COVARIANCE, SIGMA
 from .._rkhs.features import WEIGHTS
 from .._rkhs.gram import SIGMA_RATIO
@@ -51,7 +52,7 @@ def plot_fit(
     posterior = _one_function(_posterior(fit, name, n_features=1))
     rows = rows_of(posterior, X)
     grid = torch.linspace(*limits_of(rows)[0], 400, dtype=torch.float64, device=rows.device)[:, None]
-    mean = posterior.in_chunks(posterior.mean, grid)
+    mean = posterior.in_chunks(Predictive(posterior).mean, grid)
     ax = ax or new_axes()
     if y is not None:
         if X is None:
@@ -61,7 +62,12 @@ def plot_fit(
         )
     bands = [(True, 0.15, "±2 sd, with noise")] * (NOISE_STD.name in posterior.draws) + [(False, 0.35, "±2 sd")]
     for include_noise, alpha, label in bands:
-        reach = 2 * posterior.in_chunks(partial(posterior.mean_and_std, include_noise=include_noise), grid)[1]
+        reach = (
+            2
+            * posterior.in_chunks(partial(Predictive(posterior).mean_and_std, include_noise=include_noise), grid)[
+                1
+            ]
+        )
         low, high = as_array(mean - reach), as_array(mean + reach)
         ax.fill_between(as_array(grid[:, 0]), low, high, color="C0", alpha=alpha, linewidth=0, label=label)
     ax.plot(as_array(grid[:, 0]), as_array(mean), color="C0", label="mean")
@@ -106,7 +112,7 @@ def plot_surface(
     limits = limits_of(rows)
     sides = [torch.linspace(*ends, 100, dtype=torch.float64, device=rows.device) for ends in limits]
     grid = torch.cartesian_prod(*sides)
-    mean = posterior.in_chunks(posterior.mean, grid)
+    mean = posterior.in_chunks(Predictive(posterior).mean, grid)
     if several := mean.ndim > 1:
         found = (
             np.searchsorted(fit.classes_, fit.predict(grid))

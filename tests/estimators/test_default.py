@@ -28,7 +28,7 @@ from pyro_msgp._candidates.task import Task, Trial
 from pyro_msgp._core.dataset import Dataset
 from pyro_msgp._objectives.kriging import Rows, log_conditionals, log_evidence
 from pyro_msgp._predict.background import Background
-from pyro_msgp._predict.joint import joint_covariance
+from pyro_msgp._predict.predictive import Predictive
 
 rng = np.random.default_rng
 
@@ -137,7 +137,7 @@ def test_the_joint_posterior_and_update_are_one_dense_gp():
     prior = (features.T @ features + kernel(rows)).numpy() + (10 * y[:90].std()) ** 2
     weights = np.linalg.solve(prior[:120, :120] + model.noise_std_**2 * np.eye(120), prior[:120, 120:])
     unwidened = replace(posterior, function_scale=1.0, background=replace(posterior.background, weight_scale=1.0))
-    mean, covariance = model.predict(NEW), joint_covariance(unwidened, rows[120:])
+    mean, covariance = model.predict(NEW), Predictive(unwidened).covariance(rows[None, 120:])[0]
     np.testing.assert_allclose(mean, y[:90].mean() + (y - y[:90].mean()) @ weights, atol=1e-4)
     np.testing.assert_allclose(covariance, prior[120:, 120:] - prior[120:, :120] @ weights, atol=1e-5)
 

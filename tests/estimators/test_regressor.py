@@ -21,6 +21,7 @@ from support import (
 
 from pyro_msgp import MultiscaleModel, MultiscaleRegressor, load, run_map
 from pyro_msgp._infer import progress
+from pyro_msgp._predict.predictive import Predictive
 
 X, y = bumps()
 NEW = np.linspace(-4.5, 4.5, 50)[:, None]
@@ -109,7 +110,7 @@ class TestFits:
         variance = (design @ covariance @ design.T).diagonal() + (objective == "vfe") * dense.residual(new)
         plain, inside = without_floor(regressor), np.abs(NEW[:, 0]) < 1.5
         np.testing.assert_allclose(
-            plain.mean_and_std(new, True), (design @ mean, (variance + 0.09).sqrt()), atol=1e-7
+            Predictive(plain).mean_and_std(new, True), (design @ mean, (variance + 0.09).sqrt()), atol=1e-7
         )
         found = regressor.predict(NEW[inside], True, include_noise=False)[1]
         np.testing.assert_allclose(found, variance[inside].sqrt(), atol=1e-6)

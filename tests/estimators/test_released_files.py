@@ -27,6 +27,8 @@ from pyro_msgp._runtime.files import FORMAT_VERSION
 
 FOLDER = Path(__file__).parents[1] / "released"
 RECORDS = sorted(FOLDER.glob("format_*/*.json"))
+SPREADS = json.loads((FOLDER / "spreads.json").read_text("utf-8"))
+"""By format and kind: the quantiles and covariances of each regressor."""
 PREDICTORS = [
     "map",
     "svi",
@@ -48,6 +50,13 @@ def describe(model):
     public = {name: value for name, value in vars(model).items() if name.endswith("_")}
     found = {"outputs": outputs(model), "predictions": model.predict(NEW), "attributes": public}
     return json.loads(json.dumps(found, default=lambda value: value.tolist()))
+
+
+def spreads_of(model):
+    found = {"quantiles": model.predict_quantiles(NEW[::3], [0.1, 0.9]).tolist()}
+    if model.likelihood in ("gaussian", "student_t"):
+        found["covariance"] = model.predict(NEW[::3], return_cov=True)[1].tolist()
+    return found
 
 
 def draws_of(model, names):
@@ -89,6 +98,8 @@ def test_a_released_file_opens_whole(record, tmp_path):
     assert clone(model).get_params().keys() >= set(expected["settings"])
     if "draws" in expected:
         assert_matches(draws_of(model, expected["draws"]), expected["draws"])
+    for name, values in SPREADS.get(f"{record.parent.name}/{record.stem}", {}).items():
+        np.testing.assert_allclose(spreads_of(model)[name], values, rtol=1e-6, atol=1e-7)
     if record.stem in ("map", "nuts"):
         assert np.isfinite(model.to_arviz(X, targets(record.stem))["posterior_predictive"]["obs"]).all()
     if record.stem in PREDICTORS:

@@ -10,6 +10,7 @@ from pyro_msgp._core import dataset
 from pyro_msgp._objectives import fast_path as moments
 from pyro_msgp._objectives import gaussian_noise as objectives
 from pyro_msgp._objectives.gaussian_noise import exact_log_evidence
+from pyro_msgp._predict.predictive import Predictive
 from pyro_msgp._rkhs.features import FeatureMap
 
 OBJECTIVES = ["evidence", "fitc", "vfe", "tight"]
@@ -67,7 +68,7 @@ def test_tied_widths_give_pyros_sparse_gp(name, approx):
 
     new = 3 * randn(20, 2)
     fit = MultiscaleRegressor(basis="tied", objective=name, priors=values | {"intercept": 0.0}).fit(X, y)
-    mean, std = without_floor(fit).mean_and_std(new, True)
+    mean, std = Predictive(without_floor(fit)).mean_and_std(new, True)
     peer_mean, peer_variance = peer(new, noiseless=False)
     torch.testing.assert_close(mean, peer_mean.detach(), rtol=0, atol=1e-6)
     if name != "evidence":  # DTC adds diag(K − Q) to its predictions, which the model of "evidence" does not have.
