@@ -20,7 +20,7 @@ from .._infer.result import Result
 from .._infer.starts import continued_starts
 from .._model.auto_prior import MAX_INPUTS, MOST, UpTo
 from .._model.model import MultiscaleModel
-from .._native.language import NotCompilable
+from .._native.marks import NotCompilable
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive

@@ -29,7 +29,7 @@ from .._infer.jump.spectrum_chains import sample_peaks
 from .._infer.progress import warn_not_converged
 from .._infer.result import by_chain
 from .._model.auto_prior import MOST
-from .._native.language import NotCompilable
+from .._native.marks import NotCompilable
 from .._objectives.likelihoods import NOISE_STD, Component, find_likelihood
 from .._predict.matching import recurring
 from .._predict.quantiles import MOST_DRAWS, mixture_quantiles, read_levels

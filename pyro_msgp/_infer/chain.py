@@ -64,7 +64,7 @@ class Nuts:
             places=places,
             size=d,
             metric=Metric(settings.scale),
-            random=Random(state=seed),
+            random=Random(seed),
             progress=progress,
             rows=rows,
             step_size=1.0,

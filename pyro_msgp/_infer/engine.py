@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._native.language import NotCompilable
+from .._native.marks import NotCompilable
 from .._native.program import Interpreted, Program
 from .._native.recorder import compile_function
 from .._native.tape import MAX_NUMBERS

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
 from .._model.function_prior import FunctionPrior
-from .._native.language import NotCompilable
+from .._native.marks import NotCompilable
 from .._native.sampler import LP, N_STATISTICS, STATISTICS
 from .._rkhs.features import INTERCEPT
 from .._runtime.checks import one_of, whole_number

@@ -1,36 +1,42 @@
-"""Machine code for translated functions. Each is compiled once in a process."""
+"""Machine code from numba, which is kept on disk.
+
+numba's own cache notices only a change in a function's own file, and takes no function that has no file. So each
+function is compiled under a name that stands for all that it depends on, as if it lay in a file of that name.
+"""
 
 import ctypes
+import hashlib
+import logging
+import pickle
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any, get_args
 
-from .language import NotCompilable, address_of
-from .translate import source_of, translate
+from .marks import NotCompilable, SciPyFunction
+from .records import Record, address_of
 
 _LOCK = threading.Lock()
-_ADDRESSES: dict[str, int] = {}
-_ENGINES: list[object] = []
-"""They own the code."""
+_COMPILED: dict[Callable[..., None], Any] = {}
+"""numba's objects, which own the code."""
 
 
-def addresses(sources: Iterable[str], scope: Mapping[str, object], *, vectorize: bool) -> dict[str, int]:
-    """The address of the function in each source. It raises ``NotCompilable``."""
-    with _LOCK, unless_unavailable():
-        new = {f"f{k}": source for k, source in enumerate(sorted(set(sources) - _ADDRESSES.keys()))}
-        if new:
-            find = _compile(translate(new, scope), vectorize)
-            _ADDRESSES.update({source: find(name) for name, source in new.items()})
-        return _ADDRESSES
+def address(function: Callable[..., None]) -> int:
+    """Where the machine code of a function of arrays and records starts. It raises ``NotCompilable``."""
+    with _LOCK, _unless_unavailable():
+        if function not in _COMPILED:
+            _COMPILED[function] = _compiled(function)
+        return _COMPILED[function].address
 
 
-def native(function: Callable[..., None], vectorize: bool = False) -> Callable[..., None]:
-    """``function`` of arrays and records, as machine code that runs without the interpreter's lock."""
-    with unless_unavailable():
-        source = source_of(function)
-    address = addresses([source], function.__globals__, vectorize=vectorize)[source]
-    kinds = {name: kind for name, kind in function.__annotations__.items() if name != "return"}
-    compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(kinds))(address)
+def native(function: Callable[..., None]) -> Callable[..., None]:
+    """``function`` as machine code that runs without the interpreter's lock."""
+    kinds = _argument_kinds(function)
+    compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(kinds))(address(function))
 
     def run(*values: object) -> None:
         compiled(
@@ -40,44 +46,79 @@ def native(function: Callable[..., None], vectorize: bool = False) -> Callable[.
     return run
 
 
+def cache_folder() -> Path:
+    import numba
+    import platformdirs
+
+    versions = f"numba-{numba.__version__}-{sys.implementation.cache_tag}"
+    return Path(numba.config.CACHE_DIR or platformdirs.user_cache_dir(), "pyro_msgp", versions)
+
+
+def _compiled(function: Any) -> Any:
+    # Loading numba would slow the import of the package.
+    from . import extension
+
+    kinds, used = list(_argument_kinds(function).values()), _used_by(function, {})
+    for each in used.values():
+        extension.register(each)
+    description = repr([extension.VERSION, *map(_described, [function, *kinds, *used.values()])])
+    name = f"{function.__name__}_{hashlib.sha256(description.encode()).hexdigest()[:20]}"
+    path = cache_folder() / f"{name}.py"
+    renamed = FunctionType(
+        function.__code__.replace(co_filename=str(path), co_name=name, co_qualname=name), function.__globals__
+    )
+    vars(renamed).update(vars(function))
+    try:
+        if not path.exists():
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            path.touch()
+            _say_once(f"pyro_msgp is compiling code for this machine. Later runs will find it in {path.parent}.")
+        return extension.compile_entry(renamed, kinds, cache=True)
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+        _say_once(
+            f"pyro_msgp is compiling code for this machine, and cannot keep it in {path.parent}. To spare later "
+            "runs the wait, set NUMBA_CACHE_DIR to a new folder that it can write to."
+        )
+        return extension.compile_entry(renamed, kinds, cache=False)
+
+
+@cache
+def _say_once(message: str) -> None:
+    logging.getLogger("pyro_msgp").warning(message)
+
+
+def _argument_kinds(function: Callable[..., None]) -> dict[str, Any]:
+    return {name: kind for name, kind in function.__annotations__.items() if name != "return"}
+
+
+def _used_by(function: Any, used: dict[str, object]) -> dict[str, object]:
+    """``used``, with the functions and the constants that ``function`` reads, directly or through others."""
+    body = getattr(function, "native", function)
+    for name in body.__code__.co_names:
+        key = f"{body.__module__}.{name}"
+        if name in body.__globals__ and key not in used:
+            used[key] = value = body.__globals__[name]
+            if isinstance(value, FunctionType):
+                _used_by(value, used)
+    return used
+
+
+def _described(value: Any) -> object:
+    """What the machine code depends on, in a form that is the same in every process."""
+    if isinstance(value, FunctionType):
+        code = getattr(value, "native", value).__code__
+        return code.co_code, code.co_consts, code.co_names, hasattr(value, "sums_in_any_order")
+    if isinstance(value, type) and issubclass(value, Record):
+        return [(name, _described(field.kind)) for name, field in value.fields.items()]
+    if isinstance(value, int | float | str | SciPyFunction):
+        return value
+    return [_described(each) for each in get_args(value)] or value.__name__
+
+
 @contextmanager
-def unless_unavailable() -> Iterator[None]:
-    """LLVM may fail to load, memory may not be executable, or the package may have come without its source."""
+def _unless_unavailable() -> Iterator[None]:
+    """numba may fail to load, or memory may not be executable."""
     try:
         yield
     except (ImportError, OSError, RuntimeError) as error:
         raise NotCompilable(f"it cannot be compiled on this machine ({type(error).__name__}: {error})") from error
-
-
-def _compile(text: str, vectorize: bool) -> Callable[[str], int]:
-    # Loading LLVM would slow the import of the package.
-    from llvmlite import binding as llvm
-
-    llvm.check_jit_execution()
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=1, jit=True
-    )
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = False
-    builder = llvm.create_pass_builder(machine, options)
-    if vectorize:
-        passes = builder.getModulePassManager()
-    else:
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-    passes.run(module, builder)
-    engine = llvm.create_mcjit_compiler(module, machine)
-    # A call of a symbol that is missing would crash the process.
-    for function in module.functions:
-        name = function.name
-        if function.is_declaration and not name.startswith("llvm.") and not llvm.address_of_symbol(name):
-            raise NotCompilable(f"it needs the C function {name}, which LLVM cannot find on this machine")
-    engine.finalize_object()
-    _ENGINES.append(engine)
-    return engine.get_function_address

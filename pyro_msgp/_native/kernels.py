@@ -6,37 +6,29 @@ operand is where its result starts in the workspace. Kernels suit any shape, so 
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import cast
 
 from . import scalars
-from .jit import addresses
-from .language import Exported, Floats, Ints, bits, call
-from .scalars import NAN
-from .translate import source_of
+from .marks import SciPyFunction, call, in_any_order
+from .records import Floats, Ints
+from .scalars import NAN, bits
 
-DGEMM, DGEMV, DTRSM, DCOPY = (
-    Exported("scipy.linalg.cython_blas", name) for name in ("dgemm", "dgemv", "dtrsm", "dcopy")
-)
-DPOTRF, DGESV = (Exported("scipy.linalg.cython_lapack", name) for name in ("dpotrf", "dgesv"))
+_BLAS, _LAPACK = "scipy.linalg.cython_blas", "scipy.linalg.cython_lapack"
+dgemm, dgemv = SciPyFunction(_BLAS, "dgemm", "IIIIIFFIFIFFI"), SciPyFunction(_BLAS, "dgemv", "IIIFFIFIFFI")
+dtrsm, dcopy = SciPyFunction(_BLAS, "dtrsm", "IIIIIIFFIFI"), SciPyFunction(_BLAS, "dcopy", "IFIFI")
+dpotrf, dgesv = SciPyFunction(_LAPACK, "dpotrf", "IIFIF"), SciPyFunction(_LAPACK, "dgesv", "IIFIFFIF")
 LETTERS = "abcdef"
 """The names of a formula's arguments."""
 
 
-class Kernel(NamedTuple):
-    source: str
-    vectorize: bool = False
+Kernel = Callable[[Ints, Floats], None]
 
 
-def kernel_addresses(kernels: set[Kernel]) -> dict[str, int]:
-    """By source."""
-    for vectorize in (False, True):
-        sources = [kernel.source for kernel in kernels if kernel.vectorize == vectorize]
-        found = addresses(sources, vars(scalars) | globals(), vectorize=vectorize)
-    return found
-
-
-def kernel_of(function: Callable[[Ints, Floats], None], vectorize: bool = False) -> Kernel:
-    return Kernel(source_of(function), vectorize)
+def _defined(source: str) -> Kernel:
+    """The function in this source, which may call those of ``scalars``."""
+    defined: dict[str, object] = {}
+    exec(source, vars(scalars) | {"Ints": Ints, "Floats": Floats}, defined)
+    return cast(Kernel, *defined.values())
 
 
 def run(code: Ints, w: Floats) -> None:
@@ -50,7 +42,7 @@ def run(code: Ints, w: Floats) -> None:
 def each(formula: str, count: int) -> Kernel:
     """Operands: the number of results, and for each the places of its ``count`` arguments."""
     reads = "; ".join(f"{LETTERS[k]} = w[c_[{count} * i + {2 + k}]]" for k in range(count))
-    return Kernel(f"""def each(c_: Ints, w: Floats) -> None:
+    return _defined(f"""def each(c_: Ints, w: Floats) -> None:
     out = w[c_[0]:]
     for i in range(c_[1]):
         {reads}
@@ -68,13 +60,13 @@ def rows(formula: str, steps: tuple[int, ...]) -> Kernel:
         for j in range(c_[2]):
             {"; ".join(f"{LETTERS[k]} = x{k}{'[j]' * step}" for k, step in enumerate(steps))}
             out[j] = {formula}"""
-    return Kernel(source, vectorize=True)
+    return _defined(source)
 
 
 @cache
 def scan(formula: str) -> Kernel:
     """Running results along rows. Operands: the number of rows, their length, and the place of every entry."""
-    return Kernel(f"""def scan(c: Ints, w: Floats) -> None:
+    return _defined(f"""def scan(c: Ints, w: Floats) -> None:
     for i in range(c[1]):
         out, places = w[c[0] + i * c[2]:], c[3 + i * c[2]:]
         out[0] = w[places[0]]
@@ -115,6 +107,7 @@ def dots(c: Ints, w: Floats) -> None:
 # For a few long rows, these beat BLAS, which copies them first. Four rows at a time keep the registers busy.
 
 
+@in_any_order
 def long_dots(c: Ints, w: Floats) -> None:
     """Operands: the number of groups, the rows' length, and for each group a row and four to multiply it by."""
     for i in range(c[1]):
@@ -154,12 +147,12 @@ def combine(c: Ints, w: Floats) -> None:
 
 def gemm(c: Ints, w: Floats) -> None:
     """Operands: A, B, whether each is transposed, m, n, k, and the strides of A and B."""
-    call(DGEMM, c[3:], c[4:], c[5:], c[6:], c[7:], w[1:], w[c[1] :], c[8:], w[c[2] :], c[9:], w, w[c[0] :], c[5:])
+    dgemm(c[3:], c[4:], c[5:], c[6:], c[7:], w[1:], w[c[1] :], c[8:], w[c[2] :], c[9:], w, w[c[0] :], c[5:])
 
 
 def gemv(c: Ints, w: Floats) -> None:
     """Operands: A, x, whether A is transposed, its rows, its columns, its stride, and 1."""
-    call(DGEMV, c[3:], c[4:], c[5:], w[1:], w[c[1] :], c[6:], w[c[2] :], c[7:], w, w[c[0] :], c[7:])
+    dgemv(c[3:], c[4:], c[5:], w[1:], w[c[1] :], c[6:], w[c[2] :], c[7:], w, w[c[0] :], c[7:])
 
 
 def substitute(c: Ints, w: Floats) -> None:
@@ -177,16 +170,16 @@ def substitute(c: Ints, w: Floats) -> None:
 
 def trsm(c: Ints, w: Floats) -> None:
     """The same, for large matrices. Operands: L, B, four letters, n, m, m·n, and 1."""
-    call(DCOPY, c[9:], w[c[2] :], c[10:], w[c[0] :], c[10:])
-    call(DTRSM, c[3:], c[4:], c[5:], c[6:], c[7:], c[8:], w[1:], w[c[1] :], c[8:], w[c[0] :], c[7:])
+    dcopy(c[9:], w[c[2] :], c[10:], w[c[0] :], c[10:])
+    dtrsm(c[3:], c[4:], c[5:], c[6:], c[7:], c[8:], w[1:], w[c[1] :], c[8:], w[c[0] :], c[7:])
 
 
 def potrf(c: Ints, w: Floats) -> None:
     """The Cholesky factor, followed by LAPACK's status. Operands: A, a letter, m, m², and 1."""
     status = w[c[0] + c[4] :]
     status[0] = 0.0
-    call(DCOPY, c[4:], w[c[1] :], c[5:], w[c[0] :], c[5:])
-    call(DPOTRF, c[2:], c[3:], w[c[0] :], c[3:], status)
+    dcopy(c[4:], w[c[1] :], c[5:], w[c[0] :], c[5:])
+    dpotrf(c[2:], c[3:], w[c[0] :], c[3:], status)
     status[0] = bits(status[0])
 
 
@@ -194,6 +187,6 @@ def gesv(c: Ints, w: Floats) -> None:
     """A's LU factors, A⁻¹B, the status, and the pivots. Operands: A followed by B, m, n, m·(m + n), and 1."""
     out, status = w[c[0] :], w[c[0] + c[4] :]
     status[0] = 0.0
-    call(DCOPY, c[4:], w[c[1] :], c[5:], out, c[5:])
-    call(DGESV, c[2:], c[3:], out, c[2:], status[1:], out[c[2] * c[2] :], c[2:], status)
+    dcopy(c[4:], w[c[1] :], c[5:], out, c[5:])
+    dgesv(c[2:], c[3:], out, c[2:], status[1:], out[c[2] * c[2] :], c[2:], status)
     status[0] = bits(status[0])

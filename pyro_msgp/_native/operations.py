@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from .formulas import DIVISIONS, FORMULAS, POWERS, SCANS
-from .kernels import LETTERS, kernel_of, look_up
-from .language import NotCompilable
+from .kernels import LETTERS, look_up
+from .marks import NotCompilable
 from .tape import ONE, ZERO, Operand, Places, Tape
 
 Dims = int | Sequence[int] | None
@@ -259,7 +259,7 @@ def _take(tape: Tape, table: Operand, index: Tensor | Places) -> Places:
         return move(tape, torch.take, (0,), table, index)
     entries = tape.in_order(tape.place(_fixed(table)).ravel())
     starts = np.array([entries[0], tape.in_order(index).flat[0]])
-    return tape.emit(kernel_of(look_up), index.size, (index.size, entries.size), starts).reshape(index.shape)
+    return tape.emit(look_up, index.size, (index.size, entries.size), starts).reshape(index.shape)
 
 
 @rule("index_add")

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import kernels
-from .jit import native
+from .jit import address, native
 from .kernels import run
-from .language import Floats, Ints, Record, in_python
+from .marks import in_python
+from .records import Floats, Ints, Record
 from .tape import BITS, Instruction, Places, Tape
 
 POINT = 8
@@ -130,11 +131,11 @@ def link(tape: Tape, point: Places, results: Places) -> Program:
     workspace = np.zeros(end)
     for block in needed & tape.constants.keys() | {0}:
         workspace[starts[block] :][: len(tape.constants[block])] = tape.constants[block]
-    found, code = kernels.kernel_addresses({step.kernel for step, _ in steps}), []
+    code = []
     for (kernel, block, before, places, after), _ in reversed(steps):
         length = 3 + len(before) + len(places) + len(after)
         located = starts[places >> BITS] + (places & (1 << BITS) - 1)
-        code += [(found[kernel.source], length, starts[block], *before), located, after]
+        code += [(address(kernel), length, starts[block], *before), located, after]
     return Program(
         np.concatenate([np.array(part, np.int64) for part in [*code, [0]]]),
         _aligned(workspace),

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .._core.isolation import RECORDING
 from . import kernels
 from .jit import native
-from .language import NotCompilable
+from .marks import NotCompilable
 from .operations import MOVES, RULES, VARYING_INDEX, move
 from .program import Program, link
 from .stand_ins import ALIASES, STAND_INS

@@ -6,9 +6,10 @@ normal, and moves the point by S·p, where SSᵀ is the metric's covariance.
 
 import numpy as np
 
-from .kernels import DGEMV
-from .language import Floats, Ints, Matrix, Record, call, in_python
+from .kernels import dgemv
+from .marks import in_python
 from .program import Program, execute
+from .records import Floats, Ints, Matrix, Record
 from .scalars import INF, exp, log, logaddexp, sqrt
 from .vectors import Progress, Random, add, copy, dot, gather, multiply, normal, scatter, uniform
 
@@ -122,7 +123,7 @@ def advance(sampler: Sampler) -> None:
             if uniform(sampler.random) < 0.5:
                 turn_around(sampler)
             end = sampler.ahead if sampler.step > 0 else sampler.behind
-            going = grow(sampler, end, 1, depth) and join(sampler, 0, True)
+            going = grow(sampler, end, depth) and join(sampler, 0, True)
             depth += 1
         if progress.stop:
             return
@@ -157,11 +158,24 @@ def turn_around(sampler: Sampler) -> None:
     copy(sampler.size, sampler.scratch, tree.last)
 
 
-def grow(sampler: Sampler, end: State, level: int, depth: int) -> bool:
-    """Take 2 to the power ``depth`` steps from ``end``, as a new tree. False if they turn back or diverge."""
-    if depth > 0:
-        both = grow(sampler, end, level, depth - 1) and grow(sampler, end, level + 1, depth - 1)
-        return both and join(sampler, level, False)
+def grow(sampler: Sampler, end: State, depth: int) -> bool:
+    """Take 2 to the power ``depth`` steps from ``end``, as ``trees[1]``. False if they turn back or diverge."""
+    level = 0
+    for count in range(1, 2**depth + 1):
+        level += 1
+        if not step_into(sampler, end, sampler.trees[level]):
+            return False
+        # Two trees of one size join, as the digits of a binary number carry.
+        digits = count
+        while digits % 2 == 0:
+            level, digits = level - 1, digits // 2
+            if not join(sampler, level, False):
+                return False
+    return True
+
+
+def step_into(sampler: Sampler, end: State, tree: Tree) -> bool:
+    """Make a tree of one step from ``end``. False if that diverges, or the chain is stopped."""
     leapfrog(sampler, end)
     error = end.energy - sampler.first_energy
     sampler.n_steps += 1
@@ -172,7 +186,7 @@ def grow(sampler: Sampler, end: State, level: int, depth: int) -> bool:
             copy(sampler.size, end.point, sampler.failed_at)
         return False
     sampler.accepted += exp(min(-error, 0.0))
-    plant(sampler.size, end, sampler.trees[level], -error)
+    plant(sampler.size, end, tree, -error)
     return not sampler.progress.stop
 
 
@@ -256,6 +270,4 @@ def _scale_by_numpy(metric: Metric, transposed: bool, vector: np.ndarray, out: n
 @in_python(_scale_by_numpy)
 def scale_densely(metric: Metric, transposed: bool, vector: Floats, out: Floats) -> None:
     letter, size, unit = metric.operands[int(transposed) :], metric.operands[2:], metric.operands[3:]
-    call(
-        DGEMV, letter, size, size, metric.factors, metric.scale, size, vector, unit, metric.factors[1:], out, unit
-    )
+    dgemv(letter, size, size, metric.factors, metric.scale, size, vector, unit, metric.factors[1:], out, unit)

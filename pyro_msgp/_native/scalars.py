@@ -5,27 +5,44 @@ library's cannot be vectorized.
 """
 
 import math
+import struct
 
-from .language import Exported, Foreign, bits, from_bits, single  # noqa: F401
+import numpy as np
+
+from .marks import SciPyFunction, in_python
 
 INF, NAN, PI = math.inf, math.nan, math.pi
 
-fabs, sqrt = Foreign("llvm.fabs.f64", abs), Foreign("llvm.sqrt.f64", math.sqrt)
-floor, ceil, trunc, rint = (Foreign(f"llvm.{name}.f64") for name in ("floor", "ceil", "trunc", "rint"))
-cos = Foreign("cos", math.cos)
-sin, tan, asin, acos, atan, atan2 = map(Foreign, ("sin", "tan", "asin", "acos", "atan", "atan2"))
-sinh, cosh, tanh, asinh, acosh, atanh = map(Foreign, ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"))
-power, expm1, erf, erfc, lgamma, fmod, hypot = map(
-    Foreign, ("pow", "expm1", "erf", "erfc", "lgamma", "fmod", "hypot")
+fabs, sqrt, power, fmod = math.fabs, math.sqrt, math.pow, np.fmod
+floor, ceil, trunc, rint = np.floor, np.ceil, np.trunc, np.rint
+sin, cos, tan, asin, acos, atan, atan2 = math.sin, math.cos, math.tan, math.asin, math.acos, math.atan, math.atan2
+sinh, cosh, tanh, asinh, acosh, atanh = math.sinh, math.cosh, math.tanh, math.asinh, math.acosh, math.atanh
+expm1, erf, erfc, lgamma, hypot = math.expm1, math.erf, math.erfc, math.lgamma, math.hypot
+_SPECIAL = "scipy.special.cython_special"
+psi, erfinv, erfcx, ndtri, log_ndtr, i0, i1, i0e, i1e = (
+    SciPyFunction(_SPECIAL, name, "d")
+    for name in ("psi", "erfinv", "erfcx", "ndtri", "log_ndtr", "i0", "i1", "i0e", "i1e")
 )
-psi, erfinv, erfcx, ndtri, log_ndtr, i0, i1, i0e, i1e, gammainc, gammaincc = (
-    Foreign(Exported("scipy.special.cython_special", name, "double (double"))
-    for name in ("psi", "erfinv", "erfcx", "ndtri", "log_ndtr", "i0", "i1", "i0e", "i1e", "gammainc", "gammaincc")
-)
+gammainc, gammaincc = (SciPyFunction(_SPECIAL, name, "dd") for name in ("gammainc", "gammaincc"))
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 _ROUNDER = 1.5 * 2.0**52
 """Adding it rounds to a whole number, which is then in the sum's lowest bits."""
+
+
+@in_python(lambda x: struct.unpack("q", struct.pack("d", x))[0])
+def bits(x: float) -> int:
+    return int(np.float64(x).view(np.int64))
+
+
+@in_python(lambda n: struct.unpack("d", struct.pack("Q", n % 2**64))[0])
+def from_bits(n: int) -> float:
+    return float(np.int64(n).view(np.float64))
+
+
+def single(x: float) -> float:
+    """Rounded to single precision."""
+    return np.float64(np.float32(x))
 
 
 def larger(a: float, b: float) -> float:

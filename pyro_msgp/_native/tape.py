@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor
 
 from . import kernels
-from .kernels import Kernel, kernel_of
-from .language import NotCompilable
+from .kernels import Kernel
+from .marks import NotCompilable
 
 Places = np.ndarray
 """Each is the number of a block, shifted by ``BITS``, plus an offset in it. Constants have the even blocks."""
@@ -111,7 +111,7 @@ class Tape:
         counts = np.bincount(targets, minlength=size)
         result[targets], several = terms, counts > 1
         operands = int(several.sum()), *counts[several].tolist()
-        result[several] = self.emit(kernel_of(kernels.sums), operands[0], operands, terms[several[targets]])
+        result[several] = self.emit(kernels.sums, operands[0], operands, terms[several[targets]])
         return result
 
     def product(self, a: Places, b: Places) -> Places:
@@ -123,7 +123,7 @@ class Tape:
         if m * n * k < 4 * _LONG:
             pairs = np.stack(np.broadcast_arrays(a[..., :, None, :], b.swapaxes(-1, -2)[..., None, :, :]), -1)
             size = math.prod(batch) * m * n
-            return self.emit(kernel_of(kernels.dots), size, (size, k), pairs).reshape(*batch, m, n)
+            return self.emit(kernels.dots, size, (size, k), pairs).reshape(*batch, m, n)
         if batch:
             return np.stack([self.product(*pair) for pair in zip(a, b, strict=True)])
         if m > n:
@@ -138,10 +138,10 @@ class Tape:
         if m == 1:
             sizes = (n, k) if letter == ord("N") else (k, n)
             starts = np.array([start, self.in_order(a).flat[0]])
-            return self.emit(kernel_of(kernels.gemv), n, (), starts, (letter, *sizes, stride, 1))[None]
+            return self.emit(kernels.gemv, n, (), starts, (letter, *sizes, stride, 1))[None]
         other, other_letter, other_stride = self._matrix(a.T)
         rest = letter, other_letter, n, m, k, stride, other_stride
-        return self.emit(kernel_of(kernels.gemm), m * n, (), np.array([start, other]), rest).reshape(m, n)
+        return self.emit(kernels.gemm, m * n, (), np.array([start, other]), rest).reshape(m, n)
 
     def solve_lower(self, tril: Places, b: Places) -> Places:
         """L⁻¹B, for matrices with the same batch dimensions."""
@@ -158,21 +158,21 @@ class Tape:
             return self._combine(terms, n, out)
         if m * m * n <= _FEW**3:
             places = np.append(np.tril(tril), b)
-            return self.emit(kernel_of(kernels.substitute), m * n, (m, n), places).reshape(m, n)
+            return self.emit(kernels.substitute, m * n, (m, n), places).reshape(m, n)
         starts = np.array([self.in_order(tril).flat[0], self.in_order(b).flat[0]])
-        return self.emit(kernel_of(kernels.trsm), m * n, (), starts, (*b"RUNN", n, m, m * n, 1)).reshape(m, n)
+        return self.emit(kernels.trsm, m * n, (), starts, (*b"RUNN", n, m, m * n, 1)).reshape(m, n)
 
     def cholesky(self, a: Places) -> tuple[Places, Places]:
         """The lower factors, and a status that is zero for those that exist."""
         m = a.shape[-1]
         starts, rest = self.in_order(a)[..., 0, 0].ravel(), (ord("U"), m, m * m, 1)
-        out = np.stack([self.emit(kernel_of(kernels.potrf), m * m + 1, (), start, rest) for start in starts])
+        out = np.stack([self.emit(kernels.potrf, m * m + 1, (), start, rest) for start in starts])
         return np.tril(out[:, :-1].reshape(a.shape)), out[:, -1].reshape(a.shape[:-2])
 
     def solve(self, a: Places, b: Places) -> tuple[Places, Places]:
         """A⁻¹B for matrices with the same batch dimensions, and a status that is zero unless A is singular."""
         *batch, m, n = b.shape
-        size, kernel = m * (m + n), kernel_of(kernels.gesv)
+        size, kernel = m * (m + n), kernels.gesv
         starts = self.in_order(np.concatenate([a, b], -1).swapaxes(-1, -2))[..., 0, 0].ravel()
         out = np.stack([self.emit(kernel, size + 1 + m, (), start, (m, n, size, 1)) for start in starts])
         return out[:, m * m : size].reshape(*batch, n, m).swapaxes(-1, -2), out[:, size].reshape(batch)
@@ -239,7 +239,7 @@ class Tape:
         key = "combine", n, np.where(places >> BITS == block, -1, places).tobytes()
         if self._known.setdefault(key, int(out[0])) == out[0]:
             sizes = len(terms), n, *map(len, groups)
-            self.instructions.append(Instruction(kernel_of(kernels.combine, True), block, sizes, places, ()))
+            self.instructions.append(Instruction(kernels.combine, block, sizes, places, ()))
         return (out - out[0] + self._known[key]).reshape(-1, n)
 
     def _long_dots(self, left: Places, right: Places, length: int) -> Places:
@@ -250,9 +250,7 @@ class Tape:
                 result[i, 4 * k : 4 * k + 4] = 4 * len(groups) + np.arange(4)
                 groups.append([row, *four])
         result = result[:, : len(right)]
-        out = self.emit(
-            kernel_of(kernels.long_dots, True), 4 * len(groups), (len(groups), length), np.array(groups)
-        )
+        out = self.emit(kernels.long_dots, 4 * len(groups), (len(groups), length), np.array(groups))
         return out[np.tril(result) + np.tril(result, -1).T if symmetric else result]
 
     def _matrix(self, x: Places) -> tuple[int, int, int]:

@@ -2,12 +2,26 @@
 
 import numpy as np
 
-from .language import Floats, Ints, Record, in_python, wrapped
+from .marks import in_any_order, in_python
+from .records import Floats, Ints, Record
 from .scalars import PI, cos, log, sqrt
 
 
+@in_python(lambda n: (n + 2**63) % 2**64 - 2**63)
+def wrapped(n: int) -> int:
+    """Cut to 64 bits with a sign, as native products are anyway."""
+    return n
+
+
+_GOLDEN, _FIRST_MIXER, _SECOND_MIXER = map(wrapped, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
 class Random(Record):
-    state: int
+    count: int
+    """SplitMix64's state is this multiple of its increment. numba takes it that a sum never overflows."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(count=wrapped(seed * pow(_GOLDEN, -1, 2**64)))
 
 
 class Progress(Record):
@@ -19,11 +33,11 @@ class Progress(Record):
 
 def uniform(random: Random) -> float:
     """SplitMix64, strictly between 0 and 1."""
-    z = wrapped(random.state + 0x9E3779B97F4A7C15)
-    random.state = z
-    z = wrapped((z ^ shifted(z, 30)) * 0xBF58476D1CE4E5B9)
-    z = wrapped((z ^ shifted(z, 27)) * 0x94D049BB133111EB)
-    return (shifted(z ^ shifted(z, 31), 12) + 0.5) / 4503599627370496
+    random.count += 1
+    z = wrapped(random.count * _GOLDEN)
+    z = wrapped((z ^ shifted(z, 30)) * _FIRST_MIXER)
+    z = wrapped((z ^ shifted(z, 27)) * _SECOND_MIXER)
+    return (shifted(z ^ shifted(z, 31), 12) + 0.5) / 2.0**52
 
 
 def shifted(z: int, count: int) -> int:
@@ -59,6 +73,7 @@ def multiply(count: int, a: Floats, b: Floats, out: Floats) -> None:
 
 
 @in_python(lambda count, a, b: float(a[:count] @ b[:count]))
+@in_any_order
 def dot(count: int, a: Floats, b: Floats) -> float:
     """In four parts, since one running sum would wait for itself."""
     part = (count >> 4) << 2

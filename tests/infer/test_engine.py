@@ -18,7 +18,7 @@ from support import assert_moments, randn, short_run, tensor, wave
 from pyro_msgp import MaternKernel, MultiscaleFunction, MultiscaleModel, log_density, run_map, run_nuts, run_svi
 from pyro_msgp._infer.engine import Compiled
 from pyro_msgp._native import jit
-from pyro_msgp._native.language import NotCompilable
+from pyro_msgp._native.marks import NotCompilable
 from pyro_msgp._native.stand_ins import STAND_INS
 from pyro_msgp._runtime.arviz_data import import_arviz
 from pyro_msgp._runtime.chains import r_hat_and_ess
@@ -142,7 +142,7 @@ def test_a_second_run_compiles_nothing_yet_sees_new_data():
     model = with_factor(lambda z: -50 * (z - data).square().sum())
     run_nuts(model, random_state=0)
     data += 3
-    with mock.patch.object(jit, "_compile", side_effect=AssertionError):
+    with mock.patch.object(jit, "_compiled", side_effect=AssertionError):
         draws = run_nuts(model, random_state=0).samples["z"]
     assert_moments(draws, data * 100 / 101, torch.eye(2).double() / 101, effective=1500)
 
@@ -209,10 +209,10 @@ def test_map_and_svi_compile_when_it_repays():
 
 
 @pytest.mark.slow
-def test_llvm_and_arviz_are_not_loaded_before_they_are_needed():
+def test_numba_and_arviz_are_not_loaded_before_they_are_needed():
     script = """import sys, pyro, pyro_msgp
 pyro_msgp.run_nuts
-assert 'llvmlite' not in sys.modules
+assert 'numba' not in sys.modules
 pyro_msgp.run_nuts(lambda: pyro.sample('x', pyro.distributions.Normal(0.0, 1.0)), random_state=0)
 assert not {'arviz', 'torch._dynamo'} & sys.modules.keys()"""
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -273,12 +273,10 @@ def test_a_float32_model_with_an_offset_compiles():
 @pytest.mark.parametrize(
     ("breakage", "cause"),
     [
-        ("sys.modules['llvmlite'] = None", "cannot be compiled on this machine"),
+        ("sys.modules['numba'] = None", "cannot be compiled on this machine"),
         ("import llvmlite.binding as b; b.check_jit_execution = lambda: open('/no/such/file')", "on this machine"),
-        ("import llvmlite.binding as b; b.address_of_symbol = lambda name: None", "needs the C function"),
-        ("import inspect; inspect.getsource = lambda _: open('/no/such/file')", "on this machine"),
     ],
-    ids=["no LLVM", "no executable memory", "no symbol", "no source"],
+    ids=["no numba", "no executable memory"],
 )
 @pytest.mark.medium
 def test_a_machine_that_cannot_compile_falls_back(breakage, cause):

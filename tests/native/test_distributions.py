@@ -12,7 +12,7 @@ from support import randn, tensor
 
 from pyro_msgp import log_density
 from pyro_msgp._infer.engine import Compiled
-from pyro_msgp._native.language import NotCompilable
+from pyro_msgp._native.marks import NotCompilable
 
 T = torch.arange(1.0, 4, dtype=torch.float64)
 EYE, ONE = torch.eye(3, dtype=torch.float64), tensor(1.0)

@@ -13,7 +13,7 @@ from torch import linalg, special
 from torch.nn import functional as F
 
 from pyro_msgp._native import formulas, operations, recorder
-from pyro_msgp._native.language import NotCompilable
+from pyro_msgp._native.marks import NotCompilable
 from pyro_msgp._native.recorder import compile_function, compile_values
 from pyro_msgp._native.stand_ins import STAND_INS
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._core.parameter import Values, with_prefix
 from ..._model.auto_prior import AutoPrior
 from ..._model.free_values import FREE_VALUES, FreeValues
-from ..._native.language import NotCompilable
+from ..._native.marks import NotCompilable
 from ..._native.program import Interpreted, Program
 from ..._native.recorder import compile_values
 from ..._native.sampler import N_STATISTICS, STATISTICS, Metric

@@ -11,7 +11,7 @@ from ..._core.parameter import Values, with_prefix
 from ..._model.auto_prior import MAX_INPUTS, AutoPrior
 from ..._model.function_prior import site_prefix
 from ..._model.model import MultiscaleModel
-from ..._native.language import NotCompilable
+from ..._native.marks import NotCompilable
 from ..._objectives.likelihoods import NOISE_STD
 from ..._predict.posterior import LOG_POSTERIOR
 from ..._rkhs.features import INTERCEPT

@@ -4,8 +4,9 @@ Let P be the weights' prior precision and A = P + ΦWΦᵀ their posterior one. 
 term for each position of their Cholesky factors, so changing the last function changes only the last term.
 """
 
-from ..._native.language import Floats
+from ..._native.marks import in_any_order
 from ..._native.program import Program, execute
+from ..._native.records import Floats
 from ..._native.scalars import log, sqrt
 from ..._native.vectors import copy, dot, multiply
 from ..._rkhs.features import JITTER
@@ -65,9 +66,9 @@ def retake_products(chain: Chain) -> None:
             output.with_precisions[i] = total(rows, chain.by_row)
             output.with_shifts[i] = dot(rows, output.fixed[i], output.shifts) + output.fixed_shifts[i]
             for j in range(i + 1):
-                output.products[i, j] = dot(rows, chain.by_row, output.fixed[j])
-                output.products[j, i] = output.products[i, j]
-            output.products[i, i] *= _RIDGE
+                output.products[i][j] = dot(rows, chain.by_row, output.fixed[j])
+                output.products[j][i] = output.products[i][j]
+            output.products[i][i] *= _RIDGE
     for position in range(chain.n_fixed, chain.count):
         take_products(chain, position)
 
@@ -143,7 +144,7 @@ def take_products(chain: Chain, position: int) -> None:
                 product = dot(last - first, weighted[first:], other.column[first:])
             product *= _RIDGE if j == position else 1.0
             product -= slot.mean * output.with_precisions[other.index] + other.mean * level
-            output.products[slot.index, other.index], output.products[other.index, slot.index] = product, product
+            output.products[slot.index][other.index], output.products[other.index][slot.index] = product, product
 
 
 def extend(chain: Chain, position: int) -> float:
@@ -176,7 +177,7 @@ def add_column(factor: Factor, first: int, position: int, entries: Floats) -> No
         left -= entry * entry
         for j in range(i + 1, position):
             entries[j] -= entry * row[j]
-    factor.upper[position, position] = sqrt(left)
+    factor.upper[position][position] = sqrt(left)
     factor.inverses[position] = 1 / sqrt(left)
 
 
@@ -188,7 +189,7 @@ def gain(chain: Chain, position: int) -> float:
         if position < chain.n_fixed:
             before = sqrt(output.fixed_precisions[position])
         else:
-            before = chain.prior.upper[position, position] / sqrt(chain.variance)
+            before = chain.prior.upper[position][position] / sqrt(chain.variance)
         pull = output.pull[position]
         found += log(before * output.factor.inverses[position]) + 0.5 * pull * pull
     return found
@@ -242,7 +243,7 @@ def rotate(factor: Factor, first: int, source: int, target: int, count: int, one
         one[i], one[i + 1] = c * one[i] + s * one[i + 1], s * one[i] - c * one[i + 1]
         other[i], other[i + 1] = c * other[i] + s * other[i + 1], s * other[i] - c * other[i + 1]
         factor.inverses[i] = inverse
-    factor.inverses[target] = 1 / factor.upper[target, target]
+    factor.inverses[target] = 1 / factor.upper[target][target]
 
 
 def solve_weights(output: Output, white: Floats, count: int) -> None:
@@ -278,6 +279,7 @@ def scaled(count: int, factor: float, values: Floats, out: Floats) -> None:
         out[i] = factor * values[i]
 
 
+@in_any_order
 def total(count: int, values: Floats) -> float:
     found = 0.0
     for i in range(count):

@@ -4,7 +4,7 @@ The posterior does not depend on the order of the functions. So a random one is 
 every move concerns that end: a birth or a death, a split or a merger, or a step of the last function.
 """
 
-from ..._native.language import Floats
+from ..._native.records import Floats
 from ..._native.scalars import PI, exp, log, sqrt
 from ..._native.vectors import add, below, copy, dot, normal, uniform
 from .evidence import (
@@ -316,12 +316,12 @@ def take_back(chain: Chain, direction: Direction) -> None:
 
 def write_draw(chain: Chain) -> None:
     m, done, trace = chain.count - chain.n_fixed, chain.progress.done, chain.trace
-    trace.statistics[done, N_BASIS] = m
-    trace.statistics[done, LP] = read_shared(chain) + score(chain) + chain.log_prior_m[m] + chain.excess
+    trace.statistics[done][N_BASIS] = m
+    trace.statistics[done][LP] = read_shared(chain) + score(chain) + chain.log_prior_m[m] + chain.excess
     copy(chain.n_shared, chain.shared, trace.shared[done])
     copy(chain.n_fixed, chain.outputs[0].weights, trace.fixed[done])
     for i in range(m):
         slot = slot_at(chain, chain.n_fixed + i)
         copy(chain.n_own, slot.own, trace.own[done][i * chain.n_own :])
         for k in range(chain.n_outputs):
-            trace.weights[done, i * chain.n_outputs + k] = chain.outputs[k].weights[slot.index] * slot.height
+            trace.weights[done][i * chain.n_outputs + k] = chain.outputs[k].weights[slot.index] * slot.height

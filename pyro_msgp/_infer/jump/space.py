@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._core.dataset import Dataset
-from ..._native.language import NotCompilable
+from ..._native.marks import NotCompilable
 from ..._native.program import Program
 from ..._native.recorder import compile_values
 

@@ -1,7 +1,7 @@
 """What a chain over one function's bases holds, as records that Python builds and native code changes."""
 
-from ..._native.language import Floats, Ints, Matrix, Record
 from ..._native.program import Program
+from ..._native.records import Floats, Ints, Matrix, Record
 from ..._native.vectors import Progress, Random
 
 

@@ -99,7 +99,7 @@ class Walker:
             prior=_factor(size),
             outputs=[_output(n, n_fixed, size) for _ in range(n_outputs)],
             n_outputs=n_outputs,
-            random=Random(state=seed),
+            random=Random(seed),
             progress=Progress(),
             visits=visits,
             trace=Trace(
@@ -109,7 +109,7 @@ class Walker:
             by_position=np.zeros(size),
             before=np.zeros(n_shared),
         )
-        self._advance = native(moves.advance, vectorize=True)
+        self._advance = native(moves.advance)
 
     def observe(self, regression: Regression) -> None:
         data, noise = regression.data, self.chain.noise

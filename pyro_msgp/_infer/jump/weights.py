@@ -6,6 +6,7 @@ those of the evidence, times the change in the ratio of the true likelihood to t
 exact, and a poor stand-in only costs speed.
 """
 
+from ..._native.marks import in_any_order
 from ..._native.program import execute
 from ..._native.scalars import log, sqrt
 from ..._native.vectors import add, copy, normal, scatter, uniform
@@ -61,6 +62,7 @@ def excess_at_trial(chain: Chain, count: int) -> float:
     return chain.inverse_temperature * (chain.model.results[0] - stand_in)
 
 
+@in_any_order
 def give_values(chain: Chain, output: Output, count: int) -> float:
     """It returns the stand-in's log density."""
     values, rows, level, found = chain.by_row, chain.n_rows, 0.0, 0.0

@@ -1,29 +1,16 @@
-"""The types and the built-in functions of native code. ``translate.py`` says which Python it takes.
+"""Vectors, matrices and records in memory that Python and native code share."""
 
-Native code is Python too: unless it calls a C function by its address, it also runs as it is, only more slowly.
-"""
-
-import ctypes
 import inspect
-import struct
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar, cast, get_origin
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, cast, get_origin
 
 import numpy as np
 
 Ints: TypeAlias = Annotated[np.ndarray, "Ints"]
 Floats: TypeAlias = Annotated[np.ndarray, "Floats"]
-"""Vectors. Native code knows where they start, but not how long they are."""
+"""Vectors. Native code knows where they start, but not how long they are: it checks no index, and its only slice
+is ``vector[k:]``."""
 Matrix: TypeAlias = Annotated[np.ndarray, "Matrix"]
-"""Of floats, as the field of a ``Record``. ``matrix[i]`` is a row, and ``matrix[i, j]`` an entry."""
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-class NotCompilable(Exception):
-    """Its message says why, as a clause about "it", the function."""
+"""Of floats, as the field of a ``Record``. ``matrix[i]`` is a row."""
 
 
 class Field(NamedTuple):
@@ -110,69 +97,3 @@ def address_of(value: Any, kind: Any, name: str) -> int:
     if not (value.dtype == dtype and value.ndim == ndim and value.flags.c_contiguous):
         raise TypeError(f"{name} must be a contiguous array of {dtype.__name__}, with {ndim} dimension(s).")
     return value.ctypes.data
-
-
-class Exported(NamedTuple):
-    """A C function of one of SciPy's Cython modules, which may have one for each ``signature``."""
-
-    module: str
-    name: str
-    signature: str = ""
-
-    @cache  # noqa: B019
-    def address(self) -> int:
-        name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        table = import_module(self.module).__pyx_capi__
-        for capsule in (table.get(prefix + self.name) for prefix in ("", "__pyx_fuse_0", "__pyx_fuse_1")):
-            if capsule and name_of(capsule).decode().startswith(self.signature):
-                return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
-        raise NotCompilable(f"it needs {self.name}, which this version of {self.module} does not export")
-
-
-class Foreign(NamedTuple):
-    """A C function from doubles to a double: a symbol of the process, an LLVM intrinsic, or one of SciPy's."""
-
-    target: str | Exported
-    python: Callable[..., float] | None = None
-
-    def __call__(self, *arguments: float) -> float:
-        if self.python is None:
-            raise TypeError(f"{self.target} runs only once it has been translated.")
-        return self.python(*arguments)
-
-
-def in_python(quick: Callable[..., Any]) -> Callable[[_F], _F]:
-    """Decorates native code that Python should not run as it is, with the function to run in its place."""
-
-    def decorate(function: _F) -> _F:
-        def run(*arguments: object) -> object:
-            return quick(*arguments)
-
-        run.native = function  # type: ignore[attr-defined]
-        return cast(_F, run)
-
-    return decorate
-
-
-def call(address: int | Exported, *pointers: np.ndarray) -> None:
-    """Call the C function at this address."""
-    raise TypeError("This runs only once it has been translated.")
-
-
-def bits(x: float) -> int:
-    return struct.unpack("q", struct.pack("d", x))[0]
-
-
-def from_bits(n: int) -> float:
-    return struct.unpack("d", struct.pack("q", wrapped(n)))[0]
-
-
-def single(x: float) -> float:
-    """Rounded to single precision."""
-    return float(np.float32(x))
-
-
-def wrapped(n: int) -> int:
-    """Cut to 64 bits with a sign, as native integers always are."""
-    return (int(n) + 2**63) % 2**64 - 2**63
