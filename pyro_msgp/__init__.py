@@ -58,20 +58,15 @@ _HOMES = (
     "_model",
     "_infer",
     "_estimators",
+    "_peaks",
+    "_machines",
+    "_loading",
 )
 """Each imports those before it anyway, so searching them in turn loads nothing needless."""
 
 if TYPE_CHECKING:
     from ._core.parameter import Parameter
-    from ._estimators import (
-        MultiscaleClassifier,
-        MultiscaleKernelRidge,
-        MultiscalePeaks,
-        MultiscaleRegressor,
-        MultiscaleSVC,
-        load,
-        sparsify,
-    )
+    from ._estimators import MultiscaleClassifier, MultiscaleRegressor
     from ._families import (
         GaussianBasis,
         GaussianKernel,
@@ -91,7 +86,10 @@ if TYPE_CHECKING:
         register_pair,
     )
     from ._infer import diagnose, log_density, run_map, run_nuts, run_svi, to_arviz
+    from ._loading import load
+    from ._machines import MultiscaleKernelRidge, MultiscaleSVC, sparsify
     from ._model import MultiscaleFunction, MultiscaleModel, MultiscalePrior, WhitenReparam
+    from ._peaks import MultiscalePeaks
     from ._rkhs.basis import Basis
     from ._rkhs.kernel import Kernel
     from ._runtime.predictor import load_predictor

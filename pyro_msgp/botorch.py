@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ._estimators.regressor import MultiscaleRegressor
-from ._estimators.saving import load
 from ._families.radial import RadialMaternKernel
+from ._loading import load
 from ._predict.posterior import Posterior as Fit
 from ._predict.predictive import Predictive
 

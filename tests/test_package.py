@@ -44,10 +44,15 @@ FOLDERS = [
     "_families",
     "_objectives",
     "_predict",
+    "_files",
     "_model",
+    "_density",
+    "_report",
     "_infer",
-    "_candidates",
+    "_fit",
     "_estimators",
+    "_peaks",
+    "_machines",
     "plots",
 ]
 TREES = {path: ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}

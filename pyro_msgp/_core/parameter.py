@@ -148,7 +148,7 @@ class Parameterized(ABC):
     def _declared(self) -> tuple[Parameter, ...]:
         return type(self).parameters
 
-    def _replace(self, **values: object) -> Self:
+    def with_values(self, **values: object) -> Self:
         """A copy with other attributes, which are not checked."""
         changed = copy.copy(self)
         vars(changed).update(values)
@@ -166,7 +166,9 @@ class Parameterized(ABC):
         """One for each place in a batch of this shape."""
         batched = self.get_params()
         values = {p.name: _flattened(batched[p.name], shape, len(p.axes)) for p in self._declared()}
-        return [self._replace(**{name: value[k] for name, value in values.items()}) for k in range(shape.numel())]
+        return [
+            self.with_values(**{name: value[k] for name, value in values.items()}) for k in range(shape.numel())
+        ]
 
 
 def one_by_one(function: Callable[..., Tensor], *arguments: Parameterized | Tensor) -> Tensor:

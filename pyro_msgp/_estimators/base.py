@@ -15,23 +15,14 @@ from torch import Tensor
 
 from .._core.dataset import Dataset, read_dataset
 from .._core.inputs import find_device, read_inputs, warn_of_sentinels
-from .._infer.result import Result
+from .._fit.config import ModelConfig
 from .._objectives.likelihoods import NOISE
-from .._predict.draw_tables import summary_html
 from .._predict.effects import TYPICAL_ROWS
 from .._predict.export import formulas_of
 from .._predict.local_scale import median_and_spread
+from .._predict.parameters import deviations_of, medians_of
 from .._predict.posterior import Posterior
-from .._predict.summary import Summary
-from .._rkhs.basis import Basis
-from .._rkhs.features import FeatureMap
-from .._rkhs.kernel import Kernel
-from .._runtime.checks import column_names
-from .._runtime.encoding import Combine, encoded_names, mean_of
-from .._runtime.files import FilePath
-from .._runtime.predictor import Predictor
-from .config import ModelConfig
-from .describing import (
+from .._report.describing import (
     NO_SCORES,
     Scores,
     column_table,
@@ -41,6 +32,16 @@ from .describing import (
     scores_on,
     shares_of_variance,
 )
+from .._report.draw_tables import summary_html
+from .._report.result import Result
+from .._report.summary import Summary
+from .._rkhs.basis import Basis
+from .._rkhs.features import FeatureMap
+from .._rkhs.kernel import Kernel
+from .._runtime.checks import column_names
+from .._runtime.encoding import Combine, encoded_names, mean_of
+from .._runtime.files import FilePath
+from .._runtime.predictor import Predictor
 from .options import check_options
 from .saving import ESTIMATORS, save
 from .tables import learn_encoding
@@ -201,7 +202,7 @@ class Estimator(BaseEstimator):
     def _feature_map(self) -> FeatureMap:
         posterior = self._posterior()
         medians = {
-            name: posterior.spread.new_tensor(value) for name, value in posterior.medians(hidden=True).items()
+            name: posterior.spread.new_tensor(value) for name, value in medians_of(posterior, hidden=True).items()
         }
         return posterior.family.feature_map(medians)
 
@@ -231,9 +232,9 @@ class Estimator(BaseEstimator):
         posterior = result.posterior
         if (classes := attributes.get("classes_")) is not None:
             posterior = replace(posterior, output_names=np.array(np.asarray(classes).tolist()).tolist())
-        medians = {f"{name}_": value.astype(dtype) for name, value in posterior.medians().items()}
+        medians = {f"{name}_": value.astype(dtype) for name, value in medians_of(posterior).items()}
         medians |= {
-            f"{name}_std_": value.cpu().numpy().astype(dtype) for name, value in posterior.deviations().items()
+            f"{name}_std_": value.cpu().numpy().astype(dtype) for name, value in deviations_of(posterior).items()
         }
         state = _by_part({name: value if value.ndim else float(value) for name, value in medians.items()})
         state |= {**attributes, "n_basis_": posterior.labelled().n_basis, "n_features_in_": posterior.n_features}

@@ -10,11 +10,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .._candidates.jumps import FREE, Sizing, suits_jumps
-from .._candidates.new_groups import for_new_groups
-from .._candidates.policy import fit_default
-from .._candidates.search import FEWEST_ROWS, Candidate, Search
-from .._candidates.task import Task, Trial
 from .._core.cells import count_distinct
 from .._core.dataset import Dataset, read_dataset, with_repeats_grouped
 from .._core.inputs import Device, find_device, find_dtype, warn_of_sentinels
@@ -22,16 +17,24 @@ from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Priors, Values
 from .._core.sites import check_keys
 from .._core.units import Units, extent_of
+from .._density.density import LogDensity
 from .._families.rotated import RotatedRule
 from .._families.sums import SumFamily
-from .._infer.arviz import to_arviz
+from .._files.codec import find_missing
+from .._fit.config import is_exact
+from .._fit.finishing import on_constant_columns, warn_of_limits, with_floor
+from .._fit.jumps import FREE, Sizing, suits_jumps
+from .._fit.new_groups import for_new_groups
+from .._fit.plan import Plan
+from .._fit.policy import fit_default
+from .._fit.search import FEWEST_ROWS, Candidate, Search
+from .._fit.task import Task, Trial
+from .._fit.varying import VaryingNoise
 from .._infer.bound import bind
-from .._infer.codec import find_missing
-from .._infer.density import LogDensity
+from .._infer.fits import to_arviz
 from .._infer.map import MAX_ITER, STOPPED_EARLY
 from .._infer.nuts import run_nuts
 from .._infer.progress import Callback, Monitor, deadline_after, progress_bar, warn_not_converged
-from .._infer.result import Result
 from .._infer.starts import continued_starts
 from .._infer.svi import run_svi
 from .._model.auto_prior import MAX_INPUTS
@@ -44,6 +47,8 @@ from .._objectives.likelihoods import NOISE, NOISE_FLOOR, NOISE_STD, Likelihood,
 from .._predict.changing import in_users_units
 from .._predict.effects import TYPICAL_ROWS
 from .._predict.posterior import N_BASIS, Posterior
+from .._report.describing import NO_SCORES, Scores, scores_by_leaving_out, scores_of_the_search
+from .._report.result import Result
 from .._rkhs.basis import Basis, BasisLike
 from .._rkhs.features import WEIGHTS
 from .._rkhs.kernel import Kernel, KernelLike
@@ -51,12 +56,7 @@ from .._runtime.arviz_data import InferenceData
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import Diagnosis
 from .base import Estimator, keep_fit
-from .config import is_exact
-from .describing import NO_SCORES, Scores, scores_by_leaving_out, scores_of_the_search
-from .finishing import on_constant_columns, warn_of_limits, with_floor
-from .plan import Plan
 from .settings import configure, find_background, jump_limit
-from .varying import VaryingNoise
 
 _OPTIONS = {
     "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from .._core.inputs import find_dtype
-from .._infer.engine import ENGINES
+from .._density.engine import ENGINES
 from .._infer.guides import GUIDES
 from .._objectives.gaussian_noise import OBJECTIVES
 from .._runtime.checks import one_of, whole_number

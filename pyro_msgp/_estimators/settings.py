@@ -6,13 +6,14 @@ from typing import Any
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from .._candidates.search import SIZES
 from .._core.cells import count_distinct
 from .._core.dataset import SAMPLE, Dataset, T
 from .._core.inputs import find_device
 from .._core.sites import check_keys
 from .._families.catalog import as_kernel
 from .._families.series import LinearKernel
+from .._fit.config import ModelConfig, is_exact
+from .._fit.search import SIZES
 from .._model.auto_prior import MOST, UpTo
 from .._model.function_prior import DEFAULT_N_BASIS, Sizes
 from .._objectives.likelihoods import NOISE_PREFIX, NOISE_STD, LikelihoodLike, find_likelihood
@@ -20,7 +21,6 @@ from .._rkhs.basis import CENTERS, Basis
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._rkhs.kernel import Kernel, SumKernel
 from .._runtime.checks import as_table, one_of, whole_number
-from .config import ModelConfig, is_exact
 from .tables import on_encoded_columns
 
 _ROWS_EACH = 3

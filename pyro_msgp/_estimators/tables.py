@@ -82,7 +82,7 @@ def on_encoded_columns(kernel: Kernel, encoding: Encoding) -> Kernel:
         values = {
             name: getattr(factor, name) for name in along if 1 < len(widths) == getattr(factor, name).shape[-1]
         }
-        return factor._replace(**{name: value.repeat_interleave(widths, -1) for name, value in values.items()})
+        return factor.with_values(**{name: value.repeat_interleave(widths, -1) for name, value in values.items()})
 
     if not isinstance(kernel, SumKernel):
         return widened(kernel, None)

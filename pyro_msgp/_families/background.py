@@ -82,7 +82,7 @@ class BackgroundKernel(Kernel):
         values = {"knots": knots, "steps": steps, "ends": ends, "unit": unit}
         values |= dict.fromkeys(("warp", "effect", "blank"), 0 * unit)
         numbers = [j for j in range(X.shape[1]) if j not in levels]
-        return cls(unit, slant=0.0, nugget=0.0, wide_variance=0.0, wide_ratio=1.0, **values)._replace(
+        return cls(unit, slant=0.0, nugget=0.0, wide_variance=0.0, wide_ratio=1.0, **values).with_values(
             nu=1.5, _numbers=numbers, _has_curves=has_curves
         )
 

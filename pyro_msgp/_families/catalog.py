@@ -120,7 +120,7 @@ def find_family(
             f"The kernel must have no batch shape; got {tuple(found._batch_shape())}. Declare a parameter that "
             "is a vector with an axis, as in Parameter('frequency', ('peak',))."
         )
-    found = found._replace(
+    found = found.with_values(
         **{name: value.detach().to(spread, copy=True) for name, value in found.get_params().items()}
     )
     found = found._tested_on(X.detach().to(spread))

@@ -94,7 +94,7 @@ def _limit(kernel: Kernel, basis: Basis, grid: Tensor) -> tuple[str, Tensor]:
         gap = float((kernel.correlation(rows, rows) - SpectralKernel.correlation(kernel, rows, rows)).abs().max())
         if not gap < 1e-3:
             raise ValueError(f"The pair fails: correlation differs by {gap:.2g} from the spectral density's.")
-        finer = SpectralRule(type(basis)).inner_products(kernel._replace(_nodes=FINER), basis)
+        finer = SpectralRule(type(basis)).inner_products(kernel.with_values(_nodes=FINER), basis)
         return "the spectral integral", as_gram(finer)
     for jitter in (1e-11, 1e-9, 1e-7):
         with contextlib.suppress(torch.linalg.LinAlgError):

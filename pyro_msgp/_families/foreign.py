@@ -131,7 +131,7 @@ def with_function(kernel: Kernel, function: Callable[[Tensor, Tensor], Tensor]) 
         kernel._factors = {label: with_function(each, function) for label, each in kernel._factors.items()}
     if not isinstance(kernel, FunctionKernel):
         return kernel
-    return kernel._replace(function=plain_function(function, kernel.lengthscale.device))
+    return kernel.with_values(function=plain_function(function, kernel.lengthscale.device))
 
 
 add_rule(FunctionKernel, GridRule(Basis))

@@ -79,7 +79,7 @@ class RationalRule(SpectralRule):
 
     def prepared(self, kernel: Kernel) -> Kernel:
         # 1/S has a kink at 0, so no number of nodes gives six digits. With 48, a fit to mcycle was off by 0.3%.
-        return kernel._replace(_nodes=96)
+        return kernel.with_values(_nodes=96)
 
     def mass(self, kernel: Kernel, mesh: object = None) -> Tensor:
         return kernel.lengthscale.new_ones(())

@@ -16,7 +16,7 @@ class SectionBasis(Basis):
 
     def __init__(self, kernel: Kernel, centers: Tensor, sigma: Tensor) -> None:
         super().__init__(centers, sigma)
-        self.kernel = kernel._replace(variance=torch.ones_like(kernel.variance))
+        self.kernel = kernel.with_values(variance=torch.ones_like(kernel.variance))
         self._gaussians = GaussianBasis(centers, sigma, "height") if type(kernel) is GaussianKernel else None
 
     def _values(self, x: Tensor) -> Tensor:

@@ -57,8 +57,8 @@ class LinearKernel(Kernel):
         self._left_out = [name for name in self._left_out if name not in values]
         return super().set_params(**values)
 
-    def _replace(self, **values: object) -> Self:
-        return super()._replace(**values, _left_out=[name for name in self._left_out if name not in values])
+    def with_values(self, **values: object) -> Self:
+        return super().with_values(**values, _left_out=[name for name in self._left_out if name not in values])
 
     def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
         return self.variance.to(x)[..., None, None] * (self._standard(x) @ self._standard(other).mT)

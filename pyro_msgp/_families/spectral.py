@@ -99,7 +99,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         return mass(partial(_density, kernel), kernel.lengthscale.new_zeros(shape), mesh)
 
     def unnormalized(self, kernel: Kernel, n_features: int) -> tuple[Kernel, Tensor | float]:
-        return kernel._replace(_is_normalized=False), self.mass(kernel) ** n_features
+        return kernel.with_values(_is_normalized=False), self.mass(kernel) ** n_features
 
     @torch.no_grad()
     def prepared(self, kernel: Kernel) -> Kernel:
@@ -115,7 +115,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         # A Matérn density is a polynomial's inverse at ν = 1.5, but not where a sampler takes ν from there.
         further = {p.name: getattr(kernel, p.name) for p in kernel._declared()[2:]}
         moved = [
-            kernel._replace(**{name: factor * value for name, value in further.items()})
+            kernel.with_values(**{name: factor * value for name, value in further.items()})
             for factor in ((1.0, 1.13, 0.9, 1.07, 0.96) if further else (1.0,))
         ]
         masses = torch.stack([torch.stack([self.mass(each, mesh) for mesh in MESHES]) for each in moved])
@@ -126,7 +126,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         for nodes in NODES:
             if all(_difference(gram(nodes), fine) < _AIM for gram, fine in zip(grams, finer, strict=True)):
                 break
-        return kernel._replace(_nodes=nodes, _mesh=tuple(mesh))
+        return kernel.with_values(_nodes=nodes, _mesh=tuple(mesh))
 
     @torch.no_grad()
     def check(self, kernel: Kernel, basis: Basis) -> None:

@@ -101,7 +101,7 @@ class SumFamily(Family):
 
     @classmethod
     def of(cls, kernel: SumKernel, parts: Mapping[str, Family], n_features: int) -> "SumFamily":
-        kernel, rules = kernel._replace(), {label: part.rule for label, part in parts.items()}
+        kernel, rules = kernel.with_values(), {label: part.rule for label, part in parts.items()}
         kernel._factors = {label: part.kernel for label, part in parts.items()}
         rule = SumRule(any(r.is_numerical for r in rules.values()), any(r.may_fail for r in rules.values()))
         return cls(kernel, rule, rules, n_features)
@@ -194,7 +194,7 @@ class SumFamily(Family):
     def feature_map(self, values: Mapping[str, Tensor]) -> FeatureMap:
         parts = {label: part.feature_map(self.own(label, values)) for label, part in self.parts.items()}
 
-        kernel = self.kernel._replace()
+        kernel = self.kernel.with_values()
         kernel._factors = {label: part.kernel for label, part in parts.items()}
         return FeatureMap(
             kernel, SumBasis(kernel, {label: part.basis for label, part in parts.items()}, self.n_features)

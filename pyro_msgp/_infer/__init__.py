@@ -1,7 +1,7 @@
-"""MAP, SVI and NUTS for any Pyro model, their one ``Result``, and its way to ArviZ."""
+"""The drivers: MAP, SVI, NUTS and jumps, for any Pyro model."""
 
-from .arviz import diagnose, to_arviz
 from .bound import log_density
+from .fits import diagnose, to_arviz
 from .map import run_map
 from .nuts import run_nuts
 from .svi import run_svi

@@ -10,13 +10,13 @@ from torch.utils._pytree import tree_map_only
 from .._core.dataset import Dataset
 from .._core.isolation import PYRO_LOCK, seeded
 from .._core.parameter import Values
+from .._density.density import BoundModel, LogDensity, Model, Optimizer
 from .._model.auto_prior import UNSCORED, AutoPrior
 from .._model.function_prior import FunctionPrior
 from .._model.model import MultiscaleModel
 from .._predict.posterior import Posterior
-from .density import BoundModel, LogDensity, Model, Optimizer
+from .._report.findings import in_residuals
 from .edges import with_possible_start
-from .findings import in_residuals
 from .gauss_newton import GaussNewton
 from .linearization import Linearization
 from .scoring import Scoring

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from .._density.density import Differentiated, LogDensity
 from .._model.prior import MultiscalePrior
-from .density import Differentiated, LogDensity
 
 MAX_DENSE = 500
 """With more latent numbers than this, the metric is diagonal."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .density import LogDensity, differentiate
+from .._density.density import LogDensity, differentiate
+from .._density.supports import violation
 from .optimize import NOT_FINITE, Descent, Maximizer
-from .supports import violation
 
 _STEPS = 200
 _RADII = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0)

@@ -10,13 +10,13 @@ from torch import Tensor
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._core.sites import Site, factor, make_site
+from .._density.density import BoundModel, LogDensity
 from .._families.gaussian import GaussianKernel
 from .._families.sums import SumFamily
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import exact_log_evidence
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.kernel import Kernel
-from .density import BoundModel, LogDensity
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from .._core.dataset import SAMPLE
+from .._density.density import Differentiated
 from .._objectives.linearized import NUDGE, Slopes, ridged_cholesky
 from .._rkhs.kernel import VARIANCE
-from .density import Differentiated
 from .linearization import Linearization
 
 _FIRST_DAMPING = 2.0

@@ -10,6 +10,7 @@ from torch.distributions import biject_to
 
 from .._core.dataset import SAMPLE, Dataset
 from .._core.parameter import Values
+from .._density.density import LogDensity, differentiate
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import prior_tril
 from .._objectives.linearized import NUDGE, Slopes, information, ridged_cholesky
@@ -18,7 +19,6 @@ from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import FeatureMap, by_output
 from .._rkhs.kernel import VARIANCE
-from .density import LogDensity, differentiate
 
 MAX_PARAMETERS = 5000
 """Of the basis. The curvature costs their square in memory, and their cube in time."""

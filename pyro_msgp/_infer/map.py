@@ -13,17 +13,17 @@ from torch import Tensor
 from .._core.cells import median
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
+from .._density.density import BoundModel, Init, LogDensity, Model, Optimizer
+from .._density.draws import completed
+from .._report.result import HoldsResult, Result
 from .._runtime.checks import one_of, whole_number
 from .bound import bind
-from .density import BoundModel, Init, LogDensity, Model
-from .draws import completed
 from .edges import along_edges, with_possible_start
 from .jump.driver import with_chosen_sizes
 from .linearization import MAX_PARAMETERS
-from .optimize import NOT_FINITE, Descent, Maximizer, Optimizer
-from .outcome_size import in_own_units, rescaled_functions
+from .optimize import NOT_FINITE, Descent, Maximizer
+from .own_units import in_own_units, rescaled_functions
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
-from .result import HoldsResult, Result
 from .starts import handed_over
 from .weight_reparam import fit_reparams
 

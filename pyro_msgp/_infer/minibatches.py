@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core.handlers import sample_sites
 from .._core.isolation import not_drawing, seeded
-from .density import BoundModel, LogDensity, is_deterministic
+from .._density.density import BoundModel, LogDensity, is_deterministic
 
 
 def anchored(batches: LogDensity, whole: LogDensity, anchor: Tensor) -> Callable[[Tensor], Tensor]:

@@ -13,23 +13,24 @@ from torch import Tensor
 
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
+from .._density.density import BoundModel, Differentiated, LogDensity, Model
+from .._density.draws import values_at
+from .._density.engine import ENGINES, Compiled, fall_back, is_small
 from .._model.function_prior import FunctionPrior
 from .._native.marks import NotCompilable
 from .._native.sampler import LP, N_STATISTICS, STATISTICS
+from .._report.judging import convergence_of, findings_of, remarks_of
+from .._report.result import HoldsResult, Result
 from .._rkhs.features import INTERCEPT
 from .._runtime.checks import one_of, whole_number
 from .bound import bind
 from .chain import RunLength, Settings
 from .curvature import laplace_covariance
-from .density import BoundModel, Differentiated, LogDensity, Model
-from .draws import values_at
-from .engine import ENGINES, Compiled, fall_back, is_small
 from .jump import chains
 from .jump.driver import run_jumps
 from .map import Starts, candidate_inits, find_mode
 from .optimize import one_blas_thread
 from .progress import deadline_after, progress_bar, warn_not_converged
-from .result import HoldsResult, Result
 from .workers import count_workers, in_processes, in_threads, most_draws
 
 _CHECKS = 12
@@ -132,8 +133,8 @@ def run_nuts(
             result = _collect(
                 density, rows, later_seed, interrupted=is_short and time_limit is None, engine=engine
             )
-    convergence = result.convergence()
-    result.diagnosis = convergence.with_findings(result.findings).with_remarks(result.remarks)
+    convergence = convergence_of(result)
+    result.diagnosis = convergence.with_findings(findings_of(result)).with_remarks(remarks_of(result))
     if not convergence.ok:
         warn_not_converged(str(result.diagnosis))
     return result

@@ -15,8 +15,8 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from .._core.parameter import Values
-from .density import Differentiated, LogDensity, Optimizer
-from .engine import PATIENCE, Adaptive
+from .._density.density import Differentiated, LogDensity, Optimizer
+from .._density.engine import PATIENCE, Adaptive
 from .progress import Monitor
 
 NOT_FINITE = (
@@ -27,6 +27,11 @@ NOT_FINITE = (
 
 
 _POOLS = ThreadpoolController()
+_PLAIN_WINDOW, _PLAIN_TRIAL = 5, 8
+"""As ``Maximizer.window`` and ``trial_length``, for a plain function."""
+
+Report = Callable[[float, Tensor], bool]
+"""Is told the best loss and its point after each iteration, and returns True to end the descent."""
 
 
 def one_blas_thread() -> AbstractContextManager:
@@ -59,8 +64,69 @@ class Descent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Maximizer:
+class Loop:
     """Converged means that ``window`` iterations gain under ``tol``, or that none can gain."""
+
+    objective: Differentiated
+    """It is maximized. The loss is its negative."""
+    tol: float
+    window: int
+    report: Report
+    optimizer: Optimizer = lbfgs
+    restarts: bool = False
+    """Whether an optimizer that gives up starts afresh for as long as that gains. Its history may be stale."""
+
+    def run(self, start: Tensor, max_iter: int) -> Descent:
+        """The descent from ``start``. If that is impossible, its loss is infinite."""
+        value, gradient = self.objective(start)
+        if math.isnan(value):
+            return Descent(start, [math.inf], False)
+        best, losses, stopped = _Visit(-value, start, -gradient), [-value], False
+
+        def loss(z: Tensor) -> tuple[float, Tensor]:
+            nonlocal best
+            if torch.equal(z, best.point):
+                return best.loss, best.gradient.clone()
+            value, gradient = self.objective(z)
+            if math.isnan(value):
+                # NaN or inf would end a line search as if it had succeeded; a higher value makes it back off.
+                return losses[-1] + 1 + 0.01 * abs(losses[-1]), gradient
+            if -value < best.loss:
+                best = _Visit(-value, z.detach().clone(), -gradient)
+            return -value, -gradient
+
+        def stalled() -> bool:
+            return len(losses) > self.window and losses[-self.window - 1] - losses[-1] < self.tol
+
+        def may_go_on() -> bool:
+            return not stopped and len(losses) <= max_iter
+
+        def step() -> bool:
+            nonlocal stopped
+            losses.append(best.loss)
+            stopped = self.report(best.loss, best.point)
+            return stalled() or not may_go_on()
+
+        converged = not len(start)
+        while not converged and may_go_on():
+            before, n_losses = best.loss, len(losses)
+            self.optimizer(loss, best.point.clone(), step)
+            if self.restarts and len(losses) == n_losses:
+                losses.append(best.loss)
+            gains_more = self.restarts and before - best.loss > self.tol
+            converged = stalled() or (may_go_on() and not gains_more)
+        return Descent(best.point, losses, converged)
+
+
+class _Visit(NamedTuple):
+    loss: float
+    point: Tensor
+    gradient: Tensor
+
+
+@dataclass(frozen=True)
+class Maximizer:
+    """Runs the ``Loop`` on a model's density, which it compiles, from the best of several starts."""
 
     density: LogDensity
     max_iter: int
@@ -110,83 +176,28 @@ class Maximizer:
         )
 
     def _descend(self, start: Tensor, max_iter: int) -> Descent:
-        """From an impossible start, the loss is infinite."""
+        def report(loss: float, z: Tensor) -> bool:
+            return self.monitor.step(loss, partial(self.describe, self.density, z))
+
+        loop = Loop(self.evaluate, self.tol, self.window, report, self.optimizer, restarts=True)
         # A line search may overflow a parameter; that must give NaN, not an exception.
         with pyro.validation_enabled(False):
-            value, gradient = self.evaluate(start)
-            if math.isnan(value):
-                return Descent(start, [math.inf], False)
-            losses, best, converged = [-value], (-value, start, -gradient), not len(start)
-
-            def loss(z: Tensor) -> tuple[float, Tensor]:
-                nonlocal best
-                if torch.equal(z, best[1]):
-                    return best[0], best[2].clone()
-                value, gradient = self.evaluate(z)
-                if math.isnan(value):
-                    # NaN or inf would end a line search as if it had succeeded; a higher value makes it back off.
-                    return losses[-1] + 1 + 0.01 * abs(losses[-1]), gradient
-                best = (-value, z.detach().clone(), -gradient) if -value < best[0] else best
-                return -value, -gradient
-
-            def stalled() -> bool:
-                return len(losses) > self.window and losses[-self.window - 1] - losses[-1] < self.tol
-
-            def may_go_on() -> bool:
-                return not self.monitor.stopped and len(losses) <= max_iter
-
-            def step() -> bool:
-                losses.append(best[0])
-                self.monitor.step(best[0], partial(self.describe, self.density, best[1]))
-                return stalled() or not may_go_on()
-
-            while not converged and may_go_on():
-                before, steps = best[0], len(losses)
-                self.optimizer(loss, best[1].clone(), step)
-                losses += [best[0]] * (len(losses) == steps)
-                # A failed line search may only mean a stale history, so start afresh for as long as that gains.
-                converged = stalled() or (may_go_on() and before - best[0] <= self.tol)
-        sound = self.evaluate.holds_at(best[1])
-        return Descent(best[1], losses, converged) if sound else self._descend(start, max_iter)
+            descent = loop.run(start, 0 if self.monitor.stopped else max_iter)
+        if math.isinf(descent.losses[-1]) or self.evaluate.holds_at(descent.point):
+            return descent
+        return self._descend(start, max_iter)
 
 
 def descend(
-    objective: Differentiated,
-    starts: Sequence[Tensor],
-    max_iter: int,
-    tol: float,
-    report: Callable[[float, Tensor], bool],
+    objective: Differentiated, starts: Sequence[Tensor], max_iter: int, tol: float, report: Report
 ) -> Descent:
-    """Maximize a plain function by L-BFGS, from the best of some ``starts`` after a few steps of each.
-
-    It has converged when five iterations gain under ``tol``. ``report`` may end it sooner.
-    """
+    """Maximize a plain function of a few numbers, from the best of some ``starts`` after a few steps of each."""
+    loop = Loop(objective, tol, _PLAIN_WINDOW, report)
+    start = starts[0]
     if len(starts) > 1:
-        trials = [descend(objective, [start], min(8, max_iter), tol, report) for start in starts]
-        starts = [min(trials, key=lambda trial: trial.losses[-1]).point]
-    value, gradient = objective(starts[0])
-    best, losses, stopped = (-value, starts[0], -gradient), [math.inf if math.isnan(value) else -value], False
-
-    def loss(z: Tensor) -> tuple[float, Tensor]:
-        nonlocal best
-        if torch.equal(z, best[1]):
-            return best[0], best[2].clone()
-        value, gradient = objective(z)
-        if math.isnan(value):
-            return losses[-1] + 1 + 0.01 * abs(losses[-1]), gradient
-        best = (-value, z, -gradient) if -value < best[0] else best
-        return -value, -gradient
-
-    def step() -> bool:
-        nonlocal stopped
-        losses.append(best[0])
-        stalled = len(losses) > 5 and losses[-6] - losses[-1] < tol
-        stopped = report(best[0], best[1]) or (len(losses) > max_iter and not stalled)
-        return stopped or stalled
-
-    if math.isfinite(losses[0]):
-        lbfgs(loss, starts[0], step)
-    return Descent(best[1], losses, not stopped)
+        trials = [loop.run(each, min(_PLAIN_TRIAL, max_iter)) for each in starts]
+        start = min(trials, key=lambda trial: trial.losses[-1]).point
+    return loop.run(start, max_iter)
 
 
 def _possible(descent: Descent) -> Descent:

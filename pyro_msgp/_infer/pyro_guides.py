@@ -17,12 +17,12 @@ from torch import Tensor
 from .._core.handlers import sample_sites
 from .._core.isolation import forget_params, stored_leaves
 from .._core.parameter import Values
+from .._density.density import BoundModel, LogDensity, Model
+from .._density.draws import log_densities, over_draws
+from .._density.importance import FEWEST, Tested, smoothed
+from .._density.supports import RespectSupports, innermost
 from .adam import minimize
-from .density import BoundModel, LogDensity, Model
-from .draws import log_densities, over_draws
-from .importance import FEWEST, Tested, smoothed
 from .minibatches import Minibatches
-from .supports import RespectSupports, innermost
 
 _NEEDS_PARTS = "it needs more than a model. Build it yourself, and pass that object"
 _ABSTRACT = "it is only the base of other guides"

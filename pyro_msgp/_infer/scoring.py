@@ -16,12 +16,12 @@ from scipy import fft
 from torch import Tensor
 
 from .._core.dataset import Dataset
+from .._density.density import Differentiated, LogDensity
 from .._model.model import MultiscaleModel
 from .._model.sum_prior import SumPrior
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.kernel_laplace import KernelLaplace
 from .._rkhs.features import FeatureMap
-from .density import Differentiated, LogDensity
 from .linearization import Linearization
 from .optimize import lbfgs
 

@@ -8,6 +8,8 @@ import torch
 from .._core.cells import cell_centers, median
 from .._core.dataset import SAMPLE, Dataset
 from .._core.parameter import Values, with_prefix, without_prefix
+from .._density.density import LogDensity
+from .._density.engine import MAX_VALUES
 from .._model.function_prior import FunctionPrior
 from .._model.greedy import MANY_ROWS, further_values, greedy_basis, match_priors
 from .._model.model import MultiscaleModel
@@ -15,12 +17,11 @@ from .._model.periods import likely_periods
 from .._model.sum_prior import SumPrior
 from .._objectives.gaussian_noise import collapse
 from .._objectives.likelihoods import NOISE_STD
+from .._predict.parameters import medians_of
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
 from .._rkhs.kernel import LENGTHSCALE, VARIANCE
-from .density import LogDensity
-from .engine import MAX_VALUES
 from .exact import ExactGP
 from .optimize import Maximizer
 
@@ -190,7 +191,7 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
             f"init has {size[0]} basis function(s) of {size[1]} input(s), and no function of the model has. Build "
             "one with kernel=init.kernel_ and basis=init.basis_."
         )
-    found = {name: function.spread.new_tensor(value) for name, value in posterior.medians().items()}
+    found = {name: function.spread.new_tensor(value) for name, value in medians_of(posterior).items()}
     family, kernel = function.family, function.family.kernel_at(found)
     if isinstance(function, SumPrior):
         found = {name: median(value).to(function.device) for name, value in posterior.draws.items()}

@@ -14,25 +14,25 @@ from torch import Tensor
 
 from .._core.isolation import RandomState, isolated, seeded, spawn_seeds, stored_leaves
 from .._core.parameter import Values
+from .._density.density import BoundModel, LogDensity, Model
+from .._density.draws import complete, completed, log_densities, over_draws, values_at
+from .._density.engine import Adaptive
+from .._density.importance import Tested, smoothed
 from .._model.auto_prior import UNSCORED
+from .._report.result import Result
 from .._runtime.checks import one_of, whole_number
 from .._runtime.diagnosis import GuideTest
 from .._runtime.memory import require_room
 from .adam import minimize
 from .bound import bind
 from .curvature import laplace_covariance
-from .density import BoundModel, LogDensity, Model
-from .draws import complete, completed, log_densities, over_draws, values_at
 from .edges import with_possible_start
-from .engine import Adaptive
 from .guides import GUIDES, NormalGuide
-from .importance import Tested, smoothed
 from .map import Starts, candidate_inits, find_mode
 from .minibatches import Minibatches, anchored
 from .optimize import one_blas_thread
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .pyro_guides import PyroGuide, checked_class
-from .result import Result
 from .width_reparam import with_plain_widths
 
 MAX_ITER = 10_000

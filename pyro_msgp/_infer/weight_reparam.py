@@ -17,12 +17,12 @@ from torch import Tensor
 from .._core.cells import some_rows
 from .._core.dataset import Dataset
 from .._core.parameter import Values
+from .._density.density import LogDensity
 from .._model.function_prior import FunctionPrior, pooled_white
 from .._model.greedy import MANY_ROWS, greedy_basis, match_priors
 from .._model.periods import likely_periods
 from .._rkhs.features import COMMON_WEIGHTS, OUTPUT_SPREAD, WHITE_WEIGHTS, row_products, solve_transposed
 from .._rkhs.kernel import LENGTHSCALE
-from .density import LogDensity
 
 _MAX_COUPLED = 50
 _STEP = 1e-3

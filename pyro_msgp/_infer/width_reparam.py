@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
 from .._core.sites import elementwise, is_unbounded
+from .._density.density import LogDensity
 from .._rkhs.basis import SIGMA
 from .._rkhs.kernel import LENGTHSCALE
-from .density import LogDensity
 
 
 @dataclass(frozen=True)

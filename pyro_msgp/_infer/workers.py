@@ -22,12 +22,12 @@ from pyro.params.param_store import StateDict
 from tqdm import tqdm
 
 from .._core.isolation import isolated, stored_params
+from .._density.density import LogDensity
+from .._density.engine import interpreted
 from .._native.program import Program
 from .._native.sampler import N_STATISTICS
 from .._native.vectors import Progress
 from .chain import Chain, Settings
-from .density import LogDensity
-from .engine import interpreted
 from .optimize import one_blas_thread
 
 

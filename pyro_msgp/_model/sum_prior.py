@@ -180,7 +180,7 @@ class SumPrior(FunctionPrior):
         total, kernel = rows.new_ones(()), self.family.with_kernel(values).kernel
         for label in labels:
             own = kernel._factors[label]
-            covariance = own._replace(lengthscale=headroom * own.lengthscale)(kernel._read(label, rows))
+            covariance = own.with_values(lengthscale=headroom * own.lengthscale)(kernel._read(label, rows))
             total = total * covariance / covariance.diagonal().mean()
         return total
 
@@ -190,15 +190,15 @@ class SumPrior(FunctionPrior):
         held: Values = {CENTERS.name: X.mean(0, keepdim=True)}
         left_out = getattr(kernel, "_left_out", ())
         if isinstance(kernel, PeriodicKernel):
-            shorter = kernel._replace(lengthscale=_HEADROOM * kernel.lengthscale.expand(X.shape[1]))
+            shorter = kernel.with_values(lengthscale=_HEADROOM * kernel.lengthscale.expand(X.shape[1]))
             count = count_harmonics(shorter, _LEFT) if harmonics is None else whole_number("n_basis", harmonics)
             if count > MOST_HARMONICS:
                 raise ValueError(f"A periodic kernel may have at most {MOST_HARMONICS} harmonics, not {count}.")
-            kernel = kernel._replace(_harmonics=count)
+            kernel = kernel.with_values(_harmonics=count)
         else:
             found = {LENGTHSCALE.name: self.spread[self.family.columns(label)], ORIGIN.name: X.mean(0)}
             held |= {key: value if key in left_out else getattr(kernel, key) for key, value in found.items()}
-            kernel = kernel._replace(**{key: held[key].to(X).expand(X.shape[1]) for key in found})
+            kernel = kernel.with_values(**{key: held[key].to(X).expand(X.shape[1]) for key in found})
         part = self._part(label, X, 1, kernel, self.family.rules[label].basis_type, {**held, **priors}, None)
         part.kernel_given = VARIANCE.name not in left_out
         return part

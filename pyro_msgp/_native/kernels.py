@@ -28,7 +28,8 @@ def _defined(source: str) -> Kernel:
     """The function in this source, which may call those of ``scalars``."""
     defined: dict[str, object] = {}
     exec(source, vars(scalars) | {"Ints": Ints, "Floats": Floats}, defined)
-    return cast(Kernel, *defined.values())
+    (function,) = defined.values()
+    return cast(Kernel, function)
 
 
 def run(code: Ints, w: Floats) -> None:

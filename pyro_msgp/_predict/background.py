@@ -168,7 +168,7 @@ class Background:
 
     def in_users_units(self, units: Units) -> "Background":
         declared = {parameter.name: parameter for parameter in self.kernel._declared()}
-        kernel, unit = self.kernel._replace(**units.users(self.kernel.get_params(), declared)), units.y.unit
+        kernel, unit = self.kernel.with_values(**units.users(self.kernel.get_params(), declared)), units.y.unit
         scaled: dict[str, Any] = {
             "residuals": unit * self.residuals,
             "noise": unit**2 * self.noise,

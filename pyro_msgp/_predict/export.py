@@ -134,7 +134,7 @@ def _as_own_kernel(background: Background) -> BackgroundKernel | None:
     if type(kernel) not in (GaussianKernel, RadialMaternKernel) or nu not in (*HALF_INTEGERS, math.inf):
         return None
     own = BackgroundKernel.for_rows(background.X, [], has_curves=False)
-    return own._replace(lengthscale=kernel.lengthscale.expand_as(own.unit), variance=kernel.variance, nu=nu)
+    return own.with_values(lengthscale=kernel.lengthscale.expand_as(own.unit), variance=kernel.variance, nu=nu)
 
 
 def _background(posterior: Posterior, weight_root: Tensor | None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.features import by_output
 from .._runtime.chains import r_hat_and_ess
 from .matching import recurring
+from .parameters import deviations_of
 from .posterior import LOG_POSTERIOR, N_BASIS, Posterior
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class Lasting:
 
         posterior, columns = self.posterior, {"probability": self.present.mean(0)}
         inputs = posterior.feature_names or range(posterior.n_features)
-        sigma, known = posterior.sigma, posterior.deviations() if posterior.n_draws == 1 else Values()
+        sigma, known = posterior.sigma, deviations_of(posterior) if posterior.n_draws == 1 else Values()
         for j, name in enumerate(inputs):
             of = f"[{name}]" * (posterior.n_features > 1)
             for title, key, draws in (

@@ -13,14 +13,13 @@ from torch import Tensor
 from .._core.cells import median
 from .._core.dataset import row_chunks
 from .._core.inputs import read_inputs
-from .._core.parameter import Parameter, Values, with_prefix, without_prefix
+from .._core.parameter import Parameter, Values, without_prefix
 from .._families.sums import SumFamily
 from .._objectives.likelihoods import Gaussian, Likelihood
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.family import Family
-from .._rkhs.features import INTERCEPT, WEIGHT_PARAMETERS, WEIGHTS, FeatureMap, by_output
-from .._rkhs.kernel import LENGTHSCALE, kind_of
-from .._runtime.arviz_data import Axis
+from .._rkhs.features import INTERCEPT, WEIGHTS, FeatureMap, by_output
+from .._rkhs.kernel import kind_of
 from .._runtime.checks import Names, as_table
 from .._runtime.encoding import Encoding
 from .background import Background
@@ -281,64 +280,6 @@ class Posterior:
         return replace(
             self, family=moved(self.family), draws=draws, spread=self.spread.to(device), further=further
         )
-
-    def medians(self, hidden: bool = False) -> dict[str, np.ndarray]:
-        """Of the parameters that are shown, or of the ``hidden`` ones too, in the ``labelled`` draws."""
-        draws = self.labelled().draws
-        shown = (
-            name for name, parameter in self.parameters.items() if (hidden or parameter.shown) and name in draws
-        )
-        return {name: np.median(draws[name].cpu().numpy(), axis=0) for name in shown}
-
-    def deviations(self) -> Values:
-        """Of the centers and of σᵢ, where those have labels and anything is known of their spread."""
-        if self.laplace is not None:
-            return {name: self.function_scale**0.5 * value for name, value in self.laplace.deviations().items()}
-        names = [prefix + p.name for prefix, _, _ in self.parts() for p in (CENTERS, SIGMA)]
-        return {name: self.draws[name].std(0) for name in names if self.labelled().n_draws > 1}
-
-    def width_deviation(self) -> Tensor:
-        """For each draw, the mean of (σᵢ − σ)² with the inputs standardized."""
-        squares = [
-            ((part.sigma - part.draws[LENGTHSCALE.name][:, None].square()) / part.spread.square())
-            .square()
-            .flatten(1)
-            for _, _, part in self.parts()
-        ]
-        return torch.cat(squares, 1).mean(1).nan_to_num(0) if squares else self.weights.new_zeros(self.n_draws)
-
-    def axes(self) -> dict[str, tuple[Axis, ...]]:
-        """Each parameter's dimensions and their coordinates."""
-        features = self.feature_names or range(self.n_features)
-        known: dict[str, Axis] = {name: (name, features) for name in ("feature", "other_feature")}
-        known["basis"] = "basis", range(self.n_basis)
-        for parameter in self.family.kernel_parameters:
-            sizes = self.family.kernel.get_params()[parameter.name].shape
-            known |= {axis: (axis, range(size)) for axis, size in zip(parameter.own_axes, sizes, strict=False)}
-        if self.weights.ndim == 3:
-            known["output"] = self.likelihood.output_dim, self.output_names or range(self.weights.shape[1])
-        axes = {
-            name: tuple(known[axis] for axis in p.axes if axis in known) for name, p in self.parameters.items()
-        }
-        if isinstance(self.family, SumFamily):
-            # Each part has its own "basis", and the weights of all lie along another dimension.
-            axes = {
-                p.name: tuple(("weight", at) if dim == "basis" else (dim, at) for dim, at in axes[p.name])
-                for p in WEIGHT_PARAMETERS
-            }
-            for label, family in self.family.parts.items():
-                own, columns = self.family.own(label, self.draws), self.family.columns(label)
-                known["feature"], known["other_feature"] = (
-                    (dim, [features[j] for j in columns]) for dim in ("feature", "other_feature")
-                )
-                known["basis"] = "basis", range(own[CENTERS.name].shape[1])
-                shaping = (p for p in family.parameters.values() if p not in WEIGHT_PARAMETERS)
-                axes |= {
-                    self.family.prefix(label) + p.name: tuple(known[axis] for axis in p.axes) for p in shaping
-                }
-        for name, function in self.further_functions.items():
-            axes |= with_prefix(function.axes(), f"{name}.")
-        return axes
 
     def in_chunks(self, function: Callable[[Tensor], Tensor], X: Tensor) -> Tensor:
         """``function`` of the rows, a few at a time, so that memory grows with neither rows nor draws."""

@@ -87,7 +87,9 @@ class Family:
         return Family(self.kernel_at(values), self.rule)
 
     def kernel_at(self, values: Mapping[str, Tensor]) -> Kernel:
-        return self.kernel._replace(**{p.name: values[p.name] for p in self.kernel_parameters if p.name in values})
+        return self.kernel.with_values(
+            **{p.name: values[p.name] for p in self.kernel_parameters if p.name in values}
+        )
 
     def feature_map(self, values: Mapping[str, Tensor]) -> FeatureMap:
         """From values that hold the widths in full, or as ``log_width``."""

@@ -143,7 +143,7 @@ class Kernel(Parameterized):
         return [[Factor(self)]]
 
     def _scaled(self, factor: float) -> "Kernel":
-        return self._replace(variance=factor * self.variance)
+        return self.with_values(variance=factor * self.variance)
 
     def _assign(self, values: Mapping[str, ArrayLike]) -> None:
         self._require_declared(values)
@@ -201,13 +201,15 @@ class Kernel(Parameterized):
         """A copy that knows whether it is stationary around the rows ``X``."""
         if type(self)._is_stationary or type(self)._covariance is not Kernel._covariance:
             return self
-        plain = self._replace(_is_stationary=False, **{k: v.detach().to(X) for k, v in self.get_params().items()})
+        plain = self.with_values(
+            _is_stationary=False, **{k: v.detach().to(X) for k, v in self.get_params().items()}
+        )
         # It may be stationary only where a parameter starts, such as a slope of 0.
-        moved = plain._replace(**{p.name: 0.9 * getattr(plain, p.name) + 0.05 for p in self._declared()[2:]})
+        moved = plain.with_values(**{p.name: 0.9 * getattr(plain, p.name) + 0.05 for p in self._declared()[2:]})
         rows = X[some_rows(X, _PROBES)]
         has_unit_diagonal = torch.allclose(plain._diagonal(rows - rows.mean(0)), plain.variance, rtol=1e-6)
         is_stationary = has_unit_diagonal and all(_ignores_shifts(each, rows) for each in (plain, moved))
-        return self._replace(_is_stationary=is_stationary)
+        return self.with_values(_is_stationary=is_stationary)
 
     def _settings(self) -> dict[str, Any]:
         """The attributes that are not fitted, such as a Matérn kernel's ν."""
@@ -298,10 +300,10 @@ class SumKernel(Kernel):
             for label, kernel in self._factors.items()
         }
 
-    def _replace(self, **values: object) -> Self:
+    def with_values(self, **values: object) -> Self:
         changed = copy.copy(self)
         changed._factors = {
-            label: kernel._replace(**without_prefix(values, self._prefixes[label]))
+            label: kernel.with_values(**without_prefix(values, self._prefixes[label]))
             for label, kernel in self._factors.items()
         }
         return changed

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from .._core.inputs import read_targets
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.lasting import Lasting
+from .._predict.parameters import medians_of
 from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive
 from .._rkhs.basis import CENTERS, COVARIANCE, SIGMA
@@ -125,7 +126,7 @@ def plot_surface(
     image = ax.pcolormesh(as_array(sides[0]), as_array(sides[1]), as_array(mean.T), **style)
     for _, columns, part in posterior.parts():
         if columns == [0, 1]:
-            draw_ellipses(ax, Lasting.of(part, 1).posterior.medians())
+            draw_ellipses(ax, medians_of(Lasting.of(part, 1).posterior))
     ax.set(xlim=limits[0], ylim=limits[1])
     ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
     ax.set_ylabel(feature_name(posterior, 1), parse_math=False)
@@ -246,7 +247,9 @@ def _draw_width_strip(ax: Axes, posterior: Posterior) -> None:
         )
         errors = {"xerr": np.diff(centers, axis=0), "yerr": np.diff(sigma, axis=0)}
         strip.errorbar(centers[1], sigma[1], **errors, fmt="o", color="C1", markersize=4, linewidth=1)  # type: ignore
-    _draw_width_lines(strip, float(posterior.medians()[LENGTHSCALE.name][0] ** 2), posterior.family.rule.min_ratio)
+    _draw_width_lines(
+        strip, float(medians_of(posterior)[LENGTHSCALE.name][0] ** 2), posterior.family.rule.min_ratio
+    )
     # Within less than a decade, the ticks would crowd the strip.
     strip.update_datalim(
         [

@@ -11,12 +11,14 @@ from torch import Tensor
 from .._core.isolation import isolated
 from .._core.parameter import Values
 from .._families.sums import SumFamily
-from .._infer.arviz import find_result, prior_draws
-from .._infer.result import HoldsResult, choose_function
+from .._infer.fits import find_result
 from .._model.function_prior import own_draws, site_prefix
 from .._objectives.likelihoods import NOISE, Gaussian, VaryingGaussian
 from .._predict.lasting import Lasting
 from .._predict.posterior import N_BASIS, Posterior
+from .._report.arviz import prior_draws
+from .._report.record import choose_function
+from .._report.result import HoldsResult
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.family import Family
 from .._rkhs.features import WEIGHTS

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from .._core.dataset import read_dataset
 from .._core.inputs import read_inputs
 from .._core.units import spread
-from .._estimators.peaks import MultiscalePeaks
+from .._peaks.estimator import MultiscalePeaks
 from .._predict.local_scale import local_lengthscale
 from .._predict.posterior import N_BASIS
 from .._rkhs.features import by_output

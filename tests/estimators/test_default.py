@@ -20,12 +20,12 @@ from pyro_msgp import (
     plots,
     run_map,
 )
-from pyro_msgp._candidates import policy
-from pyro_msgp._candidates.background import BackgroundFit
-from pyro_msgp._candidates.policy import beats
-from pyro_msgp._candidates.search import Search
-from pyro_msgp._candidates.task import Task, Trial
 from pyro_msgp._core.dataset import Dataset
+from pyro_msgp._fit import policy
+from pyro_msgp._fit.background import BackgroundFit
+from pyro_msgp._fit.policy import beats
+from pyro_msgp._fit.search import Search
+from pyro_msgp._fit.task import Task, Trial
 from pyro_msgp._objectives.kriging import Rows, log_conditionals, log_evidence
 from pyro_msgp._predict.background import Background
 from pyro_msgp._predict.predictive import Predictive
@@ -65,7 +65,7 @@ def fitted(request):
         patch.setattr(policy, "jump_bases", lambda task, best: [])
         for module in ("_predict.background", "_candidates.background", "_candidates.task"):
             patch.setattr(f"pyro_msgp.{module}.MOST_EXACT", 100 if request.param == "neighbors" else 4000)
-        patch.setattr("pyro_msgp._candidates.background._TERMS", 100)
+        patch.setattr("pyro_msgp._fit.background._TERMS", 100)
         model = fit(X, y, **options.get(request.param, {}))
     assert model.background_ is not None
     assert (model.n_basis_ > 0) == (request.param in ("both", "trend"))
@@ -310,7 +310,7 @@ def test_a_kernel_that_is_fitted_in_blocks_sees_a_slow_drift(monkeypatch):
     y = x[:, 0] / 40 + np.sin(x[:, 0] / 2) + rng(0).normal(0, 0.1, len(x))
     monkeypatch.setattr(policy, "candidates", lambda problem: [policy.background_alone])
     whole = fit(x, y)
-    monkeypatch.setattr("pyro_msgp._candidates.background._BLOCK", 100)
+    monkeypatch.setattr("pyro_msgp._fit.background._BLOCK", 100)
     in_blocks = fit(x, y)
     assert in_blocks.log_objective_ == pytest.approx(whole.log_objective_, abs=3)
     far = [each.predict([[1e5]], return_std=True)[1] for each in (in_blocks, whole)]

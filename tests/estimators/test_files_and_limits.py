@@ -12,9 +12,9 @@ from support import bumps, fit_briefly, short_run
 from tqdm import tqdm
 
 import pyro_msgp as ms
-from pyro_msgp._infer.jump.spectrum_chains import PeakChain
 from pyro_msgp._infer.workers import side_by_side
 from pyro_msgp._native.vectors import Progress
+from pyro_msgp._peaks.chains import PeakChain
 
 X, y = bumps(60)
 PEAKS = {"num_chains": 1, "num_warmup": 10, "num_samples": 30, "random_state": 0}

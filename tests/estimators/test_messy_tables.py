@@ -51,7 +51,7 @@ def test_a_few_rows_are_predicted_as_among_many():
 
 
 def test_a_rough_background_stays_definite_on_rows_that_nearly_coincide(model):
-    kernel = model.background_._replace(nu=0.5, lengthscale=torch.tensor([1.0, 1, 1e7, 1e7]).double())
+    kernel = model.background_.with_values(nu=0.5, lengthscale=torch.tensor([1.0, 1, 1e7, 1e7]).double())
     rows = np.c_[X[:60, :2].round(), X[:60, 2:]]
     assert torch.linalg.eigvalsh(kernel(rows))[0] > -1e-11 * kernel.variance
 

@@ -11,8 +11,7 @@ from support import short_run, slow, tensor
 
 import pyro_msgp as ms
 from pyro_msgp import plots
-from pyro_msgp._objectives.likelihoods import find_likelihood
-from pyro_msgp._predict.posterior import Component
+from pyro_msgp._objectives.likelihoods import Component, find_likelihood
 from pyro_msgp._predict.quantiles import mixture_quantiles
 from pyro_msgp._runtime.arviz_data import import_arviz
 

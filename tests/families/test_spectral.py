@@ -28,8 +28,8 @@ from pyro_msgp import (
     log_density,
     register_pair,
 )
+from pyro_msgp._density.engine import Compiled
 from pyro_msgp._families.spectral import SpectralRule
-from pyro_msgp._infer.engine import Compiled
 from pyro_msgp._rkhs.gram import as_gram
 
 X, y = wave(45)

@@ -16,7 +16,7 @@ from scipy import stats
 from support import assert_moments, randn, short_run, tensor, wave
 
 from pyro_msgp import MaternKernel, MultiscaleFunction, MultiscaleModel, log_density, run_map, run_nuts, run_svi
-from pyro_msgp._infer.engine import Compiled
+from pyro_msgp._density.engine import Compiled
 from pyro_msgp._native import jit
 from pyro_msgp._native.marks import NotCompilable
 from pyro_msgp._native.stand_ins import STAND_INS
@@ -200,7 +200,7 @@ def test_eight_schools():
 def test_map_and_svi_compile_when_it_repays():
     model = MultiscaleModel(X, 3)
     fast = run_map(model, X, y, random_state=0, tol=1e-7)
-    with mock.patch("pyro_msgp._infer.engine.MAX_VALUES", 0):
+    with mock.patch("pyro_msgp._density.engine.MAX_VALUES", 0):
         plain = run_map(model, X, y, random_state=0, tol=1e-7)
     assert (fast.engine, plain.engine) == ("native", "torch")
     assert fast.losses[-1] == pytest.approx(plain.losses[-1], abs=1e-4)

@@ -13,7 +13,7 @@ from pyro.infer import SVI, Trace_ELBO, autoguide
 from support import short_run
 
 import pyro_msgp as ms
-from pyro_msgp._infer.importance import smoothed
+from pyro_msgp._density.importance import smoothed
 from pyro_msgp._runtime.diagnosis import GuideTest
 
 Y = torch.tensor(np.random.default_rng(0).normal(2, 1, 30))

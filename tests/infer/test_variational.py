@@ -21,7 +21,7 @@ from pyro_msgp import (
     run_svi,
     to_arviz,
 )
-from pyro_msgp._infer.importance import smoothed
+from pyro_msgp._density.importance import smoothed
 from pyro_msgp._infer.width_reparam import with_plain_widths
 
 RANDOM = np.random.default_rng(0)

@@ -5,7 +5,7 @@ from scipy import integrate, optimize, special, stats
 from support import short_run, slow, tensor
 
 import pyro_msgp as ms
-from pyro_msgp._infer.jump.shapes import SHAPES, Form
+from pyro_msgp._peaks.shapes import SHAPES, Form
 
 x = np.linspace(400, 700, 240)
 NOISE = np.random.default_rng(0).normal(0, 1, 240)

@@ -13,9 +13,9 @@ from pyro_msgp._infer.chain import RunLength
 from pyro_msgp._infer.jump.bases import Bases
 from pyro_msgp._infer.jump.chains import Run, sample_regression
 from pyro_msgp._infer.jump.driver import sample_gaussian
-from pyro_msgp._infer.jump.peaks import Peaks
 from pyro_msgp._infer.jump.space import Regression
 from pyro_msgp._model.auto_prior import UpTo
+from pyro_msgp._peaks.space import Peaks
 
 X = np.linspace(-2, 2, 12)[:, None]
 Y = np.array([0.1, -0.3, 0.2, 0.9, 1.3, 0.4, 0.1, -0.2, -0.6, -0.7, 0.1, 0.2])

@@ -11,7 +11,7 @@ import torch
 from support import randn, tensor
 
 from pyro_msgp import log_density
-from pyro_msgp._infer.engine import Compiled
+from pyro_msgp._density.engine import Compiled
 from pyro_msgp._native.marks import NotCompilable
 
 T = torch.arange(1.0, 4, dtype=torch.float64)

@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 from ..._core.parameter import Values, with_prefix
+from ..._density.density import BoundModel, LogDensity
+from ..._density.draws import over_draws
+from ..._density.engine import Compiled, fall_back, interpreted
 from ..._model.auto_prior import AutoPrior
 from ..._model.free_values import FREE_VALUES, FreeValues
 from ..._native.marks import NotCompilable
@@ -24,12 +27,9 @@ from ..._rkhs.kernel import VARIANCE
 from ..._runtime.memory import require_room
 from ..chain import Nuts, Settings, refitted
 from ..curvature import laplace_covariance
-from ..density import BoundModel, LogDensity
-from ..draws import over_draws
 from ..edges import with_possible_start
-from ..engine import Compiled, fall_back, interpreted
 from ..optimize import Maximizer
-from ..outcome_size import in_own_units, rescaled_functions
+from ..own_units import in_own_units, rescaled_functions
 from .bases import Bases
 from .chains import STAGES, Chain, Kept, Run
 from .quadrature import least_lengthscale

@@ -8,18 +8,19 @@ import torch
 
 from ..._core.dataset import Dataset
 from ..._core.parameter import Values, with_prefix
+from ..._density.density import BoundModel, LogDensity
+from ..._density.engine import fall_back
 from ..._model.auto_prior import MAX_INPUTS, AutoPrior
 from ..._model.function_prior import site_prefix
 from ..._model.model import MultiscaleModel
 from ..._native.marks import NotCompilable
 from ..._objectives.likelihoods import NOISE_STD
 from ..._predict.posterior import LOG_POSTERIOR
+from ..._report.judging import convergence_of
+from ..._report.result import Result
 from ..._rkhs.features import INTERCEPT
 from ..bound import BoundMultiscale
 from ..chain import RunLength, Settings
-from ..density import BoundModel, LogDensity
-from ..engine import fall_back
-from ..result import Result
 from .any_model import ModelChain, Rest, cannot_take
 from .bases import Bases
 from .chains import Kept, Run, run_chains, sample_regression
@@ -75,7 +76,7 @@ def sample_gaussian(
         fields = {"num_chains": len(stats["lp"]), "stats": stats, "interrupted": interrupted, "density": density}
         return _with_scores(Result.of(model.posterior(draws), "jump", engine="native", seed=run.seed, **fields))
 
-    return sample_regression(space, regression, run, collect, Result.convergence, inverse_temperature)
+    return sample_regression(space, regression, run, collect, convergence_of, inverse_temperature)
 
 
 def _sample_any(
@@ -91,7 +92,7 @@ def _sample_any(
         return _with_scores(Result.collect("jump", density, latent, run.seed, shape, **fields))
 
     try:
-        return run_chains(rest.chains(run), run, collect, Result.convergence)
+        return run_chains(rest.chains(run), run, collect, convergence_of)
     except NotCompilable as reason:
         if not rest.compiled:
             raise

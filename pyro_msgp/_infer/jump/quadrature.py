@@ -11,9 +11,9 @@ import torch
 from scipy import spatial
 from torch import Tensor
 
+from ..._density.density import LogDensity
 from ..._model.auto_prior import AutoPrior
 from ..._rkhs.kernel import VARIANCE
-from ..density import LogDensity
 
 SPACINGS = 2.5
 """The least lengthscale, in spacings of the nodes. At 1.5, a chain on the bramble canes still ran away."""

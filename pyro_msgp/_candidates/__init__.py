@@ -1,1 +1,0 @@
-"""The ways to make a MAP fit, each of which runs alone, and the policy that lists and compares them."""

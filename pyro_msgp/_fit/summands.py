@@ -1,0 +1,108 @@
+"""A basis for a sum of kernels that was given no size: for each part, just enough to stand for the exact GP."""
+
+import math
+import warnings
+from dataclasses import replace
+
+import torch
+
+from .._core.cells import pivot_rows
+from .._core.dataset import Dataset
+from .._core.parameter import Values
+from .._families.periodic import PeriodicKernel
+from .._families.series import count_harmonics, count_terms
+from .._families.spectral import SpectralRule
+from .._infer.map import run_quietly
+from .._infer.progress import Monitor
+from .._infer.starts import fit_pilot
+from .._model.model import MultiscaleModel
+from .._model.sum_prior import SumPrior
+from .._objectives.likelihoods import NOISE_STD
+from .._rkhs.basis import CENTERS
+from .._rkhs.features import JITTER
+from .config import ModelConfig
+
+EXACT_ROWS = 2000
+"""The most on which the basis is chosen."""
+
+_HEADROOM, _LEFT = 0.85, 0.003
+"""It leaves this share of the noise variance unexplained, at lengthscales that are so much shorter."""
+_MOST, _MOST_IF_DEAR = 1000, 250
+"""Basis functions for one summand."""
+
+
+def suits_summands(config: ModelConfig, model: MultiscaleModel, data: Dataset) -> bool:
+    """One kernel with a trend keeps its free widths."""
+    function = model.function
+    if not (isinstance(function, SumPrior) and isinstance(config.basis, str) and config.basis.lower() == "axis"):
+        return False
+    own = [
+        p for name, p in model.function.family.parameters.items() if name in function.priors and "basis" in p.axes
+    ]
+    # Copies of a kernel that is known only by its spectrum are dear, and Gaussians are not.
+    is_spectral = any(isinstance(rule, SpectralRule) for rule in function.family.rules.values())
+    return (
+        function.family.is_structured
+        and not (own or is_spectral)
+        and config.centers is None
+        and len(data) == data.count
+    )
+
+
+def summand_basis(
+    config: ModelConfig, model: MultiscaleModel, data: Dataset, sample: Dataset, method: str, seed: int
+) -> tuple[Values, dict[str, int], Values]:
+    """The centers of each part's copies of its kernel, the periodic parts' harmonics, and where to start."""
+    rows, values = data.few(EXACT_ROWS, seed, model.function.device), fit_pilot(model, data, seed)
+    most = _MOST if method == "map" and model.is_gaussian else _MOST_IF_DEAR
+    centers, harmonics, short = _basis_at(model, rows, values, most)
+    if model.collapsed:
+        # The pilot has seen too few rows to know the finest scales.
+        trial = with_centers(config, centers).build(sample, harmonics).variant("tight", 1.0)
+        found = run_quietly(trial, [trial.latent_only(values)], 40, Monitor(), seed, 0.5, rows)
+        values = trial.latent_only(found.posterior.draw(0))
+        centers, harmonics, short = _basis_at(model, rows, values, most)
+    if short:
+        warnings.warn(
+            f"The summand {short[0]!r} has more detail than its {most} basis functions can carry. The rest widens "
+            "the error bars. Give n_basis, for a basis that is fitted.",
+            stacklevel=5,
+        )
+    return centers, harmonics, values
+
+
+def with_centers(config: ModelConfig, centers: Values) -> ModelConfig:
+    return replace(config, basis="kernel", priors=config.priors | centers)
+
+
+def _basis_at(
+    model: MultiscaleModel, rows: Dataset, values: Values, most: int
+) -> tuple[Values, dict[str, int], list[str]]:
+    """The last are the summands for which ``most`` is far too few."""
+    function = model.function
+    assert isinstance(function, SumPrior)
+    family = function.family.with_kernel(function.filled(values))
+    noise = float(values.get(NOISE_STD.name, getattr(model.other_sites.get(NOISE_STD.name), "start", 0.3))) ** 2
+    noise += 0 if rows.known_std is None else float(rows.known_std.square().median())
+    centers: Values = {}
+    harmonics, short = {}, []
+    for product in family.kernel._products:
+        kernels = {label: family.parts[label].kernel for label in product}
+        ratio = noise / math.prod(float(kernel.variance) for kernel in kernels.values())
+        left, terms = min(0.01, max(_LEFT * ratio, 10 * JITTER)), 1
+        for label, kernel in kernels.items():
+            d = len(family.columns(label))
+            if isinstance(kernel, PeriodicKernel):
+                harmonics[label] = count_harmonics(
+                    kernel.with_values(lengthscale=_HEADROOM * kernel.lengthscale.expand(d)), left
+                )
+                kernel = kernel.with_values(_harmonics=harmonics[label])
+            terms *= 1 if label in family.located else count_terms(kernel, d)
+        if located := [label for label in product if label in family.located]:
+            correlations, room = function.correlations(located, values, rows.X, _HEADROOM), max(3, most // terms)
+            pivots = pivot_rows(correlations.clone(), left)
+            if len(pivots) > room and len(pivot_rows(correlations, max(left, 0.5 * ratio))) > room:
+                short.append("*".join(product))
+            chosen = rows.X[torch.tensor(sorted(pivots[:room]), device=rows.X.device)]
+            centers |= {family.prefix(label) + CENTERS.name: chosen[:, family.columns(label)] for label in located}
+    return centers, harmonics, short

@@ -1,0 +1,206 @@
+"""Sampling a spectrum's peaks: a pilot chain that learns the misfit, and the chains that follow its course."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage, signal
+from torch import Tensor
+
+from .._infer.jump.chains import STAGES, Chain, Run, run_chains
+from .._infer.jump.space import Programs
+from .._infer.jump.walker import Draws, Walker, draws_of, numbers_of_a_walker
+from .._native.program import Program
+from .._native.recorder import compile_values
+from .._runtime.memory import require_room
+from .best_fit import BestFit, Fitted
+from .misfit import MOST, UNEXPLAINED, Envelopes, Misfit, measure_misfit
+from .space import FORM, OF_A_PEAK, Peaks
+
+_ROUNDS, _DRAWS, _VISITS = (5, 20), 24, 40
+"""Of the pilot: the fewest and the most rounds, the draws of each, and the visits of each draw."""
+
+_COOLING = 25.0
+"""The most by which a variance falls in a round, so that large peaks settle before small ones are born."""
+
+
+class Weighing(NamedTuple):
+    """How the points count, in the order of x."""
+
+    known: np.ndarray
+    """The variance that is given, or that the counts have."""
+    extra: np.ndarray
+    weight: float
+
+
+class PeakChain(Chain):
+    def __init__(self, walker: Walker, course: list[Weighing]) -> None:
+        super().__init__()
+        self.walkers, self.progress, self.course = [walker], walker.chain.progress, course
+
+    def warm(self, stage: int) -> None:
+        self.walkers[0].warm(stage / STAGES)
+        _weigh(
+            self.walkers[0], self.course[min(len(self.course) - 1, int(stage / (0.7 * STAGES) * len(self.course)))]
+        )
+
+    def advance(self, until: int) -> None:
+        self.walkers[0].advance(until)
+
+
+def sample_peaks(space: Peaks, run: Run, **sizes: object) -> tuple[Draws, bool, Misfit]:
+    """With whether the run was interrupted. ``sizes`` are the user's arguments that the memory depends on."""
+    n_fixed, n = len(space.regression.fixed), len(space.X)
+    require_room(
+        run.length.num_chains * numbers_of_a_walker(space, n_fixed, 1, run.capacity), **vars(run.length), **sizes
+    )
+    programs = space.compile()
+    model = (
+        compile_values(lambda point: _log_poisson(space, point), space.X.new_ones(2 * n)) if space.counts else None
+    )
+    pilot = Pilot(space, _walker(space, programs, model, replace(run, visits=_VISITS), _DRAWS, run.seed))
+    course, misfit = pilot.run()
+    # Each peak needs about so many visits for a draw.
+    run = replace(run, visits=min(run.visits, 16 * (pilot.count + 1)))
+    chains = [PeakChain(_walker(space, programs, model, run, run.capacity, seed), course) for seed in run.seeds]
+    for chain in chains:
+        # Under another shape, a peak would be born as two, and a merger seldom finds the tail that it needs.
+        chain.walkers[0].chain.shared[FORM] = pilot.chain.shared[FORM]
+    kept = run_chains(chains, run, lambda kept: kept, None)
+    draws = kept.draws(0)
+    space.check_draws(programs, draws.shared, draws.own)
+    return draws, kept.interrupted, misfit
+
+
+def _walker(space: Peaks, programs: Programs, model: Program | None, run: Run, length: int, seed: int) -> Walker:
+    walker = Walker(
+        space, programs, length, run.visits, seed, len(space.regression.fixed), 1, model and model.for_thread()
+    )
+    walker.observe(space.regression)
+    walker.chain.has_own_fixed = True
+    if model is not None:
+        walker.chain.outputs[0].places[:] = np.arange(len(space.X))
+    return walker
+
+
+def _log_poisson(space: Peaks, point: Tensor) -> Tensor:
+    """Of the values, and the points' weights. A rate below zero costs as much as one above."""
+    assert space.counts is not None
+    (values, weights), y = point.view(2, -1), space.regression.data.y
+    # Rounding has left the counts a hair from whole numbers.
+    rate, counts = space.counts.users(values), space.counts.users(y[space.X[:, 0].argsort(stable=True)]).round()
+    return (weights * (counts * rate.clamp(min=1e-9).log() - rate.abs())).sum()[None]
+
+
+def _weigh(walker: Walker, weighing: Weighing) -> None:
+    chain, (known, extra, weight) = walker.chain, weighing
+    if chain.has_stand_in:
+        # The stand-in is the likelihood's own curvature at the pilot's rate.
+        output = chain.outputs[0]
+        output.precisions[:] = weight / (known + extra)
+        output.shifts[:], chain.model.point[len(known) :] = (
+            output.precisions * chain.noise.targets,
+            output.precisions * known,
+        )
+        chain.noise.mass = 0.0
+        return
+    chain.noise.known[:], chain.noise.weights[:], chain.noise.mass = known + extra, weight, weight * len(known)
+    for shift, direction in zip(walker.space.shifts, chain.directions, strict=True):
+        direction.reweighs = shift.changes_noise
+
+
+class _Found(NamedTuple):
+    misfit: Misfit
+    envelopes: Envelopes
+    known: np.ndarray
+
+
+class Pilot:
+    """It starts by allowing a large misfit, and so ends at the fewest peaks that leave only a small one."""
+
+    def __init__(self, space: Peaks, walker: Walker) -> None:
+        self.space, self.walker, self.chain = space, walker, walker.chain
+        self.x, self.y = space.X[walker.order, 0], walker.chain.noise.targets
+        self.given, self.count = walker.chain.noise.known.copy(), 0
+
+    def run(self) -> tuple[list[Weighing], Misfit]:
+        """Each round's weighing, and the last misfit."""
+        smoothed = ndimage.uniform_filter1d(self.y, 5)
+        misfit, envelopes, known = self._measured(*self._humps(smoothed), self._known_at(smoothed))
+        first = misfit._replace(share=MOST, is_smooth=True)
+        course, settled = [Weighing(known, first.variance(envelopes), 1 / first.noise_span)], 0
+        self.walker.warm(0.5)
+        while len(course) <= _ROUNDS[1] and (settled < 3 or len(course) <= _ROUNDS[0]):
+            misfit, envelopes, known = self._round(last := course[-1])
+            wanted, slowest = misfit.variance(envelopes), last.extra * last.weight / misfit.noise_span / _COOLING
+            is_cool = (slowest <= wanted + 0.1 * (known + misfit.noise**2)).all()
+            course.append(
+                Weighing(known, wanted if is_cool else np.maximum(wanted, slowest), 1 / misfit.noise_span)
+            )
+            settled = settled + 1 if is_cool and 2 * misfit.noise_span * last.weight > 1 else 0
+        return course, misfit
+
+    def _round(self, weighing: Weighing) -> _Found:
+        _weigh(self.walker, weighing)
+        self.chain.progress.done = 0
+        self.walker.advance(_DRAWS)
+        spectrum = self.space.spectrum(draws_of([self.walker], [slice(_DRAWS // 2, _DRAWS)]))
+        # A peak that comes and goes is no part of the fit.
+        counts = spectrum.draws["height"].count_nonzero(1)
+        self.count, known = int(counts.min()), self._known_at(spectrum.values(self.x).mean(0).numpy())
+        center, height, width, *form = (
+            spectrum.draws[name][counts.argmin(), : self.count].numpy() for name in OF_A_PEAK
+        )
+        return self._measured(np.c_[center, np.log(width), *form], height, known)
+
+    def _measured(self, peaks: np.ndarray, heights: np.ndarray, known: np.ndarray) -> _Found:
+        std = np.sqrt(known + (self.space.counts is None) * self.space.noise**2)
+        baseline = self.space.regression.fixed.numpy()[:, self.walker.order]
+        fit = BestFit(self.space.shape, self.x.numpy(), self.y, std, baseline, peaks, heights)
+
+        def measured(fitted: Fitted) -> _Found:
+            least = self.space.least_noise if self.space.counts is None else None
+            return _Found(
+                measure_misfit(fitted.residuals, known, fitted.envelopes, least), fitted.envelopes, known
+            )
+
+        found = measured(best := fit.best())
+        if not (share := found.misfit.share) or not len(best.peaks):
+            return found
+        # A misfit was a hidden peak if one more leaves nothing but white noise, or halves one that is too large.
+        other = measured(fit.with_one_more(best))
+        is_white = other.misfit.noise_span == 1 or other.misfit.noise < 1e-3 * share
+        is_hidden = (is_white and not other.misfit.share) or (
+            share > UNEXPLAINED and other.misfit.share < share / 2
+        )
+        return other if is_hidden else found
+
+    def _known_at(self, mean: np.ndarray) -> np.ndarray:
+        if self.space.counts is None:
+            return self.given
+        origin, unit = float(self.space.counts.origin), float(self.space.counts.unit)
+        rate = origin + unit * mean
+        return np.maximum(rate, max(0.2 * min(1.0, np.abs(rate).mean()), 1e-3)) / unit**2
+
+    def _humps(self, smoothed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those that stand well above the noise, however smooth that is, as peaks and their heights."""
+        lag, found = max(1, min(10, len(smoothed) // 30)), []
+        noise = np.median(np.abs(self.y[2 * lag :] - 2 * self.y[lag:-lag] + self.y[: -2 * lag])) / 1.65
+        for sign in [self.space.sign] if self.space.positive else [1, -1]:
+            at, sizes = signal.find_peaks(sign * smoothed, prominence=7 * max(noise, self.space.noise), width=0)
+            left, right = (
+                np.interp(sizes[side], np.arange(len(smoothed)), self.x) for side in ("left_ips", "right_ips")
+            )
+            widths = np.maximum(right - left, self.space.narrowest)
+            found.append(
+                np.c_[
+                    self.x.numpy()[at],
+                    np.log(widths),
+                    0 * at,
+                    0 * at,
+                    np.minimum(sizes["prominences"], np.abs(smoothed[at])),
+                ]
+            )
+        humps = np.concatenate(found)
+        humps = humps[humps[:, -1].argsort()[-len(self.chain.log_prior_m) :]]
+        return humps[:, :-1], humps[:, -1]

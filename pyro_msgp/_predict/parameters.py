@@ -1,0 +1,80 @@
+"""What the draws say of a function's parameters: their medians, their spread and their dimensions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.parameter import Values, with_prefix
+from .._families.sums import SumFamily
+from .._rkhs.basis import CENTERS, SIGMA
+from .._rkhs.features import WEIGHT_PARAMETERS
+from .._rkhs.kernel import LENGTHSCALE
+from .._runtime.arviz_data import Axis
+from .posterior import Posterior
+
+
+def medians_of(posterior: Posterior, hidden: bool = False) -> dict[str, np.ndarray]:
+    """Of the parameters that are shown, or of the ``hidden`` ones too, in the ``labelled`` draws."""
+    draws = posterior.labelled().draws
+    shown = (
+        name for name, parameter in posterior.parameters.items() if (hidden or parameter.shown) and name in draws
+    )
+    return {name: np.median(draws[name].cpu().numpy(), axis=0) for name in shown}
+
+
+def deviations_of(posterior: Posterior) -> Values:
+    """Of the centers and of σᵢ, where those have labels and anything is known of their spread."""
+    if posterior.laplace is not None:
+        return {
+            name: posterior.function_scale**0.5 * value for name, value in posterior.laplace.deviations().items()
+        }
+    names = [prefix + p.name for prefix, _, _ in posterior.parts() for p in (CENTERS, SIGMA)]
+    return {name: posterior.draws[name].std(0) for name in names if posterior.labelled().n_draws > 1}
+
+
+def width_deviation(posterior: Posterior) -> Tensor:
+    """For each draw, the mean of (σᵢ − σ)² with the inputs standardized."""
+    squares = [
+        ((part.sigma - part.draws[LENGTHSCALE.name][:, None].square()) / part.spread.square()).square().flatten(1)
+        for _, _, part in posterior.parts()
+    ]
+    return (
+        torch.cat(squares, 1).mean(1).nan_to_num(0) if squares else posterior.weights.new_zeros(posterior.n_draws)
+    )
+
+
+def parameter_axes(posterior: Posterior) -> dict[str, tuple[Axis, ...]]:
+    """Each parameter's dimensions and their coordinates."""
+    features = posterior.feature_names or range(posterior.n_features)
+    known: dict[str, Axis] = {name: (name, features) for name in ("feature", "other_feature")}
+    known["basis"] = "basis", range(posterior.n_basis)
+    for parameter in posterior.family.kernel_parameters:
+        sizes = posterior.family.kernel.get_params()[parameter.name].shape
+        known |= {axis: (axis, range(size)) for axis, size in zip(parameter.own_axes, sizes, strict=False)}
+    if posterior.weights.ndim == 3:
+        known["output"] = (
+            posterior.likelihood.output_dim,
+            posterior.output_names or range(posterior.weights.shape[1]),
+        )
+    axes = {
+        name: tuple(known[axis] for axis in p.axes if axis in known) for name, p in posterior.parameters.items()
+    }
+    if isinstance(posterior.family, SumFamily):
+        # Each part has its own "basis", and the weights of all lie along another dimension.
+        axes = {
+            p.name: tuple(("weight", at) if dim == "basis" else (dim, at) for dim, at in axes[p.name])
+            for p in WEIGHT_PARAMETERS
+        }
+        for label, family in posterior.family.parts.items():
+            own, columns = posterior.family.own(label, posterior.draws), posterior.family.columns(label)
+            known["feature"], known["other_feature"] = (
+                (dim, [features[j] for j in columns]) for dim in ("feature", "other_feature")
+            )
+            known["basis"] = "basis", range(own[CENTERS.name].shape[1])
+            shaping = (p for p in family.parameters.values() if p not in WEIGHT_PARAMETERS)
+            axes |= {
+                posterior.family.prefix(label) + p.name: tuple(known[axis] for axis in p.axes) for p in shaping
+            }
+    for name, function in posterior.further_functions.items():
+        axes |= with_prefix(parameter_axes(function), f"{name}.")
+    return axes

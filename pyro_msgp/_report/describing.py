@@ -1,0 +1,181 @@
+"""The parts of an estimator's ``summary``."""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy import special
+from torch import Tensor
+
+from .._density.importance import FEWEST, smoothed
+from .._families.rotated import RotatedRule
+from .._families.sums import SumFamily
+from .._objectives.likelihoods import CONCENTRATION, DF, NOISE_STD
+from .._predict.effects import importances, own_columns, scales, with_independent_columns
+from .._predict.parameters import medians_of
+from .._predict.posterior import N_BASIS, Posterior
+from .._predict.predictive import Predictive
+from .._rkhs.widths import normal_width_prior
+from .._runtime.diagnosis import pareto_limit
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+LOG_DENSITY = "mean log density"
+_DRAWS = 100
+_METHODS = {"map": "MAP", "svi": "SVI", "nuts": "NUTS", "jump": "reversible-jump MCMC"}
+
+
+class Scores(NamedTuple):
+    scores: dict[str, float]
+    scored_on: str
+
+
+NO_SCORES = Scores({}, "It was not scored on rows that it has not seen. Pass some: summary(X_test, y_test).")
+
+
+def in_words(posterior: Posterior, method: str) -> str:
+    if posterior.varies:
+        low, middle, high = np.quantile(
+            posterior.draws[N_BASIS].cpu().numpy(), [0.05, 0.5, 0.95], method="nearest"
+        )
+        parts = [f"{middle:.0f} basis function(s) (90% of the draws have {low:.0f} to {high:.0f})"]
+    else:
+        kind = " rotated" * isinstance(posterior.family.rule, RotatedRule)
+        parts = [f"{posterior.n_basis}{kind} basis function(s)" if posterior.n_basis else "No basis functions"]
+    if (background := posterior.background) is not None:
+        nu, count = getattr(background.kernel, "nu", None), background.n_neighbors
+        kernel = type(background.kernel).__name__ if nu is None else f"a Matérn kernel of smoothness {nu:g}"
+        kernel = "a Gaussian kernel" if nu == math.inf else kernel
+        how = f"by {count} nearest neighbors among" if count else "exact on"
+        parts.append(f"and a background with {kernel}, {how} {len(background.X):,} distinct rows")
+    return f"{', '.join(parts)}. It was fitted by {_METHODS.get(method, 'L-BFGS')}."
+
+
+def repeating_arguments(fit: Any, posterior: Posterior) -> dict[str, object]:
+    """Of a regressor or a classifier: the settings that stand for what it has chosen."""
+    if posterior.background is not None:
+        # No setting asks for the average of rotated bases and a background.
+        is_average = isinstance(posterior.family.rule, RotatedRule)
+        return {} if is_average else {"background": posterior.background.kernel}
+    if posterior.varies or isinstance(posterior.family, SumFamily) or not posterior.n_basis:
+        return {}
+    found: dict[str, object] = {"n_basis": posterior.n_basis, "objective": fit.objective_}
+    if any("name" in each for each in getattr(fit, "candidates_", ())):
+        if not isinstance(posterior.family.rule, RotatedRule):
+            return {"background": None}
+        found["basis"] = "rotated"
+    elif fit.width_prior_std_ not in (None, 1.0) and not fit.priors:
+        found["priors"] = normal_width_prior(fit.width_prior_std_)
+    return {name: value for name, value in found.items() if getattr(fit, name) != value}
+
+
+@torch.no_grad()
+def noise_in_words(posterior: Posterior, rows: Tensor | None) -> str:
+    name, medians = posterior.likelihood.name, medians_of(posterior)
+    if name == "student_t":
+        scale, df = medians[NOISE_STD.name], medians[DF.name]
+        return f"Student-t, with the scale {scale:.3g} and {df:.3g} degrees of freedom."
+    if name == "negative_binomial":
+        return f"Negative binomial, with the concentration {medians[CONCENTRATION.name]:.3g}."
+    if name != "gaussian":
+        return "That of your own likelihood." if name == "own" else f"{name.capitalize()}."
+    if NOISE_STD.name not in medians:
+        return ""
+    fitted, new = medians[NOISE_STD.name], Predictive(posterior.thinned(_DRAWS)).new_noise(rows).mean(0).sqrt()
+    if posterior.further and rows is not None:
+        return f"Gaussian, with a standard deviation that varies from {new.min():.3g} to {new.max():.3g}."
+    text = f"Gaussian, with the standard deviation {fitted:.3g}."
+    differs = not math.isclose(new[0], fitted, rel_tol=0.05)
+    return text + f" For a new row, the error bars take it as {new[0]:.3g}." * differs
+
+
+@torch.no_grad()
+def shares_of_variance(posterior: Posterior, rows: Tensor) -> dict[str, float]:
+    """Each part's covariance with the function. "uncertainty" is what the posterior leaves open."""
+    if posterior.weights.ndim > 2:
+        return {}
+    posterior = posterior.thinned(_DRAWS)
+    names = list(posterior.summands(rows[:1]))
+    parts = posterior.in_chunks(lambda chunk: torch.stack(list(posterior.summands(chunk).values())), rows)
+    parts = parts - parts.mean(1, keepdim=True)
+    if not isinstance(posterior.family, SumFamily):
+        names[0] = "bases"
+    found = dict(zip(names, (parts * parts.sum(0)).mean(1).tolist(), strict=True))
+    found = {name: share for (name, share), part in zip(found.items(), parts, strict=True) if part.any()}
+    if posterior.likelihood.link == "identity" and NOISE_STD.name in posterior.draws:
+        rest = posterior.in_chunks(lambda chunk: torch.stack(Predictive(posterior).moments(chunk)[1:]), rows).mean(
+            1
+        )
+        found |= dict(zip(("uncertainty", "noise"), rest.tolist(), strict=True))
+    total = sum(found.values())
+    return (
+        {name: share / total for name, share in found.items()} if len(found) > 1 and 0 < total < math.inf else {}
+    )
+
+
+def column_table(posterior: Posterior, rows: Tensor) -> "DataFrame":
+    # Importing pandas takes a second.
+    import pandas
+
+    posterior, columns = posterior.thinned(_DRAWS), own_columns(posterior)
+    table = {"kind": [each.kind if each.places else "left out" for each in columns]}
+    rows = with_independent_columns(posterior, rows)
+    shares = importances(posterior, rows)
+    found = table | {"importance": shares, "scale": scales(posterior, rows, shares)}
+    return pandas.DataFrame(found, [each.name for each in columns]).sort_values(
+        "importance", ascending=False, kind="stable"
+    )
+
+
+def scores_of_the_search(fit: Any) -> Scores:
+    """Of a MAP fit, from the candidate that won."""
+    tried = getattr(fit, "candidates_", [])
+    flattering = "They are a little flattering, since the model was chosen by them."
+    for each in (each for each in tried if each.get("chosen")):
+        how = "Each training row was left out in turn, with the kernel and the bases held."
+        if each["name"].startswith("rotated"):
+            how = "Some training rows were held out."
+        scores = {"RMSE": each["held_out_rmse"], LOG_DENSITY: each["held_out_log_density"]}
+        return Scores(scores, f"{how} {flattering}")
+    keys = "n_basis", "objective", "width_prior_std"
+    own = [each for each in tried if all(each[key] == getattr(fit, f"{key}_") for key in keys)]
+    if not own:
+        return NO_SCORES
+    return Scores(
+        {LOG_DENSITY: own[-1]["held_out_log_density"]}, f"Some training rows were held out. {flattering}"
+    )
+
+
+def scores_by_leaving_out(log_likelihood: np.ndarray) -> Scores:
+    """From (draws, n), by Pareto smoothed importance sampling."""
+    if len(log_likelihood) < FEWEST:
+        return NO_SCORES
+    found = [smoothed(-terms) for terms in log_likelihood.T]
+    densities = special.logsumexp(log_likelihood.T, 1, b=np.array([each.weights for each in found]))
+    limit = pareto_limit(len(log_likelihood))
+    unsure = sum(each.pareto_k > limit for each in found)
+    how = "Each training row was left out in turn, by importance sampling (PSIS-LOO)."
+    how += f" That is unreliable for {unsure} row(s), whose Pareto k is above {limit:.2g}." * bool(unsure)
+    return Scores({LOG_DENSITY: float(densities.mean())}, how)
+
+
+def scores_on(fit: Any, X: ArrayLike, y: ArrayLike, exposure: ArrayLike | None = None) -> Scores:
+    """Of any estimator, on rows that the user has held out."""
+    exposed = {} if exposure is None else {"exposure": exposure}
+    scores = {"accuracy" if hasattr(fit, "classes_") else "R²": float(fit.score(X, y, **exposed))}
+    targets = np.ravel(y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(y))
+    if hasattr(fit, "predict_proba"):
+        is_own = targets[:, None] == fit.classes_
+        scores[LOG_DENSITY] = float(np.log((fit.predict_proba(X) * is_own).sum(1).clip(min=1e-300)).mean())
+    if not hasattr(fit, "classes_"):
+        targets = targets.astype(float)
+        scores["RMSE"] = float(np.sqrt(np.mean((targets - fit.predict(X, **exposed)) ** 2)))
+    if hasattr(fit, "log_predictive_density"):
+        scores[LOG_DENSITY] = float(fit.log_predictive_density(X, y, **exposed).mean())
+    if hasattr(fit, "predict_quantiles"):
+        low, high = fit.predict_quantiles(X, [0.025, 0.975], **exposed).T
+        scores["share within the 95% interval"] = float(np.mean((low <= targets) & (targets <= high)))
+    return Scores(scores, f"On the {len(targets):,} rows that you gave.")
