@@ -9,14 +9,13 @@ import torch
 
 from . import _machines, _peaks  # noqa: F401 (their estimators enter themselves)
 from ._core.inputs import Device, find_device
-from ._estimators.saving import ESTIMATORS, RESULT
+from ._estimators.saving import ESTIMATORS
 from ._families.foreign import with_function
 from ._files.codec import decode, find_missing, posterior_from_tree
 from ._fit.config import ModelConfig
-from ._objectives.likelihoods import LogNormalPoisson
+from ._fit.recipe import Choice, Recipe
 from ._report.result import Result
 from ._rkhs.family import Family
-from ._runtime.diagnosis import GuideTest
 from ._runtime.files import FilePath, read_tree
 
 
@@ -43,54 +42,37 @@ def load(path: FilePath, device: Device = "cpu", **settings: Any) -> Any:
         content = decode(tree, place)
         if "result" in content:
             posteriors = {name: posterior_from_tree(each) for name, each in content["posteriors"].items()}
-            content["result"].pop("pareto_k", None)
-            return Result(posteriors=posteriors, **_with_guide_test(content["result"]))
+            return Result(posteriors=posteriors, **content["result"])
         if "state" in content:
             # Peaks are sampled and read on the CPU.
             state = decode(tree, torch.device("cpu"))["state"]
             return ESTIMATORS[content["estimator"]](**content["settings"])._restore(state)
-        content = _in_present_format(content)
-        kind, stored, fit, config = (
-            ESTIMATORS[content["estimator"]],
-            content["settings"],
-            content["fit"],
-            content["recipe"],
-        )
+        kind, stored = ESTIMATORS[content["estimator"]], content["settings"]
         family = content["posterior"]["family"]
     except (KeyError, IndexError, TypeError) as error:
         raise ValueError(
             f"{os.fspath(path)!r} is damaged: its header does not describe a model ({error!r})."
         ) from error
     _check_settings(settings, stored, family)
-    likelihood = LogNormalPoisson() if content["link"] == LogNormalPoisson.link else content["likelihood"]
-    posterior = posterior_from_tree(
-        content["posterior"] | {"spread": fit["spread"]}, settings.get("likelihood", likelihood)
-    )
+    posterior = posterior_from_tree(content["posterior"], settings.get("likelihood"))
     if "kernel" in settings:
         family = replace(family, kernel=with_function(family.kernel, settings["kernel"]))
-        posterior = replace(
-            posterior, family=family, laplace=posterior.laplace and replace(posterior.laplace, family=family)
-        )
-        config["kernel"] = with_function(config["kernel"], settings["kernel"])
-    if config is not None:
-        given = {name: value for name, value in settings.items() if name in config and name != "kernel"}
-        config = ModelConfig(**config | given | {"priors": config["priors"] | settings.get("priors", {})})
-    result = Result.of(posterior, **{name: _with_guide_test(fit)[name] for name in RESULT})
-    return kind(**stored | settings | {"device": device})._publish(result, fit["attributes"], fit["dtype"], config)
+        laplace = posterior.laplace and replace(posterior.laplace, family=family)
+        posterior = replace(posterior, family=family, laplace=laplace)
+    result = Result.of(posterior, **content["fit"])
+    estimator = kind(**stored | settings | {"device": device})
+    return estimator._publish(result, content["attributes"], content["dtype"], _recipe(content, settings))
 
 
-def _in_present_format(content: dict[str, Any]) -> dict[str, Any]:
-    if "link" not in content:
-        fit = content["fit"]
-        fit["converged"] = None if fit["method"] == "nuts" else fit["diagnosis"].ok
-        content["posterior"]["offset"] = 0.0
-        content["link"] = LogNormalPoisson.link if content["likelihood"] == "poisson" else None
-    return content
-
-
-def _with_guide_test(fit: dict[str, Any]) -> dict[str, Any]:
-    pareto_k = fit["diagnosis"].pareto_k
-    return {"guide_test": None if pareto_k is None else GuideTest(pareto_k, 0.0, 4000)} | fit
+def _recipe(content: dict[str, Any], settings: dict[str, Any]) -> Recipe | None:
+    """With the ``settings`` that the file could not hold."""
+    if (config := content["config"]) is None:
+        return None
+    given = {name: value for name, value in settings.items() if name in config}
+    given["priors"] = config["priors"] | settings.get("priors", {})
+    if "kernel" in settings:
+        given["kernel"] = with_function(config["kernel"], settings["kernel"])
+    return Recipe(ModelConfig(**config | given), Choice(**content["choice"]))
 
 
 def _check_settings(settings: Mapping[str, object], stored: Mapping[str, object], family: Family) -> None:

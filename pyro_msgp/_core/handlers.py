@@ -14,6 +14,7 @@ from pyro.contrib.autoname.scoping import ScopeMessenger
 from pyro.infer.autoguide import AutoHierarchicalNormalMessenger
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.do_messenger import DoMessenger
+from pyro.poutine.guide import GuideMessenger
 from pyro.poutine.mask_messenger import MaskMessenger
 from pyro.poutine.messenger import Messenger, block_messengers
 from pyro.poutine.plate_messenger import PlateMessenger
@@ -149,6 +150,11 @@ def plate_shape() -> tuple[int, ...]:
 
 def guide_wants_prior_means() -> bool:
     return any(isinstance(handler, AutoHierarchicalNormalMessenger) for handler in _PYRO_STACK)
+
+
+def is_guided() -> bool:
+    """Whether a messenger guide runs the model, and gives the latent sites their values."""
+    return any(isinstance(handler, GuideMessenger) for handler in _PYRO_STACK)
 
 
 @contextmanager

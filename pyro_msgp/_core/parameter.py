@@ -128,7 +128,7 @@ class Parameterized(ABC):
 
     def get_params(self, deep: bool = True) -> Values:
         """Its parameters' values by name. ``deep`` is for scikit-learn, and changes nothing."""
-        return {parameter.name: getattr(self, parameter.name) for parameter in self._declared()}
+        return {parameter.name: getattr(self, parameter.name) for parameter in self.declared_parameters()}
 
     def set_params(self, **values: ArrayLike) -> Self:
         """Change some ``values`` in place, as an estimator's ``set_params(kernel__lengthscale=...)`` does."""
@@ -145,7 +145,7 @@ class Parameterized(ABC):
     def _assign(self, values: Mapping[str, ArrayLike]) -> None:
         """Convert a value for every parameter, and keep it."""
 
-    def _declared(self) -> tuple[Parameter, ...]:
+    def declared_parameters(self) -> tuple[Parameter, ...]:
         return type(self).parameters
 
     def with_values(self, **values: object) -> Self:
@@ -158,14 +158,14 @@ class Parameterized(ABC):
         if missing := [parameter.name for parameter in type(self).parameters if parameter.name not in names]:
             raise TypeError(f"{type(self).__name__} needs a value for {missing[0]!r}.")
 
-    def _batch_shape(self) -> torch.Size:
-        values = [(getattr(self, parameter.name), len(parameter.axes)) for parameter in self._declared()]
+    def values_batch_shape(self) -> torch.Size:
+        values = [(getattr(self, parameter.name), len(parameter.axes)) for parameter in self.declared_parameters()]
         return torch.broadcast_shapes(*(value.shape[: value.ndim - rank] for value, rank in values))
 
     def _members(self, shape: torch.Size) -> list[Self]:
         """One for each place in a batch of this shape."""
         batched = self.get_params()
-        values = {p.name: _flattened(batched[p.name], shape, len(p.axes)) for p in self._declared()}
+        values = {p.name: _flattened(batched[p.name], shape, len(p.axes)) for p in self.declared_parameters()}
         return [
             self.with_values(**{name: value[k] for name, value in values.items()}) for k in range(shape.numel())
         ]
@@ -174,7 +174,7 @@ class Parameterized(ABC):
 def one_by_one(function: Callable[..., Tensor], *arguments: Parameterized | Tensor) -> Tensor:
     """``function`` of each member of a batch, so that users' code need not broadcast. Tensors are matrices."""
     shape = torch.broadcast_shapes(
-        *(a.shape[:-2] if isinstance(a, Tensor) else a._batch_shape() for a in arguments)
+        *(a.shape[:-2] if isinstance(a, Tensor) else a.values_batch_shape() for a in arguments)
     )
     if not shape:
         return function(*arguments)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._core.dataset import Dataset, read_dataset
 from .._core.inputs import find_device, read_inputs, warn_of_sentinels
-from .._fit.config import ModelConfig
+from .._fit.recipe import Recipe
 from .._objectives.likelihoods import NOISE
 from .._predict.effects import TYPICAL_ROWS
 from .._predict.export import formulas_of
@@ -28,7 +28,6 @@ from .._report.describing import (
     column_table,
     in_words,
     noise_in_words,
-    repeating_arguments,
     scores_on,
     shares_of_variance,
 )
@@ -82,6 +81,8 @@ def keep_fit(estimator: BaseEstimator, publish: Callable[[Any], object], interru
 class Estimator(BaseEstimator):
     _result: Result
     """In the user's units, and without the model."""
+    _recipe: Recipe | None
+    """Of a fit by way of a Pyro model."""
     _data: Dataset | None
     """The training rows, unless they are very many."""
     _few_rows: Tensor | None
@@ -109,7 +110,7 @@ class Estimator(BaseEstimator):
             result,
             self._attributes,
             self._dtype,
-            self._config,
+            self._recipe,
         )
 
     def to_predictor(self) -> Predictor:
@@ -168,14 +169,14 @@ class Estimator(BaseEstimator):
             raise ValueError("exposure belongs to the counts y, so summary needs those too.")
         result.posterior.likelihood.check_exposure(exposure)
         posterior, rows = result.posterior, self._typical_rows(X)
-        chosen = in_words(posterior, result.method if self._config else "")
+        chosen = in_words(posterior, result.method if self._recipe else "")
         if rows is None:
             chosen += " It does not hold its rows, so pass X to see what its parts and columns do."
         return Summary(
             " ".join(repr(self).split()),
             chosen,
             result.judged(),
-            repeating_arguments(self, posterior) if self._config else {},
+            self._own_arguments(),
             noise_in_words(posterior, rows),
             {} if rows is None else shares_of_variance(posterior, rows),
             None if rows is None else column_table(posterior, rows),
@@ -186,6 +187,10 @@ class Estimator(BaseEstimator):
 
     def _own_scores(self) -> Scores:
         return NO_SCORES
+
+    def _own_arguments(self) -> dict[str, object]:
+        """The settings that stand for what the fit has chosen."""
+        return {}
 
     def _typical_rows(self, X: ArrayLike | None, most: int = TYPICAL_ROWS) -> Tensor | None:
         """Up to ``most`` in random order, encoded: of ``X``, or else of the training rows."""
@@ -221,7 +226,7 @@ class Estimator(BaseEstimator):
         result: Result,
         attributes: Mapping[str, object],
         dtype: str,
-        config: ModelConfig | None = None,
+        recipe: Recipe | None = None,
         data: Dataset | None = None,
         sample: Tensor | None = None,
     ) -> Self:
@@ -244,7 +249,7 @@ class Estimator(BaseEstimator):
             state["n_features_in_"] = len(encoding.columns)
             state |= {"feature_names_in_": np.array(encoding.names, dtype=object)} if encoding.names else {}
         state |= {"_result": result.with_posterior(posterior), "_attributes": dict(attributes), "_dtype": dtype}
-        state |= {"_config": config, "_data": data, "_few_rows": sample, "_rebuilt": None, "_quick": None}
+        state |= {"_recipe": recipe, "_data": data, "_few_rows": sample, "_rebuilt": None, "_quick": None}
         self.__dict__ = {name: value for name, value in vars(self).items() if not name.endswith("_")} | state
         return self
 

@@ -18,7 +18,7 @@ from .._core.inputs import Device
 from .._core.isolation import RandomState, seeded, spawn_seeds
 from .._core.parameter import Priors
 from .._infer.progress import Callback
-from .._model.function_prior import Sizes
+from .._model.part_prior import Sizes
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
 from .._predict.changing import updated
 from .._predict.export import mean_formulas
@@ -192,7 +192,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         if posterior.precision_tril is None or posterior.likelihood.name != "gaussian":
             raise ValueError("update needs a MAP fit with Gaussian noise, whose weights were integrated out.")
         data = self._completed(self._read_rows(X, y, known_std), posterior)
-        is_default = any("name" in each for each in getattr(self, "candidates_", ()))
+        is_default = self._recipe.choice.by_default
         every = self._data.joined(data) if is_default and self._data is not None else None
         if _has_remote_rows(posterior, data):
             if every is not None:
@@ -204,7 +204,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             )
         result = self._result.with_posterior(updated(posterior, data))
         kept = every if every and every.is_small else None
-        return self._publish(result, self._attributes, self._dtype, self._config, kept, self._few_rows)
+        return self._publish(result, self._attributes, self._dtype, self._recipe, kept, self._few_rows)
 
     def predict(
         self,

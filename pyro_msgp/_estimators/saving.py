@@ -1,4 +1,4 @@
-"""What a saved model holds. See docs/deployment.md; any change here needs a new format version."""
+"""Writing an estimator to a file. ``_files/schema.py`` lists the fields."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +7,15 @@ from numpy.typing import ArrayLike
 
 from .. import __version__
 from .._core.inputs import as_float, find_dtype
-from .._files.codec import POSTERIOR_FIELDS, encode
-from .._fit.config import ModelConfig
+from .._files.codec import encode, posterior_to_tree
+from .._files.schema import CHOICE, CONFIG, ESTIMATORS_RESULT, listed
+from .._fit.recipe import Recipe
 from .._report.result import Result
 from .._runtime.checks import Names, as_table, column_names
 from .._runtime.files import FilePath, write_tree
 
 ESTIMATORS: dict[str, type] = {}
 """Each kind of estimator enters itself."""
-
-RESULT = ("diagnosis", "method", "converged", "num_chains", "stats", "seed", "guide_test")
 
 
 def save(
@@ -26,7 +25,7 @@ def save(
     result: Result,
     attributes: Mapping[str, object],
     dtype: str,
-    config: ModelConfig | None,
+    recipe: Recipe | None,
 ) -> None:
     posterior = result.posterior
     settings = _seedless(settings) | {
@@ -34,16 +33,17 @@ def save(
         "dtype": find_dtype(settings["dtype"]),
         "callback": None,
     }
-    fit = {name: getattr(result, name) for name in RESULT}
+
     content = {
         "estimator": estimator,
         "version": __version__,
         "settings": _without_tables(settings, posterior.feature_names),
-        "posterior": {stored: getattr(posterior, name) for stored, name in POSTERIOR_FIELDS.items()},
-        "likelihood": posterior.likelihood.name,
-        "link": posterior.likelihood.link,
-        "fit": fit | {"spread": posterior.spread, "attributes": attributes, "dtype": dtype},
-        "recipe": config and _without_tables(vars(config), posterior.feature_names),
+        "posterior": posterior_to_tree(posterior),
+        "fit": listed(result, ESTIMATORS_RESULT),
+        "attributes": attributes,
+        "dtype": dtype,
+        "config": recipe and _without_tables(listed(recipe.config, CONFIG), posterior.feature_names),
+        "choice": recipe and listed(recipe.choice, CHOICE),
     }
     write_tree(path, "model", encode(content))
 

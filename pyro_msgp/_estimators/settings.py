@@ -1,4 +1,4 @@
-"""Which of an estimator's settings go together, and the defaults that depend on others."""
+"""From an estimator's settings to a ``Spec``: which go together, and the defaults that depend on others."""
 
 import copy
 from typing import Any
@@ -7,19 +7,24 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal
 
 from .._core.cells import count_distinct
-from .._core.dataset import SAMPLE, Dataset, T
-from .._core.inputs import find_device
+from .._core.dataset import SAMPLE, Dataset, T, with_repeats_grouped
+from .._core.inputs import find_device, warn_of_sentinels
+from .._core.isolation import spawn_seeds
 from .._core.sites import check_keys
-from .._families.catalog import as_kernel
-from .._families.series import LinearKernel
+from .._families.catalog import as_kernel, is_single
 from .._fit.config import ModelConfig, is_exact
-from .._fit.search import SIZES
+from .._fit.search import FEWEST_ROWS, SIZES
+from .._fit.spec import Spec
+from .._infer.map import MAX_ITER
+from .._infer.progress import deadline_after
 from .._model.auto_prior import MOST, UpTo
-from .._model.function_prior import DEFAULT_N_BASIS, Sizes
-from .._objectives.likelihoods import NOISE_PREFIX, NOISE_STD, LikelihoodLike, find_likelihood
+from .._model.part_prior import DEFAULT_N_BASIS, Sizes
+from .._objectives.gaussian_noise import OBJECTIVES
+from .._objectives.likelihoods import NOISE_PREFIX, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
+from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, Basis
 from .._rkhs.features import INTERCEPT, WEIGHTS
-from .._rkhs.kernel import Kernel, SumKernel
+from .._rkhs.kernel import Kernel
 from .._runtime.checks import as_table, one_of, whole_number
 from .tables import on_encoded_columns
 
@@ -27,16 +32,86 @@ _ROWS_EACH = 3
 """Without a background, a file must not hold the rows. With a center for each of 15 rows, 11 stayed on theirs."""
 
 
-def configure(
+_SAMPLER_OPTIONS = (
+    "num_chains",
+    "num_samples",
+    "num_warmup",
+    "target_accept",
+    "engine",
+    "time_limit",
+    "n_jobs",
+    "verbose",
+)
+_OPTIONS = {
+    "map": (),
+    "svi": ("guide", "batch_size", "max_iter", "num_samples", "verbose"),
+    "nuts": _SAMPLER_OPTIONS,
+    "jump": _SAMPLER_OPTIONS,
+}
+"""The settings that each method's driver takes as they are."""
+
+
+def resolve(
+    settings: Any,
+    data: Dataset,
+    likelihood: LikelihoodLike,
+    noise: str,
+    earlier: Posterior | None,
+    started: float | None,
+) -> tuple[Spec, Dataset]:
+    """The spec of the estimator with these ``settings``, and the rows that count.
+
+    Its ``time_limit`` counts from when the fit ``started``, by default now.
+    """
+    method = one_of("inference", settings.inference, _OPTIONS)
+    if method == "nuts" and isinstance(settings.n_basis, str):
+        method = "jump"
+    seed, later_seed = data.agreed(spawn_seeds(settings.random_state, 2), data.X.device)
+    deadline = deadline_after(settings.time_limit, started)
+    background = _find_background(settings, method, data, likelihood)
+    rows = _rows_that_count(data, find_likelihood(likelihood), bool(background))
+    config, n_basis = _configure(settings, method, rows, likelihood, noise, seed)
+    spec = Spec(
+        method=method,
+        config=config,
+        n_basis=n_basis,
+        asked_size=settings.n_basis,
+        objective=one_of("objective", settings.objective, ("auto", *OBJECTIVES)),
+        is_exact=is_exact(settings.basis),
+        background=background,
+        grouped=data.groups is not None,
+        earlier=earlier,
+        max_iter=whole_number("max_iter", MAX_ITER if settings.max_iter is None else settings.max_iter),
+        options={name: value for name in _OPTIONS[method] if (value := getattr(settings, name)) is not None},
+        seed=seed,
+        later_seed=later_seed,
+        device=find_device(settings.device),
+        deadline=deadline,
+        callback=settings.callback,
+        verbose=settings.verbose,
+        n_jobs=settings.n_jobs,
+    )
+    return spec, rows
+
+
+def _rows_that_count(data: Dataset, likelihood: Likelihood, has_background: bool) -> Dataset:
+    data = data if data.weight is None or data.weight.all() else data[data.weight > 0]
+    if likelihood.name in ("gaussian", "poisson") and data.exposure is None:
+        warn_of_sentinels(data.y[:, None], "y")
+    # A background has a place for repeats.
+    return data if has_background else with_repeats_grouped(data, likelihood.link == "identity", FEWEST_ROWS)
+
+
+def _configure(
     settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike, noise: str, seed: int
 ) -> tuple[ModelConfig, Sizes]:
     """The model, and its size if that is known. ``settings`` is the estimator."""
-    exact, found = is_exact(settings.basis), find_likelihood(likelihood)
+    exact, noise_model = is_exact(settings.basis), find_likelihood(likelihood)
     trend, noise = (
         one_of("trend", settings.trend, ("constant", "linear")),
         one_of("noise", noise, ("constant", "varying")),
     )
-    is_sum = trend == "linear" or isinstance(settings.kernel, SumKernel | LinearKernel)
+    is_sum = not is_single(settings.kernel, trend)
     grow = isinstance(settings.n_basis, str) and bool(one_of("n_basis", settings.n_basis, ["auto"])) and not is_sum
     if method == "jump":
         if exact or settings.centers is not None or settings.objective.lower() not in ("auto", "evidence"):
@@ -49,18 +124,20 @@ def configure(
             "SVI, pass the n_basis_ of such a fit."
         )
     plain = (
-        method == "map" and found.name == "gaussian" and not (grow or exact or isinstance(settings.centers, str))
+        method == "map"
+        and noise_model.name == "gaussian"
+        and not (grow or exact or isinstance(settings.centers, str))
     )
     if len(data) < data.count and not (plain and noise == "constant" and not is_sum):
         raise ValueError(
             "distributed=True needs MAP, Gaussian noise that is constant, a number for n_basis, one plain "
             "kernel and a sparse basis."
         )
-    if exact and found.name != "gaussian":
+    if exact and noise_model.name != "gaussian":
         raise ValueError("basis='exact' needs the Gaussian likelihood.")
-    found.check_known_std(data.known_std)
-    found.check_exposure(data.exposure)
-    found.check(data.y)
+    noise_model.check_known_std(data.known_std)
+    noise_model.check_exposure(data.exposure)
+    noise_model.check(data.y)
 
     # The fit keeps these, and must not change when the user's objects do.
     priors = {key: _detached(value) for key, value in check_keys(settings.priors).items()}
@@ -96,7 +173,8 @@ def configure(
     )
     n_basis = None if isinstance(settings.n_basis, str) else copy.copy(settings.n_basis)
     if method == "jump":
-        return config, jump_limit(settings.n_basis)
+        # Under jumps, a number is a limit.
+        return config, UpTo(MOST if n_basis is None else whole_number("n_basis", n_basis))
     n_basis = count_distinct(data.X, SIZES[0]) if grow else n_basis
     free = (
         isinstance(priors.get(CENTERS.name), str)
@@ -108,7 +186,7 @@ def configure(
         and method == "map"
         and free
         and not is_sum
-        and found.name == "gaussian"
+        and noise_model.name == "gaussian"
         and len(data) == data.count
     ):
         # Such a fit may choose its own size, so few rows are no reason for a warning.
@@ -119,7 +197,7 @@ def configure(
     return on_rows, n_basis if on_rows is config else None
 
 
-def find_background(settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike) -> Kernel | bool:
+def _find_background(settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike) -> Kernel | bool:
     """The user's kernel for it, or else whether the default's candidates are to be tried."""
     given = getattr(settings, "background", None)
     if given is None:
@@ -146,15 +224,10 @@ def find_background(settings: Any, method: str, data: Dataset, likelihood: Likel
         raise ValueError(f"A background needs {unmet[0]}. Use background=None.")
     kernel = copy.copy(as_kernel(given, data.few(SAMPLE, 0, find_device(settings.device)).X))
     kernel = on_encoded_columns(kernel, data.encoding) if data.encoding else kernel
-    kernel = kernel._numbered(data.names, data.X.shape[1]) if isinstance(kernel, SumKernel) else kernel
-    kernel._check_features(data.X.shape[1])
-    kernel._check_values()
-    return kernel._tested_on(data.few(SAMPLE, 0, find_device(settings.device)).X)
-
-
-def jump_limit(n_basis: Sizes) -> UpTo:
-    """Under jumps, a number is a limit."""
-    return UpTo(MOST if n_basis is None or isinstance(n_basis, str) else whole_number("n_basis", n_basis))
+    kernel = kernel.with_numbered_columns(data.names, data.X.shape[1])
+    kernel.check_features(data.X.shape[1])
+    kernel.check_values()
+    return kernel.tested_on(data.few(SAMPLE, 0, find_device(settings.device)).X)
 
 
 def _detached(value: T) -> T:

@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 
 from .._core.dataset import SAMPLE, Dataset
 from .._predict.posterior import Posterior
-from .._rkhs.kernel import Kernel, SumKernel
+from .._rkhs.kernel import Factor, Kernel
 from .._runtime.checks import CATEGORY, DATE, NUMBER, as_table, column_names, loosely
 from .._runtime.columns import TEXT, columns_of, dates_of, kind_of, labels_of, numbers_of
 from .._runtime.encoding import Encoding, encode, width_of
@@ -71,29 +71,23 @@ def learn_encoding(X: ArrayLike, y: ArrayLike) -> tuple[Encoding, np.ndarray] | 
 
 
 def on_encoded_columns(kernel: Kernel, encoding: Encoding) -> Kernel:
-    """A kernel that speaks of the table's own columns, where a category is one."""
-    places = encoding.places
+    """The kernel for the encoded columns, from one that speaks of the table's own, where a category is one."""
 
-    def widened(factor: Kernel, columns: tuple[int, ...] | None) -> Kernel:
-        widths = torch.tensor(
-            [len(places[j]) for j in columns or range(len(places))], device=factor.lengthscale.device
-        )
-        along = [p.name for p in factor._declared() if p.axes == ("feature",)]
-        values = {
-            name: getattr(factor, name) for name in along if 1 < len(widths) == getattr(factor, name).shape[-1]
+    def encoded(factor: Factor) -> Factor:
+        places = [encoding.places[j] for j in factor.columns or range(len(encoding.places))]
+        if not any(places):
+            raise ValueError("A part of the kernel is only on columns that are left out.")
+        values = factor.kernel.get_params()
+        widths = torch.tensor([len(each) for each in places], device=factor.kernel.lengthscale.device)
+        widened = {
+            p.name: values[p.name].repeat_interleave(widths, -1)
+            for p in factor.kernel.declared_parameters()
+            if p.axes == ("feature",) and 1 < len(widths) == values[p.name].shape[-1]
         }
-        return factor.with_values(**{name: value.repeat_interleave(widths, -1) for name, value in values.items()})
+        columns = factor.columns and tuple(k for each in places for k in each)
+        return Factor(factor.kernel.with_values(**widened), columns)
 
-    if not isinstance(kernel, SumKernel):
-        return widened(kernel, None)
-    kernel = kernel._numbered(encoding.names, len(places))
-    if any(columns and not any(places[j] for j in columns) for columns in kernel._columns.values()):
-        raise ValueError("A part of the kernel is only on columns that are left out.")
-    kernel._factors = {label: widened(factor, kernel._columns[label]) for label, factor in kernel._factors.items()}
-    kernel._columns = {
-        label: own and tuple(k for j in own for k in places[j]) for label, own in kernel._columns.items()
-    }
-    return kernel
+    return kernel.with_numbered_columns(encoding.names, len(encoding.places)).map_factors(encoded)
 
 
 def with_gaps_as_noise(data: Dataset, filled: Dataset, fit: Posterior) -> Dataset:

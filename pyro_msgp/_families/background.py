@@ -62,9 +62,9 @@ class BackgroundKernel(Kernel):
     ends: Tensor
     unit: Tensor
     nu: float
-    _numbers: list[int]
+    numeric_columns: list[int]
     """The inputs that are no levels of a category."""
-    _has_curves: bool
+    has_curves: bool
     """Whether those have effects."""
 
     @classmethod
@@ -83,7 +83,7 @@ class BackgroundKernel(Kernel):
         values |= dict.fromkeys(("warp", "effect", "blank"), 0 * unit)
         numbers = [j for j in range(X.shape[1]) if j not in levels]
         return cls(unit, slant=0.0, nugget=0.0, wide_variance=0.0, wide_ratio=1.0, **values).with_values(
-            nu=1.5, _numbers=numbers, _has_curves=has_curves
+            nu=1.5, numeric_columns=numbers, has_curves=has_curves
         )
 
     def __repr__(self) -> str:
@@ -91,12 +91,14 @@ class BackgroundKernel(Kernel):
         return f"BackgroundKernel({', '.join(f'{name}={value}' for name, value in shown.items())})"
 
     @property
-    def _has_effect(self) -> Tensor:
-        return self.unit.new_tensor([self._has_curves or j not in self._numbers for j in range(len(self.unit))])
+    def has_effect(self) -> Tensor:
+        return self.unit.new_tensor(
+            [self.has_curves or j not in self.numeric_columns for j in range(len(self.unit))]
+        )
 
-    def _embed(self, x: Tensor) -> Tensor:
+    def embed_rows(self, x: Tensor) -> Tensor:
         """The d coordinates in which the kernel is isotropic, and then the features of the effects."""
-        numbers, levels = self._numbers, [j for j in range(x.shape[-1]) if j not in self._numbers]
+        numbers, levels = self.numeric_columns, [j for j in range(x.shape[-1]) if j not in self.numeric_columns]
         own, unit = x[..., numbers], self.unit[numbers]
         plain = (own - self.knots[KNOTS // 2, numbers]) / unit
         rank = ((own[..., None, :] - self.knots[:, numbers]) / self.steps[:, numbers]).sigmoid().mean(-2)
@@ -110,17 +112,17 @@ class BackgroundKernel(Kernel):
             second = (z[..., 1] - self.slant * z[..., 0]) / (1 - self.slant.square()).sqrt()
             z = torch.stack([z[..., 0], second], -1)
         parts = [z, indicators * self.effect[levels].sqrt()]
-        if self._has_curves:
+        if self.has_curves:
             k = torch.arange(1, HARMONICS + 1, dtype=x.dtype, device=x.device)
             lines = [3 * each / (9 + each.square()).sqrt() for each in (plain, beyond)]
             curves = torch.cat([(math.pi * k * rank[..., None]).cos() / k, torch.stack(lines, -1) / 2], -1)
             parts.append((curves * self.effect[numbers, None].sqrt()).flatten(-2))
         return torch.cat(parts, -1)
 
-    def _coordinates(self, embedded: Tensor) -> Tensor:
+    def neighbor_coordinates(self, embedded: Tensor) -> Tensor:
         return embedded[..., : len(self.unit)]
 
-    def _of_embedded(self, one: Tensor, other: Tensor) -> Tensor:
+    def between_embedded(self, one: Tensor, other: Tensor) -> Tensor:
         d = len(self.unit)
         a, b = one[..., :d], other[..., :d]
         norms = a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :]
@@ -135,22 +137,22 @@ class BackgroundKernel(Kernel):
         if self.wide_variance > 0:
             found = found + self.wide_variance * radial_correlation(squares / self.wide_ratio.square(), 0.5)
         if self.nugget > 0 or self.blank.any():
-            found = found + self._nugget(one)[..., None] * same
+            found = found + self.nugget_at(one)[..., None] * same
         return found + one[..., d:] @ other[..., d:].mT if one.shape[-1] > d else found
 
-    def _nugget(self, embedded: Tensor) -> Tensor:
-        levels = [j for j in range(len(self.unit)) if j not in self._numbers]
+    def nugget_at(self, embedded: Tensor) -> Tensor:
+        levels = [j for j in range(len(self.unit)) if j not in self.numeric_columns]
         # The first features of the effects are the indicators, times the root of their variance.
         features = embedded[..., len(self.unit) : len(self.unit) + len(levels)]
         return self.nugget + features @ (self.blank[levels] / self.effect[levels].sqrt())
 
     def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
-        return self._of_embedded(self._embed(x.to(self.unit)), self._embed(other.to(self.unit))).to(x)
+        return self.between_embedded(self.embed_rows(x.to(self.unit)), self.embed_rows(other.to(self.unit))).to(x)
 
-    def _diagonal(self, x: Tensor) -> Tensor:
-        embedded = self._embed(x)
+    def variance_at(self, x: Tensor) -> Tensor:
+        embedded = self.embed_rows(x)
         effects = embedded[..., len(self.unit) :].square().sum(-1)
-        return self.variance + self.wide_variance + self._nugget(embedded) + effects
+        return self.variance + self.wide_variance + self.nugget_at(embedded) + effects
 
 
 def _with_exact_near_pairs(squares: Tensor, norms: Tensor, a: Tensor, b: Tensor) -> Tensor:

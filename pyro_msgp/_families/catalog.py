@@ -84,13 +84,19 @@ def as_kernel(kernel: KernelLike, X: Tensor) -> Kernel:
     return from_foreign(kernel, X)
 
 
-def as_sum(kernel: str | KernelLike, trend: str, X: Tensor, names: Names) -> SumKernel | None:
-    """The kernel and the trend together, with numbered columns; None if they are one plain kernel."""
-    is_linear = one_of("trend", trend, ("constant", "linear")) == "linear"
-    if not (is_linear or isinstance(kernel, SumKernel | LinearKernel)):
-        return None
-    terms = _named_or_given(kernel, X, spread(X))._terms() + [[Factor(LinearKernel(), None, "trend")]] * is_linear
-    return SumKernel(terms)._numbered(names, X.shape[1])
+def is_single(kernel: str | KernelLike, trend: str) -> bool:
+    """Whether the ``Family`` of this kernel and trend will be."""
+    return one_of("trend", trend, ("constant", "linear")) == "constant" and not isinstance(
+        kernel, SumKernel | LinearKernel
+    )
+
+
+def as_sum(kernel: str | KernelLike, trend: str, X: Tensor, names: Names) -> SumKernel:
+    """The kernel and the trend together, with numbered columns."""
+    products = _named_or_given(kernel, X, spread(X)).as_products()
+    if trend.lower() == "linear":
+        products.append([Factor(LinearKernel(), None, "trend")])
+    return SumKernel(products).with_numbered_columns(names, X.shape[1])
 
 
 def find_family(
@@ -102,28 +108,28 @@ def find_family(
     names: Names = None,
 ) -> Family:
     """For the rows ``X``, whose columns have this ``spread``, on their device."""
-    whole = None if basis is SeriesBasis else as_sum(kernel, trend, X, names)
-    if whole is not None:
+    if basis is not SeriesBasis and not is_single(kernel, trend):
+        whole = as_sum(kernel, trend, X, names)
         parts = {
             label: find_family(
-                each, _part_basis(whole, label, basis), whole._read(label, X), whole._read(label, spread)
+                each, _part_basis(whole, label, basis), whole.read(label, X), whole.read(label, spread)
             )
-            for label, each in whole._factors.items()
+            for label, each in whole.factors.items()
         }
         return SumFamily.of(whole, parts, len(spread))
 
     found = _named_or_given(kernel, X, spread)
-    found._check_features(len(spread))
-    found._check_values()
-    if found._batch_shape():
+    found.check_features(len(spread))
+    found.check_values()
+    if found.values_batch_shape():
         raise ValueError(
-            f"The kernel must have no batch shape; got {tuple(found._batch_shape())}. Declare a parameter that "
-            "is a vector with an axis, as in Parameter('frequency', ('peak',))."
+            f"The kernel must have no batch shape; got {tuple(found.values_batch_shape())}. Declare a parameter "
+            "that is a vector with an axis, as in Parameter('frequency', ('peak',))."
         )
     found = found.with_values(
         **{name: value.detach().to(spread, copy=True) for name, value in found.get_params().items()}
     )
-    found = found._tested_on(X.detach().to(spread))
+    found = found.tested_on(X.detach().to(spread))
     kind = basis if isinstance(basis, type) else type(basis)
     rule = find_rule(type(found), kind if issubclass(kind, Basis) else BASES[one_of("basis", basis, BASES)])
     rule.check_features(len(spread))
@@ -136,7 +142,7 @@ def _named_or_given(kernel: str | KernelLike, X: Tensor, spread: Tensor) -> Kern
 
 def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
     """A rational quadratic, or a part that would need the grid, gets copies of its kernel, which are exact."""
-    own = kernel._factors[label]
+    own = kernel.factors[label]
     if own._is_series:
         return SeriesBasis
     if isinstance(basis, SumBasis):

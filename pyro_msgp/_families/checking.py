@@ -44,7 +44,7 @@ def check_pair(kernel: KernelLike, basis: Basis | type[Basis], tolerance: float 
     if isinstance(basis, type):
         basis = _example(kernel, basis)
     kernel = kernel_for(kernel, basis)
-    if kernel._batch_shape() or basis.centers.ndim > 2 or basis.centers.dtype != torch.float64:
+    if kernel.values_batch_shape() or basis.centers.ndim > 2 or basis.centers.dtype != torch.float64:
         raise ValueError("check_pair needs a kernel and a basis in float64, without batch dimensions.")
     if basis.centers.shape[-1] not in POINTS:
         raise ValueError("check_pair compares with a grid, so it needs at most three dimensions.")
@@ -59,7 +59,7 @@ def check_pair(kernel: KernelLike, basis: Basis | type[Basis], tolerance: float 
     with torch.no_grad():
         values = basis(grid).mT / norm[:, None]
         explained = (values * (torch.linalg.pinv(correlation, hermitian=True, rtol=1e-10) @ values)).sum(0)
-        prior = kernel._diagonal(grid).expand(len(grid))
+        prior = kernel.variance_at(grid).expand(len(grid))
         reference, limit = _limit(kernel, basis, grid)
         # Under a rough kernel the grid is still short of its limit, by about twice what its last points added.
         slack = 2 * (limit - _limit(kernel, basis, grid_around(basis, math.ceil(0.7 * points), 5).detach())[1])

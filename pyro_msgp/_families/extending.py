@@ -99,7 +99,7 @@ class UserRule(GramRule[Kernel, Basis]):
     def inner_products(self, kernel: Kernel, basis: Basis) -> InnerProducts:
         own = self.kernel_sigma(kernel, basis.sigma)
         wide = basis.sigma > self.min_ratio * own
-        further = {p.name: getattr(basis, p.name) for p in basis._declared()[2:]}
+        further = {p.name: getattr(basis, p.name) for p in basis.declared_parameters()[2:]}
         permitted = self.basis(kernel, basis.centers, torch.where(wide, basis.sigma, own), **further)
         correlation, log_norm, finite = from_gram(one_by_one(self._gram, kernel, permitted))
         return InnerProducts(correlation, log_norm + basis._log_height(), finite & wide.all(-1).all(-1))

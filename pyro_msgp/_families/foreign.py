@@ -13,7 +13,7 @@ from .._core.parameter import one_by_one
 from .._core.units import spread
 from .._rkhs.basis import Basis
 from .._rkhs.gram import add_rule
-from .._rkhs.kernel import Kernel, SumKernel
+from .._rkhs.kernel import Factor, Kernel
 from .gaussian import GaussianKernel
 from .grid import GridRule
 from .matern import MaternKernel
@@ -33,8 +33,6 @@ class FunctionKernel(Kernel):
     """
 
     _decays = False
-    _stretches = True
-    """Files before format 4 do not say, and were all stretched."""
 
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor], X: Tensor) -> None:
         X = X.detach().double().flatten(0, -2)
@@ -42,7 +40,7 @@ class FunctionKernel(Kernel):
         covariances = function(rows[:1], rows)
         if not isinstance(covariances, Tensor) or covariances.shape != (1, len(rows)):
             raise ValueError("A covariance function must take tensors (n, d) and (n′, d) to a tensor (n, n′).")
-        self._stretches = self._decays = _is_stationary(function, rows)
+        self._stretches = self._decays = _ignores_shifts(function, rows)
 
         steps, lengths = torch.logspace(-12, 12, 721, dtype=torch.float64, device=X.device), []
         middle = self._middle[None]
@@ -73,7 +71,7 @@ class FunctionKernel(Kernel):
         return self.variance / self._given[1].to(x) * self.function(x, other)
 
 
-def _is_stationary(function: Callable[[Tensor, Tensor], Tensor], rows: Tensor) -> bool:
+def _ignores_shifts(function: Callable[[Tensor, Tensor], Tensor], rows: Tensor) -> bool:
     """Whether pairs keep their covariance as they move about among the rows. It takes near pairs and far ones."""
     for size in (0.5, 0.05, 0.005):
         # Each is a weighted mean of rows, and so is likely to lie in the function's domain.
@@ -121,17 +119,19 @@ def plain_function(
 
 
 def has_function(kernel: Kernel) -> bool:
-    return any(isinstance(factor.kernel, FunctionKernel) for term in kernel._terms() for factor in term)
+    return any(isinstance(factor.kernel, FunctionKernel) for term in kernel.as_products() for factor in term)
 
 
 def with_function(kernel: Kernel, function: Callable[[Tensor, Tensor], Tensor]) -> Kernel:
     """A loaded kernel, with the function that its file could not hold."""
-    if isinstance(kernel, SumKernel):
-        kernel = copy.copy(kernel)
-        kernel._factors = {label: with_function(each, function) for label, each in kernel._factors.items()}
-    if not isinstance(kernel, FunctionKernel):
-        return kernel
-    return kernel.with_values(function=plain_function(function, kernel.lengthscale.device))
+
+    def completed(factor: Factor) -> Factor:
+        if not isinstance(factor.kernel, FunctionKernel):
+            return factor
+        plain = plain_function(function, factor.kernel.lengthscale.device)
+        return factor._replace(kernel=factor.kernel.with_values(function=plain))
+
+    return kernel.map_factors(completed)
 
 
 add_rule(FunctionKernel, GridRule(Basis))

@@ -28,7 +28,7 @@ class GaussianKernel(Kernel):
                [1.82, 3.  ]])
     """
 
-    _is_stationary = True
+    known_stationary = True
 
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0) -> None:
         super().__init__(lengthscale, variance)
@@ -89,7 +89,7 @@ class GaussianBasis(Basis):
         """
         centers = as_centers(centers)
         centers, log_width = broadcast(centers, as_float(log_width, "log_width").to(centers), "log_width")
-        kernel._check_features(centers.shape[-1])
+        kernel.check_features(centers.shape[-1])
         return cls(centers, find_rule(type(kernel), cls).widths(kernel, log_width), scale)
 
     def __repr__(self) -> str:

@@ -42,7 +42,7 @@ class MaternKernel(Kernel):
         array([[0.37, 0.14]])
     """
 
-    _is_stationary = True
+    known_stationary = True
 
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, nu: float = 1.5) -> None:
         if nu not in HALF_INTEGERS:

@@ -44,7 +44,7 @@ class PeriodicKernel(Kernel):
     """
 
     parameters = (*Kernel.parameters, PERIOD)
-    _decays, _is_series, _is_stationary = False, True, True
+    _decays, _is_series, known_stationary = False, True, True
     _refusal = (
         "A plain bump lies outside the RKHS of a periodic kernel, which holds only periodic functions. "
         "Use basis='wrapped', or a WrappedBasis."

@@ -38,7 +38,7 @@ class PolynomialKernel(Kernel):
         products = x / self.lengthscale.to(x).square()[..., None, :] @ other.mT
         return self.variance.to(x)[..., None, None] * (self.offset + products) ** self.degree
 
-    def _diagonal(self, x: Tensor) -> Tensor:
+    def variance_at(self, x: Tensor) -> Tensor:
         squares = (x / self.lengthscale[..., None, :]).square().sum(-1)
         return self.variance[..., None] * (self.offset + squares) ** self.degree
 

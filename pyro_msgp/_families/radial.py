@@ -45,7 +45,7 @@ class RadialMaternKernel(Kernel):
         array([[0.37, 0.37]])
     """
 
-    _is_stationary = True
+    known_stationary = True
     nu: float
 
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, nu: float = 1.5) -> None:

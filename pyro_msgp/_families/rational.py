@@ -33,7 +33,7 @@ class RationalQuadraticKernel(Kernel):
     """
 
     parameters = (*Kernel.parameters, Parameter("alpha", positive=True))
-    _is_stationary = True
+    known_stationary = True
     alpha: Tensor
 
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, alpha: ArrayLike = 2.0) -> None:
@@ -88,12 +88,12 @@ class RationalRule(SpectralRule):
         self._grid.check_features(n_features)
 
     def inner_products(self, kernel: Kernel, basis: Basis) -> InnerProducts:
-        if basis._n_features > 1:
+        if basis.n_inputs > 1:
             return self._grid.inner_products(kernel, basis)
         return super().inner_products(kernel, basis)
 
     def check(self, kernel: Kernel, basis: Basis) -> None:
-        if basis._n_features > 1:
+        if basis.n_inputs > 1:
             return self._grid.check(kernel, basis)
         return super().check(kernel, basis)
 

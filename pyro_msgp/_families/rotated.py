@@ -69,7 +69,7 @@ class RotatedBasis(Basis):
         """
         centers = as_centers(centers)
         log_width, d = as_float(log_width, "log_width").to(centers), centers.shape[-1]
-        kernel._check_features(d)
+        kernel.check_features(d)
         rule = find_rule(type(kernel), cls)
         if log_width.shape[-2:] != (shape := rule.width_shape(*centers.shape[-2:])):
             raise ValueError(f"log_width must end in the shape {shape}; got {tuple(log_width.shape)}.")

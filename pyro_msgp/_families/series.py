@@ -51,19 +51,21 @@ class LinearKernel(Kernel):
         super().__init__(
             **{name: float(name != "origin") if value is None else value for name, value in given.items()}
         )
-        self._left_out = [name for name, value in given.items() if value is None]
+        self.left_to_the_data = [name for name, value in given.items() if value is None]
 
     def set_params(self, **values: ArrayLike) -> Self:
-        self._left_out = [name for name in self._left_out if name not in values]
+        self.left_to_the_data = [name for name in self.left_to_the_data if name not in values]
         return super().set_params(**values)
 
     def with_values(self, **values: object) -> Self:
-        return super().with_values(**values, _left_out=[name for name in self._left_out if name not in values])
+        return super().with_values(
+            **values, left_to_the_data=[name for name in self.left_to_the_data if name not in values]
+        )
 
     def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
         return self.variance.to(x)[..., None, None] * (self._standard(x) @ self._standard(other).mT)
 
-    def _diagonal(self, x: Tensor) -> Tensor:
+    def variance_at(self, x: Tensor) -> Tensor:
         return self.variance[..., None] * self._standard(x).square().sum(-1)
 
     def _standard(self, x: Tensor) -> Tensor:
@@ -85,7 +87,7 @@ class SeriesBasis(Basis):
         return total
 
     def _layers(self) -> list[Layer]:
-        kernel, axes = self.kernel, torch.diag(self.centers.new_ones(self._n_features))
+        kernel, axes = self.kernel, torch.diag(self.centers.new_ones(self.n_inputs))
         if isinstance(kernel, LinearKernel):
             return [
                 Layer("line", kernel.origin[..., None, :], axes / kernel.lengthscale[..., None, :], 0 * axes[0])
@@ -103,15 +105,15 @@ class SeriesBasis(Basis):
         """log(aₖ / variance), (..., terms)."""
         if not isinstance(self.kernel, PeriodicKernel):
             return torch.zeros_like(self.centers[..., 0, :])
-        n = (torch.arange(2 * self.kernel._harmonics + 1, device=self.centers.device) + 1) // 2
+        n = (torch.arange(2 * self.kernel.series_harmonics + 1, device=self.centers.device) + 1) // 2
         shares = log_shares(self.kernel, n.to(self.centers))
-        by_input = shares.expand(*shares.shape[:-2], self._n_features, -1).unbind(-2)
+        by_input = shares.expand(*shares.shape[:-2], self.n_inputs, -1).unbind(-2)
         return reduce(lambda total, each: (total[..., None] + each[..., None, :]).flatten(-2), by_input)
 
     def _places(self) -> Tensor:
         """(d, terms): along each input, 0 for the constant, then the sine and the cosine of each harmonic."""
-        along = torch.arange(2 * self.kernel._harmonics + 1, device=self.centers.device)
-        return torch.stack(torch.meshgrid([along] * self._n_features, indexing="ij")).flatten(1)
+        along = torch.arange(2 * self.kernel.series_harmonics + 1, device=self.centers.device)
+        return torch.stack(torch.meshgrid([along] * self.n_inputs, indexing="ij")).flatten(1)
 
 
 def log_shares(kernel: PeriodicKernel, n: Tensor) -> Tensor:
@@ -127,7 +129,7 @@ def count_harmonics(kernel: PeriodicKernel, left: float) -> int:
 
 
 def count_terms(kernel: Kernel, n_features: int) -> int:
-    return (2 * kernel._harmonics + 1) ** n_features if isinstance(kernel, PeriodicKernel) else n_features
+    return (2 * kernel.series_harmonics + 1) ** n_features if isinstance(kernel, PeriodicKernel) else n_features
 
 
 class SeriesRule(GramRule[Kernel, SeriesBasis]):

@@ -53,7 +53,7 @@ class SpectralKernel(Kernel):
     """
 
     min_ratio = 0.0
-    _is_stationary = True
+    known_stationary = True
 
     def __init_subclass__(cls) -> None:
         for basis_type in (GaussianBasis, Basis):
@@ -94,7 +94,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
 
     def mass(self, kernel: Kernel, mesh: Mesh | None = None) -> Tensor:
         """The variance of a kernel with the density as it was written."""
-        shape = kernel._batch_shape() if _further_batch(kernel) else ()
+        shape = kernel.values_batch_shape() if _further_batch(kernel) else ()
         mesh = mesh or Mesh(*getattr(kernel, "_mesh", MESHES[-1]))
         return mass(partial(_density, kernel), kernel.lengthscale.new_zeros(shape), mesh)
 
@@ -113,7 +113,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         sigma = torch.stack([narrow, narrow * wider], -1)
         centers = torch.stack([0 * narrow, distance * sigma.sum(-1).sqrt()], -1)
         # A Matérn density is a polynomial's inverse at ν = 1.5, but not where a sampler takes ν from there.
-        further = {p.name: getattr(kernel, p.name) for p in kernel._declared()[2:]}
+        further = {p.name: getattr(kernel, p.name) for p in kernel.declared_parameters()[2:]}
         moved = [
             kernel.with_values(**{name: factor * value for name, value in further.items()})
             for factor in ((1.0, 1.13, 0.9, 1.07, 0.96) if further else (1.0,))
@@ -213,14 +213,14 @@ def _density(kernel: Any, omega: Tensor) -> Tensor:
     def of_one(member: Any, row: Tensor) -> Tensor:
         return member.spectral_density(row[0])
 
-    shape = kernel._batch_shape()
+    shape = kernel.values_batch_shape()
     rows = omega.reshape(*omega.shape[: len(shape)], 1, -1)
     return one_by_one(of_one, kernel, rows).view(*shape, *omega.shape[len(shape) :])
 
 
 def _further_batch(kernel: Kernel) -> bool:
     """Whether the members of a batch differ in more than their lengthscale and variance."""
-    return any(getattr(kernel, p.name).ndim > len(p.axes) for p in kernel._declared()[2:])
+    return any(getattr(kernel, p.name).ndim > len(p.axes) for p in kernel.declared_parameters()[2:])
 
 
 def _difference(gram: Tensor, finer: Tensor) -> float:

@@ -6,10 +6,12 @@ among factors that have centers, and each of those with every term of a series. 
 periodic one they are Gabor functions, uᵢ(x) sin(ωₖx + φₖ), with G = G_Gaussian ⊗ diag(1/aₖ).
 """
 
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import ClassVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -18,7 +20,7 @@ from torch import Tensor
 from .._core.inputs import as_float
 from .._core.parameter import Parameter, Values, with_prefix, without_prefix
 from .._rkhs.basis import CENTERS, Basis, Layer
-from .._rkhs.family import Family
+from .._rkhs.family import Family, Part, Term
 from .._rkhs.features import WEIGHT_PARAMETERS, WEIGHTS, FeatureMap
 from .._rkhs.gram import GramRule, InnerProducts, add_rule, find_rule, inner_products
 from .._rkhs.kernel import SumKernel
@@ -41,7 +43,7 @@ class SumBasis(Basis):
         if x.ndim < 2 or x.shape[-1] != self._d:
             raise ValueError(f"x must have shape (..., n, {self._d}); got {tuple(x.shape)}.")
         values = {
-            label: FeatureMap(self._kernel._factors[label], part).values(self._kernel._read(label, x).double()).mT
+            label: FeatureMap(self._kernel.factors[label], part).values(self._kernel.read(label, x).double()).mT
             for label, part in self.parts.items()
         }
         return _side_by_side(_products(self._kernel, values, operator.mul, _outer(operator.mul)))
@@ -54,7 +56,7 @@ class SumBasis(Basis):
         raise AttributeError("Each part of a sum has its own centers; see parts.")
 
     @property
-    def _n_features(self) -> int:
+    def n_inputs(self) -> int:
         return self._d
 
 
@@ -66,7 +68,7 @@ class SumRule(GramRule[SumKernel, SumBasis]):
 
     def inner_products(self, kernel: SumKernel, basis: SumBasis) -> InnerProducts:
         found = {
-            label: inner_products(kernel._factors[label], part, validate=False)
+            label: inner_products(kernel.factors[label], part, validate=False)
             for label, part in basis.parts.items()
         }
         blocks = _products(
@@ -85,10 +87,10 @@ class SumRule(GramRule[SumKernel, SumBasis]):
         return InnerProducts(_side_by_side(strips), log_norm, permitted)
 
     def check(self, kernel: SumKernel, basis: SumBasis) -> None:
-        if kernel._products != basis._kernel._products:
+        if kernel.products != basis._kernel.products:
             raise ValueError("This basis was made for another sum of kernels.")
         for label, part in basis.parts.items():
-            find_rule(type(kernel._factors[label]), type(part)).check(kernel._factors[label], part)
+            find_rule(type(kernel.factors[label]), type(part)).check(kernel.factors[label], part)
 
 
 @dataclass(frozen=True)
@@ -99,129 +101,128 @@ class SumFamily(Family):
     rules: dict[str, GramRule]
     n_features: int
 
+    is_single: ClassVar[bool] = False
+    weights_dim: ClassVar[str] = "weight"
+
     @classmethod
     def of(cls, kernel: SumKernel, parts: Mapping[str, Family], n_features: int) -> "SumFamily":
-        kernel, rules = kernel.with_values(), {label: part.rule for label, part in parts.items()}
-        kernel._factors = {label: part.kernel for label, part in parts.items()}
+        kernel = kernel.with_factors({label: part.kernel for label, part in parts.items()})
+        rules = {label: part.rule for label, part in parts.items()}
         rule = SumRule(any(r.is_numerical for r in rules.values()), any(r.may_fail for r in rules.values()))
         return cls(kernel, rule, rules, n_features)
 
     def __str__(self) -> str:
-        return ", and ".join(map(str, self.parts.values()))
+        return ", and ".join(str(part.family) for part in self.parts.values())
 
     def __getstate__(self) -> dict[str, object]:
         # Each part registers its rule when it is read.
         return {name: value for name, value in vars(self).items() if name != "parameters"} | {"parts": self.parts}
 
     @cached_property
-    def parts(self) -> dict[str, Family]:
-        return {label: Family(self.kernel._factors[label], rule) for label, rule in self.rules.items()}
-
-    @property
-    def located(self) -> list[str]:
-        """The labels of the parts that have centers."""
-        return [label for label, kernel in self.kernel._factors.items() if not kernel._is_series]
+    def parts(self) -> dict[str, Part]:
+        kernel = self.kernel
+        return {
+            label: Part(
+                label,
+                kernel.prefixes[label],
+                list(kernel.columns[label] or range(self.n_features)),
+                Family(factor, self.rules[label]),
+                has_centers=not factor._is_series,
+            )
+            for label, factor in kernel.factors.items()
+        }
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        found = [
-            self.kernel._own(label, p, shown=p.shown and (label in self.located or p in part.kernel_parameters))
+        of_parts = [
+            self.kernel.parameter_of(
+                label, p, shown=p.shown and (part.has_centers or p in part.family.kernel_parameters)
+            )
             for label, part in self.parts.items()
-            for p in part.parameters.values()
+            for p in part.family.parameters.values()
             if p not in WEIGHT_PARAMETERS
         ]
-        return {p.name: p for p in (*found, *WEIGHT_PARAMETERS)}
+        return {p.name: p for p in (*of_parts, *WEIGHT_PARAMETERS)}
 
     @property
     def prior_keys(self) -> list[str]:
         keys = (
-            self.prefix(label) + key
-            for label, part in self.parts.items()
-            for key in (part.prior_keys if label in self.located else part.kernel.get_params())
+            part.prefix + key
+            for part in self.parts.values()
+            for key in (part.family.prior_keys if part.has_centers else part.family.kernel.get_params())
             if key != WEIGHTS.name
         )
         return [WEIGHTS.name, *keys]
 
     @property
     def is_structured(self) -> bool:
-        """Whether it is more than one kernel and a trend."""
-        return all(self.kernel._prefixes.values())
+        return all(self.kernel.prefixes.values())
 
     @property
     def extrapolates(self) -> bool:
-        return not self.located
-
-    def prefix(self, label: str) -> str:
-        return self.kernel._prefixes[label]
-
-    def columns(self, label: str) -> list[int]:
-        return list(self.kernel._columns[label] or range(self.n_features))
-
-    def own(self, label: str, values: Mapping[str, Tensor]) -> Values:
-        return without_prefix(values, self.prefix(label))
+        return not any(part.has_centers for part in self.parts.values())
 
     def sizes(self, values: Mapping[str, Tensor]) -> dict[str, int]:
-        """Each part's number of centers or of harmonics, as ``n_basis`` takes them."""
-        harmonics = {
-            label: kernel._harmonics for label, kernel in self.kernel._factors.items() if kernel._harmonics
-        }
-        return harmonics | {label: self.own(label, values)[CENTERS.name].shape[-2] for label in self.located}
+        """Each part's number of centers or of harmonics."""
+        sizes = {}
+        for label, part in self.parts.items():
+            if part.has_centers:
+                sizes[label] = values[part.prefix + CENTERS.name].shape[-2]
+            elif part.family.kernel.series_harmonics:
+                sizes[label] = part.family.kernel.series_harmonics
+        return sizes
 
-    def places(self, values: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-        """By summand and by factor: which of the factor's functions is in each of the summand's."""
-        counts = {
-            label: count_terms(kernel, len(self.columns(label))) for label, kernel in self.kernel._factors.items()
-        } | {label: size for label, size in self.sizes(values).items() if label in self.located}
-        found = {}
-        for product in self.kernel._products:
+    def terms(self, values: Mapping[str, Tensor]) -> list[Term]:
+        sizes, terms, start = self.sizes(values), [], 0
+        for product in self.kernel.products:
             located, series = _split(self.kernel, product)
-            ranges = [torch.arange(counts[label], device="cpu") for label in located[:1] + series]
+            counts = [sizes[label] for label in located[:1]]
+            counts += [count_terms(self.kernel.factors[label], len(self.parts[label].columns)) for label in series]
+            ranges = [torch.arange(count, device="cpu") for count in counts]
             grids = [grid.flatten() for grid in torch.meshgrid(ranges, indexing="ij")]
-            own = dict(zip(located[:1] + series, grids, strict=True))
-            found["*".join(product)] = own | dict.fromkeys(located, grids[0])
-        return found
-
-    def spans(self, values: Mapping[str, Tensor]) -> dict[str, slice]:
-        """Where each summand's weights lie."""
-        found, end = {}, 0
-        for name, places in self.places(values).items():
-            found[name] = slice(end, end := end + len(next(iter(places.values()))))
-        return found
+            places = dict(zip(located[:1] + series, grids, strict=True)) | dict.fromkeys(located, grids[0])
+            span = slice(start, start + math.prod(counts))
+            terms.append(Term("*".join(product), span, [self.parts[label] for label in product], places))
+            start = span.stop
+        return terms
 
     def with_kernel(self, values: Mapping[str, Tensor]) -> "SumFamily":
         return replace(self, kernel=self.kernel_at(values))  # type: ignore[arg-type]
 
     def feature_map(self, values: Mapping[str, Tensor]) -> FeatureMap:
-        parts = {label: part.feature_map(self.own(label, values)) for label, part in self.parts.items()}
-
-        kernel = self.kernel.with_values()
-        kernel._factors = {label: part.kernel for label, part in parts.items()}
+        maps = {
+            label: part.family.feature_map(without_prefix(values, part.prefix))
+            for label, part in self.parts.items()
+        }
+        kernel = self.kernel.with_factors({label: each.kernel for label, each in maps.items()})
         return FeatureMap(
-            kernel, SumBasis(kernel, {label: part.basis for label, part in parts.items()}, self.n_features)
+            kernel, SumBasis(kernel, {label: each.basis for label, each in maps.items()}, self.n_features)
         )
 
     def report(self, values: Mapping[str, Tensor]) -> Values:
-        parts = (
-            with_prefix(part.report(self.own(label, values)), self.prefix(label))
-            for label, part in self.parts.items()
-        )
-        return reduce(operator.or_, parts)
+        reported: Values = {}
+        for part in self.parts.values():
+            reported |= with_prefix(part.family.report(without_prefix(values, part.prefix)), part.prefix)
+        return reported
 
-    def layers(self, draws: Values) -> Iterator[tuple[slice, Layer] | None]:
-        """Each factor over all the inputs, with the functions that it is in; None if it cannot be exported."""
-        spans, count = self.spans(draws), len(draws[WEIGHTS.name])
-        for name, places in self.places(draws).items():
-            for label, place in (each for each in places.items() if len(each[1])):
-                layers = self.parts[label].feature_map(self.own(label, draws)).basis._layers()
-                lift = torch.diag(draws[WEIGHTS.name].new_ones(self.n_features))[self.columns(label)]
-                yield from [None] * (layers is None)
-                for kind, centers, slopes, shape in layers or ():
-                    size = count, int(place.max()) + 1
+    def layers(self, draws: Values) -> list[tuple[slice, Layer]] | None:
+        if any(part.has_centers and not part.family.is_stationary for part in self.parts.values()):
+            return None
+        factors, identity = [], torch.diag(draws[WEIGHTS.name].new_ones(self.n_features))
+        for term in self.terms(draws):
+            for label, place in (each for each in term.places.items() if len(each[1])):
+                part = self.parts[label]
+                layers = part.family.feature_map(without_prefix(draws, part.prefix)).basis._layers()
+                if layers is None:
+                    return None
+                size, lift = (len(draws[WEIGHTS.name]), int(place.max()) + 1), identity[part.columns]
+                for kind, centers, slopes, shape in layers:
                     if slopes.ndim == 4:
                         slopes = lift.mT @ slopes
                     centers, shape = centers.expand(*size, len(lift)) @ lift, shape.expand(size)
                     slopes = slopes.expand(*size, *slopes.shape[2:]) @ lift
-                    yield spans[name], Layer(kind, centers[:, place], slopes[:, place], shape[:, place])
+                    factors.append((term.span, Layer(kind, centers[:, place], slopes[:, place], shape[:, place])))
+        return factors
 
     def describe(self) -> dict[str, object]:
         return {}
@@ -229,7 +230,7 @@ class SumFamily(Family):
 
 def _split(kernel: SumKernel, product: list[str]) -> tuple[list[str], list[str]]:
     """The factors that have centers, and the series."""
-    series = [label for label in product if kernel._factors[label]._is_series]
+    series = [label for label in product if kernel.factors[label]._is_series]
     return [label for label in product if label not in series], series
 
 
@@ -237,7 +238,7 @@ def _products(
     kernel: SumKernel, values: Mapping[str, Tensor], one_for_one: Join, each_with_each: Join
 ) -> list[Tensor]:
     found = []
-    for product in kernel._products:
+    for product in kernel.products:
         located, series = ([values[label] for label in labels] for labels in _split(kernel, product))
         found.append(reduce(each_with_each, ([reduce(one_for_one, located)] if located else []) + series))
     return found

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,31 +12,14 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._families.sums import SumFamily
-from .._objectives.likelihoods import NOISE, LikelihoodLike, find_likelihood
-from .._predict.background import Background
-from .._predict.basis_laplace import BasisLaplace
-from .._predict.floor import VarianceFloor
-from .._predict.kernel_laplace import KernelLaplace
+from .._objectives.likelihoods import LikelihoodLike, LogNormalPoisson, find_likelihood
 from .._predict.posterior import Posterior
 from .._rkhs.basis import Basis
 from .._rkhs.family import Family
 from .._rkhs.gram import find_rule, registered_type
 from .._rkhs.kernel import Kernel
-from .._runtime.diagnosis import Check, Diagnosis, GuideTest
-from .._runtime.encoding import Encoding
 from .._runtime.files import as_python, labels_from_tree, labels_to_tree
-
-RECORDS: dict[str, type] = {
-    "Remoteness": VarianceFloor,
-    "Check": Check,
-    "GuideTest": GuideTest,
-    "Diagnosis": Diagnosis,
-    "BasisDoubt": BasisLaplace,
-    "KernelDoubt": KernelLaplace,
-    "Encoding": Encoding,
-    "Background": Background,
-}
-"""Dataclasses by their names in a file. The names of their fields are part of the format too."""
+from .schema import OBJECT, POSTERIOR, RECORDS, listed
 
 
 class Missing:
@@ -72,7 +55,7 @@ def decode(tree: Any, device: torch.device) -> Any:
         return {decode(key, device): decode(item, device) for key, item in content}
     name, state = content[0], decode(content[1], device)
     if kind == "record":
-        return RECORDS[name](**state)
+        return RECORDS[name][0](**state)
     if kind == "family":
         rule = find_rule(type(state["kernel"]), registered_type(name))
         if state["turning"] is not None:
@@ -83,42 +66,24 @@ def decode(tree: Any, device: torch.device) -> Any:
     if kind == "distribution":
         return _distribution_type(name)(**state)
     made: object = object.__new__(registered_type(name))
-    vars(made).update(state)
+    vars(made).update(state["values"] | {OBJECT[name]: value for name, value in state["fields"].items()})
     return made
 
 
-POSTERIOR_FIELDS = {
-    name: name
-    for name in (
-        "family",
-        "draws",
-        "feature_names",
-        "objective",
-        "precision_tril",
-        "function_scale",
-        "noise_scale",
-        "offset",
-        "further",
-        "encoding",
-        "background",
-        "known_variance",
-        "extent",
-    )
-} | {"remoteness": "floor", "doubt": "laplace"}
-"""The name in the file of each field of a ``Posterior``."""
-
-
 def posterior_to_tree(posterior: Posterior) -> dict[str, Any]:
-    tree = {stored: getattr(posterior, name) for stored, name in POSTERIOR_FIELDS.items()}
-    return tree | {"spread": posterior.spread, "plates": posterior.plates, "likelihood": posterior.likelihood.name}
+    return listed(posterior, POSTERIOR) | {
+        "likelihood": posterior.likelihood.name,
+        "link": posterior.likelihood.link,
+    }
 
 
 def posterior_from_tree(tree: dict[str, Any], likelihood: LikelihoodLike | None = None) -> Posterior:
-    own = {name: tree[stored] for stored, name in POSTERIOR_FIELDS.items() if stored in tree}
-    if tree.get("noise_family"):  # Its name in format 3.
-        own["further"] = {NOISE: tree["noise_family"]}
-    found = find_likelihood(likelihood or tree["likelihood"], "varying" if own.get("further") else "constant")
-    return Posterior(**own, spread=tree["spread"], plates=tree.get("plates", ()), likelihood=found)
+    """``likelihood`` is the user's function, which the file could not hold."""
+    stored = LogNormalPoisson() if tree["link"] == LogNormalPoisson.link else tree["likelihood"]
+    return Posterior(
+        **{name: tree[name] for name in POSTERIOR},
+        likelihood=find_likelihood(likelihood or stored, "varying" if tree["further"] else "constant"),
+    )
 
 
 def find_missing(value: object) -> list[Missing]:
@@ -150,17 +115,26 @@ def _tagged(value: object) -> tuple[str, object]:
     if isinstance(value, SumFamily):
         return "sum", [
             name,
-            encode({"kernel": value.kernel, "parts": value.parts, "n_features": value.n_features}),
+            encode(
+                {
+                    "kernel": value.kernel,
+                    "parts": {label: part.family for label, part in value.parts.items()},
+                    "n_features": value.n_features,
+                }
+            ),
         ]
     if isinstance(value, Family):
         state = {"kernel": value.kernel, "turning": getattr(value.rule, "turning", None)}
         return "family", [value.rule.basis_type.__name__, encode(state)]
     if isinstance(value, Kernel | Basis):
-        return "object", [name, encode(vars(value))]
+        values = dict(vars(value))
+        fields = {stored: values.pop(attribute) for stored, attribute in OBJECT.items() if attribute in values}
+        return "object", [name, encode({"values": values, "fields": fields})]
     if isinstance(value, type) and issubclass(value, Basis):
         return "class", value.__name__
-    if record := next((key for key, kind in RECORDS.items() if type(value) is kind), None):
-        return "record", [record, encode({each.name: getattr(value, each.name) for each in fields(value)})]  # type: ignore[arg-type]
+    for record, (kind, names) in RECORDS.items():
+        if type(value) is kind:
+            return "record", [record, encode(listed(value, names))]
     if isinstance(value, Distribution) and (arguments := _arguments(value)) is not None:
         return "distribution", [name, encode(arguments)]
     return "missing", value.description if isinstance(value, Missing) else getattr(value, "__name__", name)

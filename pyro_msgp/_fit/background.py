@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -39,8 +40,46 @@ the far band of 1,703 weeks of CO2 is 0.3 times as wide as from one block of all
 _TERMS = 3000
 """By neighbors, each place has a term of its own, and so many of those are enough to fit a kernel."""
 
+_PRIOR_ROWS = 10
+"""Few left-out errors say little of the error bars, so the model's own variance counts as so many more."""
 _TOL, _TOL_EACH = 0.5, 0.002
 """The nats that five iterations must gain: at least, and for each term. Less moves the error by 0.2% at most."""
+
+
+class _Normal(NamedTuple):
+    """The prior of a free number."""
+
+    median: float
+    std: float
+
+
+# Of each input. The first and the last lie so far around their mean over the inputs.
+_REACH = _Normal(0.0, 1.5)
+"""The log lengthscale, in the input's own spread."""
+_WARP = _Normal(-1.0, 2.0)
+"""The log odds of the warp."""
+_EFFECT = _Normal(-5.0, 2.0)
+"""The log variance of the input's own effect, as a share of that of y, as are the variances below."""
+_MEAN_STD = 2.5
+"""Of those two means."""
+_SHORTER = 2.5
+"""How far below its median the log lengthscale of the second start lies."""
+
+
+class _Shared(NamedTuple):
+    """Of the whole kernel: logarithms, and the inverse hyperbolic tangent of the slant."""
+
+    signal: _Normal = _Normal(0.0, 2.0)
+    slant: _Normal = _Normal(0.0, 0.5)
+    nugget: _Normal = _Normal(-3.0, 3.0)
+    wide_variance: _Normal = _Normal(-1.0, 3.0)
+    wide_ratio: _Normal = _Normal(2.0, 2.0)
+    blank: _Normal = _Normal(-3.0, 3.0)
+
+
+_SHARED = _Shared()
+_GROUPS = _Normal(-2.0, 2.0)
+"""The log variance of what the rows of a group have in common."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +103,13 @@ class _OwnKernel:
     def start(self) -> Tensor:
         """The medians of the priors."""
         d = self.n_inputs
-        return self.size.new_tensor(
-            [0.5 * math.log(d) - (d < 3)] * d + [-1.0] * d + [-5.0] * d + [0, 0, -3, -1, 2, -3]
-        )
+        # Distances grow as √d. One or two inputs can show finer detail than their spread.
+        reach = _REACH.median + 0.5 * math.log(d) - (1.0 if d <= 2 else 0.0)
+        by_input = [reach] * d + [_WARP.median] * d + [_EFFECT.median] * d
+        return self.size.new_tensor(by_input + [prior.median for prior in _SHARED])
 
     def shorter(self, z: Tensor) -> Tensor:
-        return torch.cat([z[: self.n_inputs] - 2.5, z[self.n_inputs :]])
+        return torch.cat([z[: self.n_inputs] - _SHORTER, z[self.n_inputs :]])
 
     def kernel(self, z: Tensor) -> Kernel:
         reach, warp, effect = z[: 3 * self.n_inputs].view(3, -1)[:, self.source]
@@ -78,7 +118,7 @@ class _OwnKernel:
         return self.base.with_values(
             lengthscale=self.base.unit * reach.exp(),
             warp=warp.sigmoid(),
-            effect=scale * effect.exp() * self.base._has_effect,
+            effect=scale * effect.exp() * self.base.has_effect,
             variance=scale * variance.exp(),
             slant=0.99 * slant.tanh() * (len(self.source) == 2),
             nugget=scale * (nugget.exp() * self.has_nugget + blank.exp() * self.blanks[-1]),
@@ -91,10 +131,12 @@ class _OwnKernel:
         """Lengthscales lie around a common one, and so do effects. Few rows then leave them alike."""
         white = z - self.start
         reach, warp, effect = white[: 3 * self.n_inputs].view(3, -1)
-        rest = white[3 * self.n_inputs :] / z.new_tensor([2.0, 0.5, 3.0, 3.0, 2.0, 3.0])
-        spreads = torch.cat([(reach - reach.mean()) / 1.5, (effect - effect.mean()) / 2, warp / 2])
+        rest = white[3 * self.n_inputs :] / z.new_tensor([prior.std for prior in _SHARED])
+        spreads = torch.cat(
+            [(reach - reach.mean()) / _REACH.std, (effect - effect.mean()) / _EFFECT.std, warp / _WARP.std]
+        )
         return -0.5 * (
-            torch.cat([spreads, rest]).square().sum() + (reach.mean() ** 2 + effect.mean() ** 2) / 2.5**2
+            torch.cat([spreads, rest]).square().sum() + (reach.mean() ** 2 + effect.mean() ** 2) / _MEAN_STD**2
         )
 
 
@@ -131,6 +173,8 @@ class BackgroundFit:
     """Theirs, if those are held."""
     losses: tuple[float, ...] = ()
     converged: bool = True
+    twin: "BackgroundFit | None" = None
+    """One that differs only in its bases, and has done the work on the background already."""
 
     @classmethod
     def first(cls, task: Task) -> "BackgroundFit":
@@ -153,7 +197,7 @@ class BackgroundFit:
             )
         else:
             given = {name: value.detach().to(X) for name, value in task.kernel.get_params().items()}
-            spread, declared = model.function.spread, task.kernel._declared()
+            spread, declared = model.function.spread, task.kernel.declared_parameters()
             sites = {
                 p.name: make_site(p, None, Scales(spread, spread, model.size, given[p.name]))
                 for p in declared
@@ -162,8 +206,8 @@ class BackgroundFit:
             }
             vector = Vector(sites)
             form = _GivenKernel(task.kernel.with_values(**given), vector, X.new_zeros(vector.size))
-        z = torch.cat([form.start, X.new_tensor([-2.0]), X.new_zeros(_noise(task).size)])
-        level, std = model.intercept_prior()
+        z = torch.cat([form.start, X.new_tensor([_GROUPS.median]), X.new_zeros(_noise(task).size)])
+        level, std = model.intercept.prior
         fit = cls(
             task,
             form,
@@ -189,13 +233,16 @@ class BackgroundFit:
     def with_smoothness(self, nu: float) -> "BackgroundFit":
         return replace(self, form=replace(self.form, base=self.form.base.with_values(nu=nu)))  # type: ignore[arg-type]
 
+    def with_held_bases(self, family: Family, basis: Values, weights: Tensor) -> "BackgroundFit":
+        return replace(self, family=family, basis=basis, weights=weights, twin=self)
+
     def fitted(self, afresh: bool = False) -> "BackgroundFit":
         """With the kernel and the noise at their mode. With ``afresh``, a short lengthscale is tried too.
 
         Which rows are neighbors depends on the kernel, so those are found twice.
         """
         search, fit, n = self.task.search, self, len(self.form.start)
-        for again in range(1 + (afresh and len(self.task.places) > _BLOCK)):
+        for again in range(2 if afresh and len(self.task.places) > _BLOCK else 1):
             objective, starts = fit._objective(), [fit.z]
             if afresh and not again and isinstance(self.form, _OwnKernel) and self.form.n_inputs <= MAX_INPUTS:
                 # From a long lengthscale, fine detail passes for noise. Among more inputs, no data have shown any.
@@ -204,14 +251,20 @@ class BackgroundFit:
             def report(loss: float, z: Tensor, fit: BackgroundFit = fit) -> bool:
                 return search.monitor.step(loss, lambda: replace(fit, z=z).posterior.draw(0))
 
-            found = descend(
+            descent = descend(
                 objective,
                 starts,
                 search.max_iter,
                 max(_TOL, _TOL_EACH * min(len(self.task.places), _TERMS)),
                 report,
             )
-            fit = replace(fit, z=found.point, losses=(*fit.losses, *found.losses[1:]), converged=found.converged)
+            fit = replace(
+                fit,
+                twin=None,
+                z=descent.point,
+                losses=(*fit.losses, *descent.losses[1:]),
+                converged=descent.converged,
+            )
         return fit
 
     def _noise_std(self, z: Tensor) -> Tensor:
@@ -231,7 +284,7 @@ class BackgroundFit:
         """The log posterior of the vector, with its gradient."""
         now, n, level = self._rows(self.z)[0], len(self.form.start), 4 * float(self.task.model.size) ** 2
         if len(now) <= MOST_EXACT:
-            blocks = compact_blocks(now.kernel._coordinates(now.embedded), _BLOCK)
+            blocks = compact_blocks(now.kernel.neighbor_coordinates(now.embedded), _BLOCK)
             used = counted = torch.arange(len(now), device=self.z.device)
             if len(blocks) > 1:
                 blocks.append(used[:_SPREAD])
@@ -256,7 +309,7 @@ class BackgroundFit:
             )
             prior = (
                 self.form.log_prior(z[:n])
-                - ((z[n] + 2) / 2) ** 2 / 2
+                - ((z[n] - _GROUPS.median) / _GROUPS.std) ** 2 / 2
                 + _noise(self.task).log_prior(z[n + 1 :], {})
             )
             return sum(terms, within[counted].sum() + prior)
@@ -266,6 +319,8 @@ class BackgroundFit:
     @cached_property
     def background(self) -> Background:
         """Its residuals are the places' targets."""
+        if self.twin is not None:
+            return self.twin.background
         rows, values, _ = replace(self, explained=0 * self.explained)._rows(self.z)
         return Background(
             rows.kernel, rows.X, values, rows.noise, rows.groups, rows.shared, neighbors_for(len(rows))
@@ -296,7 +351,7 @@ class BackgroundFit:
     def conditioned(self) -> tuple[Posterior, float]:
         """The joint posterior of the weights, the intercept and the background; and the log evidence."""
         model, background, draw = self.task.model, self.background, self.draw(self.basis)
-        feature_map, (level, std) = self.family.feature_map(draw), model.intercept_prior()
+        feature_map, (level, std) = self.family.feature_map(draw), model.intercept.prior
         design, root = feature_map.values(background.X), feature_map.precision_tril
         m, left = len(root), background.residuals - level
         if std is not None:
@@ -336,7 +391,7 @@ class BackgroundFit:
 
     @cached_property
     def left_out(self) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-        return self.background.left_out(self.task.scored)
+        return self.twin.left_out if self.twin else self.background.left_out(self.task.scored)
 
     def trial(self, name: str, errors: Tensor | None = None) -> Trial:
         """The default ``errors`` leave each place out of the background, and grow with the bases' parameters."""
@@ -355,8 +410,7 @@ class BackgroundFit:
         (posterior, log_evidence), places, scored = self.conditioned, self.task.places, self.task.scored
         known = errors.isfinite() & (places.total(self.excess)[scored] == 0)
         z, count = (errors / variance.sqrt())[known], int(known.sum())
-        # Few rows say little, so the model's own variance counts as ten more.
-        scale = (float(z.square().sum()) + 10) / (count + 10)
+        scale = (float(z.square().sum()) + _PRIOR_ROWS) / (count + _PRIOR_ROWS)
         # The kernel has seen the rows that were left out. Without this, 25 columns of 127 rows cover only 88%.
         used = min(len(self.form.start) / 2, count / 4) * min(1, count / len(places))
         scale *= (count + used + 1) / (count - used + 1)

@@ -42,7 +42,10 @@ def bases_over_background(task: Task, best: Trial | None) -> list[Trial]:
         fit = replace(fit, explained=bases.in_chunks(bases.latent, task.places.data.X)).fitted()
         trial = fit.trial("bases and background")
         errors = trial.errors / trial.variance.sqrt() * best.errors.isfinite()
-    return [replace(trial, errors=trial.errors + 0 * best.errors)] if len(centers) else []
+    if not len(centers):
+        return []
+    # The places that have no say for the best so far, such as its outliers, have none here.
+    return [replace(trial, errors=trial.errors.masked_fill(best.errors.isnan(), math.nan))]
 
 
 def _values(centers: Tensor, sigma: Tensor, X: Tensor) -> Tensor:
@@ -83,7 +86,7 @@ def _greedy(
 def _polished(task: Task, fit: BackgroundFit, rows: Background, centers: Tensor, sigma: Tensor) -> Values:
     """At the mode of the evidence, under the paper's prior. No width falls below half the narrowest given."""
     family, search, least, (m, d) = task.model.function.family, task.search, sigma.amin(0), centers.shape
-    level, std = task.model.intercept_prior()
+    level, std = task.model.intercept.prior
     constant = rows.whiten(torch.ones_like(rows.residuals)[None]) * (0 if std is None else std)
     white = rows.whiten(rows.residuals[None] - level)[0]
 

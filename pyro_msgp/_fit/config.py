@@ -14,9 +14,9 @@ from .._core.cells import some_rows
 from .._core.dataset import SAMPLE, Dataset
 from .._core.parameter import Parameter
 from .._core.units import Scale, Units, spread
-from .._families.catalog import as_sum, find_family
-from .._model.function_prior import DEFAULT_N_BASIS, MAX_BASIS, Sizes
+from .._families.catalog import find_family, is_single
 from .._model.model import MultiscaleModel
+from .._model.part_prior import DEFAULT_N_BASIS, MAX_BASIS, Sizes
 from .._objectives.likelihoods import NOISE, LikelihoodLike, find_likelihood
 from .._predict.further import further_parameters
 from .._rkhs.basis import CENTERS, Basis, BasisLike
@@ -59,7 +59,7 @@ class ModelConfig:
         exact = is_exact(self.basis)
         if not exact and not isinstance(self.centers, str):
             return self
-        if as_sum(self.kernel, self.trend, X[:100].double(), self.feature_names) is not None:
+        if not is_single(self.kernel, self.trend):
             raise ValueError(
                 "basis='exact' and centers='subset' take one plain kernel. For a sum, the default basis stands "
                 "for the exact GP."
@@ -91,7 +91,7 @@ class ModelConfig:
         if not (placed or isinstance(self.basis, Basis)):
             if named and not any(p.x_power for p in given):
                 units = Units(Scale.of(data.X))
-            elif family.is_stationary and (background is None or background._is_stationary):
+            elif family.is_stationary and (background is None or background.known_stationary):
                 units = Units(Scale.shifting(data.X))
         if named and likelihood.link == "identity" and not any(p.y_power for p in given):
             units = replace(units, y=Scale.of(data.y))

@@ -8,23 +8,25 @@ from torch import Tensor
 from .._core.cells import median
 from .._core.dataset import SAMPLE, Dataset
 from .._core.units import Units, idle_columns
-from .._families.rotated import RotatedRule
-from .._families.sums import SumFamily
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_FLOOR, NOISE_STD
 from .._predict.floor import measure_floor
 from .._predict.posterior import Posterior
+from .recipe import Choice
+
+
+def needs_floor(posterior: Posterior, choice: Choice) -> bool:
+    """Whether its variance would fall to nothing away from the data."""
+    if posterior.family.extrapolates or posterior.likelihood.has_classes:
+        return False
+    # Under a bound a sum has the GP's own variance, and a floor would drown the parts that can be forecast.
+    if not posterior.family.is_single and posterior.objective != "evidence":
+        return False
+    # So has a background, unless it is averaged with rotated bases, whose small errors have scaled its band down.
+    return posterior.background is None or choice.rotated
 
 
 def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) -> Posterior:
-    family = posterior.family
-    # Under a bound a sum has the GP's own variance, and a floor would drown the parts that can be forecast.
-    is_whole = isinstance(family, SumFamily) and posterior.objective != "evidence"
-    # So has a background, unless it is averaged with rotated bases, whose small errors have scaled its band down.
-    is_whole |= posterior.background is not None and not isinstance(family.rule, RotatedRule)
-    if family.extrapolates or is_whole or posterior.likelihood.has_classes:
-        return posterior
-
     def reach(part: Posterior) -> Tensor:
         widths = median(part.sigma)
         if part.varies:
@@ -45,7 +47,7 @@ def warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, 
             warnings.warn(
                 f"The data look free of noise: noise_std = {float(units.y.unit) * noise:.3g} is at its floor, "
                 f"{NOISE_FLOOR:g} of the spread of y.",
-                stacklevel=4,
+                stacklevel=6,
             )
 
 

@@ -5,6 +5,7 @@ import time
 import warnings
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +32,10 @@ _JUMP_ROWS = 4000
 FEWEST_SIZED = 20
 FREE = Candidate("evidence", 3.0)
 _CALM = 0.8 * CANCELLING
+_NEAR = 0.6
+"""A basis is near enough to the chains' mean if it misses that by this share of what a typical draw does."""
+_WORTH_CANCELLING = 1.3
+"""A basis whose functions cancel is taken only if the calm one misses by so many times more."""
 _HOPELESS = 3.0
 """A basis from some of the rows is fitted to all of them, unless its error is so many times the best."""
 
@@ -47,7 +52,7 @@ def suits_jumps(model: MultiscaleModel, search: Search) -> bool:
     own_priors = any("basis" in p.axes for name, p in model.parameters.items() if name in function.priors)
     return (
         model.is_gaussian
-        and model.has_normal_intercept
+        and model.intercept.is_normal_or_fixed
         and not (own_priors or search.grouped or function.family.rule.is_numerical)
         and function.may_place_centers
         and function.widths.is_default
@@ -95,6 +100,13 @@ def jump_bases(task: Task, best: Trial | None) -> list[Trial]:
     ]
 
 
+class _Attempt(NamedTuple):
+    miss: float
+    """The mean square of its distance from the chains' mean."""
+    model: MultiscaleModel
+    result: Result
+
+
 @dataclass(frozen=True)
 class Sizing:
     task: Task
@@ -116,7 +128,7 @@ class Sizing:
         # The fit of one basis needs about as long again.
         deadline = (time.monotonic() + search.monitor.deadline) / 2
         try:
-            found = sample_gaussian(
+            chains = sample_gaussian(
                 model, rows, Run(SHORT, search.seed, self.task.n_jobs, visits=SHORT_VISITS, deadline=deadline)
             )
         except NotCompilable as reason:
@@ -126,9 +138,9 @@ class Sizing:
                 stacklevel=6,
             )
             return None
-        if found.interrupted:
+        if chains.interrupted:
             raise KeyboardInterrupt
-        return found.posterior.to(self.task.model.function.device)
+        return chains.posterior.to(self.task.model.function.device)
 
     def one_basis(self, jumps: Posterior, must_be_calm: bool) -> Result:
         result = self._one_basis(jumps, self.rows, must_be_calm)
@@ -140,7 +152,7 @@ class Sizing:
         noise, target = {NOISE_STD.name: jumps.draws[NOISE_STD.name].median()}, draws.mean(0)
         misses = (draws - target).square().mean(1)
 
-        def attempt(limit: float) -> tuple[float, MultiscaleModel, Result]:
+        def attempt(limit: float) -> _Attempt:
             model, start = self._start(jumps, rows, misses, limit)
             if len(rows) < len(search.data):
                 result = self._polished(model, search.data, start, rows, limit)
@@ -149,15 +161,17 @@ class Sizing:
                 polished = self._polished(model.holding(noise), replace(rows, y=target), start, rows, limit)
                 result = search.fit(model, search.data, [polished.posterior.draw(0)], 0)
                 result = replace(result, losses=polished.losses, converged=polished.converged)
-            return float((result.posterior.latent(rows.X) - target).square().mean()), model, result
+            return _Attempt(float((result.posterior.latent(rows.X) - target).square().mean()), model, result)
 
-        found = attempt(_CALM)
-        if must_be_calm and cancelling(found[2].posterior, rows.X) > CANCELLING:
+        best = attempt(_CALM)
+        if must_be_calm and cancelling(best.result.posterior, rows.X) > CANCELLING:
             # The weights for the noisy targets can cancel more than those that it was polished with.
-            found = attempt(_CALM / 2)
-        if found[0] > 0.6 * misses.mean() and not (must_be_calm or search.monitor.stopped):
-            found = min(found, attempt(math.inf), key=lambda each: each[0] * (1 if each is found else 1.3))
-        result = search.widened(*found[1:])
+            best = attempt(_CALM / 2)
+        if best.miss > _NEAR * misses.mean() and not (must_be_calm or search.monitor.stopped):
+            unchecked = attempt(math.inf)
+            if _WORTH_CANCELLING * unchecked.miss < best.miss:
+                best = unchecked
+        result = search.widened(best.model, best.result)
         if len(rows) < len(search.data):
             return result
 

@@ -1,8 +1,7 @@
-"""What one fit is to build, once the settings have met the data."""
+"""What one stage of a fit is to build, in standard units."""
 
-import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,22 +9,23 @@ import torch
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._core.units import Units
-from .._families.sums import SumFamily
+from .._infer.progress import Monitor
 from .._infer.starts import fit_pilot
 from .._model.auto_prior import is_auto
-from .._model.function_prior import Sizes
 from .._model.model import MultiscaleModel
+from .._model.part_prior import Sizes
 from .._objectives.likelihoods import NOISE_PREFIX
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS
-from .._rkhs.kernel import Kernel
+from .._rkhs.features import WEIGHTS
 from .config import ModelConfig
+from .spec import Spec
 from .summands import suits_summands, summand_basis, with_centers
 
 
 @dataclass(frozen=True)
 class Plan:
-    method: str
+    spec: Spec
     config: ModelConfig
     """In the user's units."""
     standard: ModelConfig
@@ -34,11 +34,7 @@ class Plan:
     units: Units
     sample: Dataset
     """The rows that set the scaling and the default priors."""
-    grouped: bool
-    seed: int
-    background: Kernel | bool = False
-    """Whether the default's candidates are tried, or the kernel that the background is to have."""
-    deadline: float = math.inf
+
     pilot: Values | None = None
     earlier: Values | None = None
     """A fit to go on from."""
@@ -53,11 +49,11 @@ class Plan:
     def is_structured(self) -> bool:
         """Whether it is a sum that is more than a trend, or that stands for the exact GP."""
         family = self.model.function.family
-        return isinstance(family, SumFamily) and (family.is_structured or self.config.basis == "kernel")
+        return family.is_structured or (not family.is_single and self.config.basis == "kernel")
 
     def build(self, n_basis: Sizes, **changes: Any) -> MultiscaleModel:
         config = replace(self.standard, **changes)
-        if self.method == "map" and is_auto(n_basis):
+        if self.spec.method == "map" and is_auto(n_basis):
             # The sampler that sizes the fit runs on the CPU, with a prior of its own for the centers.
             priors = {key: value for key, value in config.priors.items() if key != CENTERS.name}
             return replace(config, priors=priors, collapsed=None).build(
@@ -70,7 +66,7 @@ class Plan:
         model, function = self.model, self.model.function
         if function.needs_lengthscales and not function.is_auto:
             # Among many inputs, basis functions rotate only in those that the pilot finds to matter.
-            pilot = data.agreed(fit_pilot(model, data, self.seed), function.device)
+            pilot = data.agreed(fit_pilot(model, data, self.spec.seed), function.device)
             family, found = function.family, function.filled(pilot)
             config = replace(self.config, kernel=family.kernel_at(self.units.users(found, family.parameters)))
             standard = replace(self.standard, kernel=family.kernel_at(found))
@@ -78,13 +74,37 @@ class Plan:
         if self.n_basis is None and suits_summands(self.config, model, data):
             constant = self.with_noise("constant")
             centers, sizes, start = summand_basis(
-                constant.standard, constant.model, data, self.sample, self.method, self.seed
+                constant.standard, constant.model, data, self.sample, self.spec.method, self.spec.seed
             )
             config = with_centers(self.config, self.units.users(centers, model.parameters))
             return replace(
                 self, config=config, standard=with_centers(self.standard, centers), n_basis=sizes, earlier=start
             )
         return self
+
+    def warm_started(self) -> "Plan":
+        """Going on from the last draw of the spec's earlier fit, if there is one with a basis."""
+        earlier, function = self.spec.earlier, self.model.function
+        if earlier is None or self.spec.method == "jump":
+            return self
+        renamed = function.feature_names and earlier.feature_names not in (None, function.feature_names)
+        if earlier.n_features != function.n_features or renamed:
+            raise ValueError("warm_start needs the columns of the earlier fit, in the same order.")
+        if not earlier.n_basis:
+            return self
+        values = {name: value.to(function.device) for name, value in earlier.labelled().draw(-1).items()}
+        return replace(self, earlier=self.units.standard(values, earlier.parameters))
+
+    @property
+    def has_earlier_of_its_size(self) -> bool:
+        weights = (self.earlier or {}).get(WEIGHTS.name)
+        return weights is not None and weights.shape[-1] == self.model.function.n_basis
+
+    def monitor(self, bar: Any) -> Monitor:
+        """It shows the user's callback values in their own units."""
+        return Monitor(
+            bar, self.spec.callback, partial(self.units.users, declared=self.model.parameters), self.spec.deadline
+        )
 
     def with_noise(self, noise: str, n_basis: int | None = None) -> "Plan":
         def changed(config: ModelConfig) -> ModelConfig:
@@ -99,5 +119,4 @@ class Plan:
         return replace(self, standard=replace(self.standard, priors=self.standard.priors | values))
 
     def going_on_from(self, fit: Posterior) -> "Plan":
-        sizes = fit.family.sizes(fit.draws) if isinstance(fit.family, SumFamily) else fit.n_basis
-        return replace(self, n_basis=sizes, earlier=fit.draw(0))
+        return replace(self, n_basis=fit.family.sizes(fit.draws), earlier=fit.draw(0))

@@ -46,11 +46,15 @@ def candidates(problem: Problem) -> list[Candidate]:
     # Leaving out one row of a group says nothing about a new group.
     if problem.has_groups or problem.n_places < FEWEST_SIZED:
         return [background_alone]
-    found: list[Candidate] = [background_alone, heavy_tails]
-    may_be_alone = not (problem.needs_background or problem.has_trend)
+    listed: list[Candidate] = [background_alone, heavy_tails]
+    bases_may_be_alone = not (problem.needs_background or problem.has_trend)
     if problem.n_features <= MAX_INPUTS:
-        return [*found, bases_over_background] + [jump_bases] * may_be_alone
-    return found + [rotated_bases] * (may_be_alone and affordable(*problem[:2]) >= _FEWEST_ROTATED)
+        listed.append(bases_over_background)
+        if bases_may_be_alone:
+            listed.append(jump_bases)
+    elif bases_may_be_alone and affordable(problem.n_places, problem.n_features) >= _FEWEST_ROTATED:
+        listed.append(rotated_bases)
+    return listed
 
 
 def fit_default(task: Task) -> tuple[Result, Trial, list[Trial]]:

@@ -66,9 +66,9 @@ def rotated_bases(task: Task, best: Trial | None) -> list[Trial]:
         for name, value in draw.items()
         if name not in (WEIGHTS.name, INTERCEPT.name) and name in model.function.family.parameters
     }
-    together = replace(fit, family=model.function.family, basis=basis, weights=share * draw[WEIGHTS.name])
-    vars(together).update(background=fit.background, left_out=fit.left_out)
+    together = fit.with_held_bases(model.function.family, basis, share * draw[WEIGHTS.name])
+
     return [
-        together.trial("rotated bases and background", errors_together),
-        Trial("rotated bases", errors, spread, m, size, alone),
+        replace(together.trial("rotated bases and background", errors_together), rotates=True),
+        Trial("rotated bases", errors, spread, m, size, alone, rotates=True),
     ]

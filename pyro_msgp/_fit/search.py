@@ -51,6 +51,8 @@ _BRIEF = 20
 MOST_HELD_OUT = 1000
 _FEWEST_MINORITY = 5
 """With fewer held-out rows outside the commonest class, a fit wins by denying that there are others."""
+_FAR_AHEAD = 1.2
+"""The ratio of squared errors from which the safe objective is not tried on held-out rows."""
 _MARGIN = 1.5
 """The standard errors by which "evidence" must win."""
 
@@ -160,7 +162,9 @@ class Search:
         starts = fresh_starts(safe, rows, self.pilot, self.seed)
         cautious = self.fit(safe, rows, starts[:1], 25).posterior
         bold_error, safe_error = ((each.latent(rows.X) - rows.y).square().mean() for each in (bold, cautious))
-        return bool(1.2 * bold.noise_scale**4 * bold_error < safe_error)
+        # On new rows an error grows by the square of the noise's factor.
+        overfitting = bold.noise_scale**2
+        return bool(_FAR_AHEAD * overfitting**2 * bold_error < safe_error)
 
     def run_exact(self, model: MultiscaleModel) -> tuple[Candidate, Result]:
         model, start = model.variant("vfe", 1.0, exact=True), self._pilot(model, self.data)
@@ -232,7 +236,7 @@ class Search:
             steps = 15 if suits_second_order(model.variant(*candidate), kept) else 80
             return self._try(model, candidate, kept, held_out, starts[:1], min(steps, self._share))
 
-        most, misses = min(count_distinct(kept.X, SIZES[-1]), first.function.max_basis), 0
+        most, misses = min(count_distinct(kept.X, SIZES[-1]), first.function.parts[0].max_basis), 0
         best = last = self._try(first, candidate, kept, held_out, self._fresh(first, kept))
         for m in [m for m in SIZES if first.function.n_basis < m <= most]:
             model = self.build(m)

@@ -16,7 +16,7 @@ from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.starts import fit_pilot
 from .._model.model import MultiscaleModel
-from .._model.sum_prior import SumPrior
+from .._model.parts import product_correlations
 from .._objectives.likelihoods import NOISE_STD
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import JITTER
@@ -32,21 +32,13 @@ _MOST, _MOST_IF_DEAR = 1000, 250
 
 
 def suits_summands(config: ModelConfig, model: MultiscaleModel, data: Dataset) -> bool:
-    """One kernel with a trend keeps its free widths."""
-    function = model.function
-    if not (isinstance(function, SumPrior) and isinstance(config.basis, str) and config.basis.lower() == "axis"):
-        return False
-    own = [
-        p for name, p in model.function.family.parameters.items() if name in function.priors and "basis" in p.axes
-    ]
+    """Whether the basis is to be chosen here. One kernel with a trend is not: it keeps its free widths."""
+    function, family = model.function, model.function.family
+    is_default = isinstance(config.basis, str) and config.basis.lower() == "axis" and config.centers is None
+    has_priors = any(name in function.priors and "basis" in p.axes for name, p in family.parameters.items())
     # Copies of a kernel that is known only by its spectrum are dear, and Gaussians are not.
-    is_spectral = any(isinstance(rule, SpectralRule) for rule in function.family.rules.values())
-    return (
-        function.family.is_structured
-        and not (own or is_spectral)
-        and config.centers is None
-        and len(data) == data.count
-    )
+    is_spectral = any(isinstance(part.family.rule, SpectralRule) for part in function.parts)
+    return family.is_structured and is_default and not (has_priors or is_spectral) and len(data) == data.count
 
 
 def summand_basis(
@@ -79,30 +71,26 @@ def _basis_at(
     model: MultiscaleModel, rows: Dataset, values: Values, most: int
 ) -> tuple[Values, dict[str, int], list[str]]:
     """The last are the summands for which ``most`` is far too few."""
-    function = model.function
-    assert isinstance(function, SumPrior)
-    family = function.family.with_kernel(function.filled(values))
+    filled = model.function.filled(values)
     noise = float(values.get(NOISE_STD.name, getattr(model.other_sites.get(NOISE_STD.name), "start", 0.3))) ** 2
     noise += 0 if rows.known_std is None else float(rows.known_std.square().median())
     centers: Values = {}
     harmonics, short = {}, []
-    for product in family.kernel._products:
-        kernels = {label: family.parts[label].kernel for label in product}
-        ratio = noise / math.prod(float(kernel.variance) for kernel in kernels.values())
-        left, terms = min(0.01, max(_LEFT * ratio, 10 * JITTER)), 1
-        for label, kernel in kernels.items():
-            d = len(family.columns(label))
+    for term in model.function.family.with_kernel(filled).terms(filled):
+        ratio = noise / math.prod(float(part.family.kernel.variance) for part in term.parts)
+        left, series_size = min(0.01, max(_LEFT * ratio, 10 * JITTER)), 1
+        for part in (part for part in term.parts if not part.has_centers):
+            kernel, d = part.family.kernel, len(part.columns)
             if isinstance(kernel, PeriodicKernel):
-                harmonics[label] = count_harmonics(
-                    kernel.with_values(lengthscale=_HEADROOM * kernel.lengthscale.expand(d)), left
-                )
-                kernel = kernel.with_values(_harmonics=harmonics[label])
-            terms *= 1 if label in family.located else count_terms(kernel, d)
-        if located := [label for label in product if label in family.located]:
-            correlations, room = function.correlations(located, values, rows.X, _HEADROOM), max(3, most // terms)
+                shorter = kernel.with_values(lengthscale=_HEADROOM * kernel.lengthscale.expand(d))
+                harmonics[part.label] = count_harmonics(shorter, left)
+                kernel = kernel.with_values(series_harmonics=harmonics[part.label])
+            series_size *= count_terms(kernel, d)
+        if located := [part for part in term.parts if part.has_centers]:
+            correlations, room = product_correlations(located, rows.X, _HEADROOM), max(3, most // series_size)
             pivots = pivot_rows(correlations.clone(), left)
             if len(pivots) > room and len(pivot_rows(correlations, max(left, 0.5 * ratio))) > room:
-                short.append("*".join(product))
+                short.append(term.name)
             chosen = rows.X[torch.tensor(sorted(pivots[:room]), device=rows.X.device)]
-            centers |= {family.prefix(label) + CENTERS.name: chosen[:, family.columns(label)] for label in located}
+            centers |= {part.prefix + CENTERS.name: chosen[:, part.columns] for part in located}
     return centers, harmonics, short

@@ -140,6 +140,8 @@ class Trial:
     """For candidates that go on from it."""
     unsupported: Tensor | None = None
     """The places on which alone some part of it rests. Nothing tells whether those are features or outliers."""
+    rotates: bool = False
+    """Whether it has rotated bases. Those are judged on places that were held out of their fit."""
 
     @property
     def rmse(self) -> float:

@@ -17,16 +17,22 @@ from .._core.dataset import SAMPLE, Dataset
 from .._core.inputs import as_float
 from .._core.parameter import Priors, Values, with_prefix, without_prefix
 from .._core.units import spread
+from .._density.density import LogDensity
+from .._infer.bound import bind
 from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.starts import continued_starts, fit_pilot, fresh_starts
+from .._model.auto_prior import MAX_INPUTS
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE, NOISE_FLOOR, NOISE_PREFIX, NOISE_STD, LogScale, VaryingGaussian
 from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS
-from .search import PLENTY
+from .plan import Plan
+from .recipe import Fit
+from .search import PLENTY, Search
+from .stages import run_stage
 
 _ROUNDS = 3
 _SMOOTH, _MOST = 12, 40
@@ -38,6 +44,39 @@ _SETTLED = 0.1
 
 Refit = Callable[[Dataset, Posterior], Posterior]
 """Fits the function again, to rows whose noise is all in ``known_std``. It is given the last fit."""
+
+
+def with_varying_noise(plan: Plan, data: Dataset) -> tuple[Plan, Fit]:
+    """The fit and its plan; or those of constant noise, if the rows do not show that it varies."""
+    spec, constant = plan.spec, plan.with_noise("constant")
+    first = last = run_stage(constant, data)
+    negligible = {NOISE_STD.name: NOISE_FLOOR * plan.model.size}
+    # A size that the fit chose is chosen again, since it depends on the noise.
+    is_sized_by_jumps = plan.model.function.n_features <= MAX_INPUTS and (spec.grows or spec.asked_size is None)
+    afresh = bool(spec.background) or (is_sized_by_jumps and plan.earlier is None)
+
+    def refit(rows: Dataset, before: Posterior) -> Posterior:
+        nonlocal last
+        if afresh:
+            last = run_stage(constant.holding(negligible), rows)
+            return last.posterior
+        again = constant.going_on_from(before).holding(negligible)
+        search = Search(again.build, rows, before.objective, spec.max_iter, spec.seed)
+        result = search.go_on(again.model.variant(before.objective, last.choice.width_std or 1.0), before.draw(0))
+        last = replace(last, result=replace(result, losses=last.result.losses, converged=last.result.converged))
+        return result.posterior
+
+    posterior = VaryingNoise(data, plan.sample, plan.standard.priors, spec.seed).fit(first.posterior, refit)
+    if posterior is None:
+        return constant, first
+    n_noise_basis, result = posterior.further_functions[NOISE].n_basis, last.result.with_posterior(posterior)
+    if spec.background:
+        result = replace(result, diagnosis=last.result.judged())
+        return plan.with_noise("varying", n_noise_basis), replace(last, result=result)
+    plan = plan.going_on_from(posterior).with_noise("varying", n_noise_basis)
+    model = plan.model.variant(posterior.objective, last.choice.width_std or 1.0)
+    density = LogDensity.of(bind(model, (data,), {}), model.latent_only(posterior.draw(0)))
+    return plan, replace(last, result=replace(result, density=density))
 
 
 @dataclass

@@ -25,7 +25,8 @@ from .starts import fit_pilot, fresh_starts, needs_pilot, suits_second_order
 
 def bind(model: Model, args: tuple[object, ...], kwargs: Mapping[str, object]) -> BoundModel:
     if isinstance(model, MultiscaleModel):
-        return BoundMultiscale(model, args, kwargs)
+        data = None if args and isinstance(args[0], Dataset) else model.read(*args, **kwargs)  # type: ignore[arg-type]
+        return BoundMultiscale(model if data is None else model.for_inference(data), args, kwargs)
     # A tensor that was made in inference mode cannot be used where gradients are taken.
     args, kwargs = tree_map_only(Tensor, lambda a: a.clone() if a.is_inference() else a, (args, dict(kwargs)))
     return BoundModel(model, args, kwargs)

@@ -12,7 +12,6 @@ from .._core.parameter import Values
 from .._core.sites import Site, factor, make_site
 from .._density.density import BoundModel, LogDensity
 from .._families.gaussian import GaussianKernel
-from .._families.sums import SumFamily
 from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import exact_log_evidence
 from .._objectives.likelihoods import NOISE_STD
@@ -62,7 +61,7 @@ class ExactGP:
 
     def _kernel(self, value_of: Callable[[str], Tensor]) -> Kernel:
         family = self.model.function.family
-        if isinstance(family, SumFamily):
+        if not family.is_single:
             return family.kernel_at({p.name: value_of(p.name) for p in family.kernel_parameters})
         return GaussianKernel(*(value_of(p.name) for p in GaussianKernel.parameters))
 

@@ -102,7 +102,7 @@ class Linearization:
             return self.model.likelihood.fisher_roots(f, chunk, scalars) * math.sqrt(self.data.count / rows.count)
 
         total = information(slopes, weights, rows, roots, dtype)
-        tril = prior_tril(posterior.groups[0][0], self.model.intercept_std(held=1e-6))[0]
+        tril = prior_tril(posterior.groups[0][0], self.model.intercept.std_or(1e-6 * self.model.size))[0]
         linear = len(weights) * len(tril)
         total[:linear, :linear] += torch.block_diag(*[tril @ tril.mT] * len(weights)).to(dtype)
         total.diagonal()[linear:] += self.prior_curvature[self.places].to(dtype)

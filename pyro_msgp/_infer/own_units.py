@@ -71,4 +71,8 @@ def rescaled_functions(density: LogDensity, functions: Sequence[FunctionPrior]) 
             .point
         )
     sizes = [(each, outcome_size(plain, z, each)) for each in functions]
-    return {each.key: each.unscoped.scaled(each.spread.new_tensor(size)) for each, size in sizes if size != 1}
+    return {
+        each.key: each.unscoped.scaled(each.spread.new_tensor(size), by_driver=True)
+        for each, size in sizes
+        if size != 1
+    }

@@ -18,7 +18,6 @@ from torch import Tensor
 from .._core.dataset import Dataset
 from .._density.density import Differentiated, LogDensity
 from .._model.model import MultiscaleModel
-from .._model.sum_prior import SumPrior
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.kernel_laplace import KernelLaplace
 from .._rkhs.features import FeatureMap
@@ -37,7 +36,7 @@ class Scoring:
     @classmethod
     def of(cls, model: MultiscaleModel, data: Dataset, density: LogDensity) -> "Scoring | None":
         """None unless it is a sum with constant Gaussian noise, whose weights are integrated out."""
-        suits = type(model) is MultiscaleModel and isinstance(model.function, SumPrior) and not model.further
+        suits = type(model) is MultiscaleModel and not model.function.family.is_single and not model.further
         found = cls(Linearization(model, data, density))
         return found if suits and model.is_gaussian and model.collapsed and len(found.axes) else None
 
@@ -109,7 +108,9 @@ class Scoring:
             return model.function.family.feature_map(model.function.filled(values)), noise
 
         feature_map, noise = at(z)
-        design = torch.cat([feature_map.features(rows.X), model.intercept_std(held=1e-6).expand(1, len(rows))])
+        design = torch.cat(
+            [feature_map.features(rows.X), model.intercept.std_or(1e-6 * model.size).expand(1, len(rows))]
+        )
         factor = torch.linalg.cholesky((design / noise) @ design.mT + torch.diag(torch.ones_like(design[:, 0])))
 
         def solved(vectors: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from .._model.function_prior import FunctionPrior
 from .._model.greedy import MANY_ROWS, further_values, greedy_basis, match_priors
 from .._model.model import MultiscaleModel
 from .._model.periods import likely_periods
-from .._model.sum_prior import SumPrior
 from .._objectives.gaussian_noise import collapse
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.parameters import medians_of
@@ -27,6 +26,8 @@ from .optimize import Maximizer
 
 SEVERAL = 10
 """Up to this many inputs, it is easy to find those that matter."""
+_ROWS_FOR_SEVERAL_TERMS = 500
+"""Of the pilot. The terms differ in scale, and the finest shows only among many rows."""
 
 
 def suits_second_order(model: MultiscaleModel, data: Dataset) -> bool:
@@ -63,8 +64,9 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     # A long fit to many rows repays a better start.
     quick = function.n_features <= (SEVERAL if data.count <= 2000 else 3)
     count = min(1200, 300 + (20 if quick else 50) * function.n_features)
-    # The parts of a sum differ in scale, and the finest shows only among many rows.
-    few = data.few(max(count, 500) if isinstance(function, SumPrior) else count, seed, function.device)
+    few = data.few(
+        count if function.family.is_single else max(count, _ROWS_FOR_SEVERAL_TERMS), seed, function.device
+    )
     few = few if few.weight is None else few[few.weight > 0]
     exact = ExactGP(model, few, periods)
     try:
@@ -127,7 +129,8 @@ def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values | None, se
     medians = {name: site.start for name, site in (function.sites | model.other_sites).items()}
     values, few = medians | pilot, _as_regression(model, data, seed)
     # Widths that were given are measured in the lengthscale that came with them.
-    starts = [values, medians] if function.kernel_given and function.centers_given else [values]
+    part = function.sole_part
+    starts = [values, medians] if part and part.kernel_given and part.centers_given else [values]
     if bases := _proposed_bases(function, data, few, values, seed):
         starts = [values | basis for basis in bases]
         if not function.is_exchangeable():
@@ -145,9 +148,9 @@ def _proposed_bases(
     """Centers that are spread out; and unless several parts share the work, a greedy basis."""
     spread_out: Values = {}
     greedy: Values = {}
-    for prefix, columns, part in (each for each in function.placed if each[2].may_place_centers):
-        own = without_prefix(values, prefix)
-        X = data.X if part is function else data.few(SAMPLE, seed, function.device).X[:, columns]
+    for part in (part for part in function.placed if part.may_place_centers):
+        prefix, columns, own = part.prefix, part.columns, without_prefix(values, part.prefix)
+        X = data.X if part is function.sole_part else data.few(SAMPLE, seed, function.device).X[:, columns]
         # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
         centers = {CENTERS.name: cell_centers(X, part.n_basis, own[LENGTHSCALE.name], seed)}
         spread_out |= with_prefix(match_priors(part, centers), prefix)
@@ -165,15 +168,15 @@ def continued_starts(model: MultiscaleModel, data: Dataset, earlier: Values, see
     """
     function = model.function
     earlier = {name: value.to(function.device) for name, value in earlier.items() if name != WHITE_WEIGHTS.name}
-    if isinstance(function, SumPrior) or CENTERS.name not in earlier:
+    if (part := function.sole_part) is None or CENTERS.name not in earlier:
         return [start for start in [model.latent_only(earlier)] if start]
     count = len(earlier[CENTERS.name])
     kernel = function.family.kernel_at(earlier)
-    present = further_values(function, count, seed) | function.family.basis_in(earlier)
+    present = further_values(part, count, seed) | function.family.basis_in(earlier)
     bases = [function.family.as_latent(present, kernel)] if count == function.n_basis else []
     if count < function.n_basis:
         few = _as_regression(model, data, seed)
-        wide, any_width = (greedy_basis(function, few, kernel, seed, present, narrow) for narrow in (False, True))
+        wide, any_width = (greedy_basis(part, few, kernel, seed, present, narrow) for narrow in (False, True))
         same = wide and any_width and torch.equal(wide[CENTERS.name], any_width[CENTERS.name])
         bases = [basis for basis in ([wide] if same else [wide, any_width]) if basis]
     return data.agreed([model.latent_only(earlier | basis) for basis in bases], function.device)
@@ -193,10 +196,10 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
         )
     found = {name: function.spread.new_tensor(value) for name, value in medians_of(posterior).items()}
     family, kernel = function.family, function.family.kernel_at(found)
-    if isinstance(function, SumPrior):
+    if function.sole_part is None:
         found = {name: median(value).to(function.device) for name, value in posterior.draws.items()}
     else:
-        found = match_priors(function, found | family.as_latent(family.basis_in(found), kernel))
+        found = match_priors(function.sole_part, found | family.as_latent(family.basis_in(found), kernel))
     start = with_prefix(found | function.white_start(found), function.prefix)
     return _possible(start, density)
 

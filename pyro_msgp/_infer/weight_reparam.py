@@ -106,11 +106,11 @@ class WeightReparam:
             MANY_ROWS, seed, function.device
         )
         start = likely_periods(function, data, seed)
-        if function.may_place_centers:
+        if (part := function.sole_part) and part.may_place_centers:
             lengthscale = function.sites[LENGTHSCALE.name]
             shorter = {LENGTHSCALE.name: (0.3 if lengthscale.is_latent else 1) * lengthscale.start.double()}
             kernel = function.family.kernel_at(start | shorter)
-            start |= match_priors(function, greedy_basis(function, data, kernel, seed))
+            start |= match_priors(part, greedy_basis(part, data, kernel, seed))
         start = {key: value.to(function.dtype) for key, value in start.items()}
         return {function.prefix + key: value for key, value in start.items() if function.sites[key].accepts(value)}
 

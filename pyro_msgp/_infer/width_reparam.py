@@ -54,9 +54,9 @@ def with_plain_widths(density: LogDensity, z: Tensor) -> tuple[LogDensity, Tenso
     """The same density and point in those coordinates, for every function whose widths have a bound."""
     values, reparams = density.values(z), dict(density.reparams)
     for function in density.functions:
-        for prefix, _, part in function.placed:
+        for part in function.placed:
             rule = part.family.rule
-            lengthscale, log_width = function.prefix + prefix + LENGTHSCALE.name, part.widths.site.name
+            lengthscale, log_width = function.prefix + part.prefix + LENGTHSCALE.name, part.widths.site.name
             if not (
                 rule.min_ratio and rule.widths_parameter is SIGMA and {lengthscale, log_width} <= values.keys()
             ):

@@ -21,7 +21,8 @@ from .._estimators.classifier import read_labels
 from .._families.gaussian import GaussianKernel
 from .._infer.map import MAX_ITER, STOPPED_EARLY
 from .._infer.progress import Callback, Monitor, progress_bar, warn_not_converged
-from .._model.function_prior import DEFAULT_N_BASIS, FunctionPrior
+from .._model.function_prior import FunctionPrior
+from .._model.part_prior import DEFAULT_N_BASIS
 from .._predict.changing import in_users_units
 from .._predict.effects import TYPICAL_ROWS
 from .._report.result import Result

@@ -109,7 +109,7 @@ def basis_starts(function: FunctionPrior, data: Dataset, seed: int) -> list[Valu
     if function.may_place_centers:
         kernel = function.family.kernel
         found = [
-            greedy_basis(function, data, kernel, seed),
+            greedy_basis(function.parts[0], data, kernel, seed),
             {CENTERS.name: cell_centers(data.X, function.n_basis, kernel.lengthscale, seed)},
         ]
     return [own, *({name: start.get(name, own[name]) for name in own} for start in found if start)]

@@ -1,6 +1,5 @@
 """The prior of a function whose number of basis functions is unknown too."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,13 +16,16 @@ from .._core.distributions import BoxPrior, Drawn, Truncated
 from .._core.handlers import plate_shape, supplied_value
 from .._core.parameter import Parameter, Values
 from .._core.sites import adopt, make_site, moved_like, sample
+from .._families.catalog import is_single
 from .._families.grid import GridRule
 from .._predict.posterior import N_BASIS
 from .._rkhs.basis import CENTERS, Basis, BasisLike
+from .._rkhs.family import Family
 from .._rkhs.features import WEIGHTS, FeatureMap, solve_transposed
 from .._rkhs.kernel import LENGTHSCALE, KernelLike
-from .._runtime.checks import whole_number
+from .._runtime.checks import Names, whole_number
 from .function_prior import FunctionPrior
+from .part_prior import PartPrior, Sizes
 
 MOST = 200
 """By default, the limit on the number of basis functions."""
@@ -65,7 +67,12 @@ class AutoPrior(FunctionPrior):
         basis: BasisLike,
         centers: ArrayLike | None,
         trend: str,
-    ) -> None:
+    ) -> tuple[Family, list[PartPrior]]:
+        if not is_single(kernel, trend):
+            raise ValueError(
+                "Sampling the number of basis functions needs one plain kernel, and no trend. In a model of your "
+                "own, add several functions; or give n_basis a number."
+            )
         needs = {
             "centers that are left to it": centers is None
             and not isinstance(basis, Basis)
@@ -82,32 +89,35 @@ class AutoPrior(FunctionPrior):
         # Its sites are only ever sampled in double precision. What it gives a model keeps the model's.
         self.built_from, self.dtype = (X, kernel, basis), torch.float64
         self._other_keys.append(N_BASIS)
-        super()._build(X, 1, kernel, basis, None, trend)
-        if isinstance(self.family.rule, GridRule):
+        family, (part,) = super()._build(X, 1, kernel, basis, None, trend)
+        if isinstance(family.rule, GridRule):
             raise ValueError(
-                f"Sampling the number of basis functions cannot take {self.family}: its inner products come from "
+                f"Sampling the number of basis functions cannot take {family}: its inner products come from "
                 "a grid, which changes with every basis function. Use basis='kernel', or give n_basis a number."
             )
 
-        if not (self.kernel_given or LENGTHSCALE.name in self.priors) and self.widths.fixed is None:
+        if not (self.kernel_given or LENGTHSCALE.name in self.priors) and part.widths.fixed is None:
             # The usual default suits a known number of basis functions.
             broad = replace(LENGTHSCALE, prior=lambda scales: dist.LogNormal(scales.given.log(), 2.0))
-            self.sites[LENGTHSCALE.name] = make_site(broad, None, self.scales(0.25 * self.spread), self.prefix)
+            part = part.with_sites({LENGTHSCALE.name: part.site_for(broad, 0.25 * self.spread)})
         low, high = X.amin(0), X.amax(0)
         self.span = torch.where(high > low, high - low, self.spread)
         given = cast(Distribution | None, self.priors.get(CENTERS.name))
         self.centers_prior = (
             BoxPrior(low, high, 0.08 * self.span) if given is None else adopt(CENTERS.name, given, low)
         )
+        return family, [part]
 
     def above(self, least: Tensor) -> Self:
         """A copy whose default prior allows no shorter lengthscale than this (d,). A user's prior stays."""
         site = self.sites[LENGTHSCALE.name]
         if site.prior is None or LENGTHSCALE.name in self.priors or not self.family.decays:
             return self
-        changed, least = copy.copy(self), least if len(site.start) > 1 else least.amax(0, keepdim=True)
-        prior, scales = Truncated(site.prior.base, least), self.scales(site.start.maximum(2 * least))
-        changed.sites = self.sites | {LENGTHSCALE.name: make_site(LENGTHSCALE, prior, scales, self.prefix)}
+        (part,), least = self.parts, least if len(site.start) > 1 else least.amax(0, keepdim=True)
+        prior, scales = Truncated(site.prior.base, least), part.scales(site.start.maximum(2 * least))
+        changed = self.with_parts(
+            [part.with_sites({LENGTHSCALE.name: make_site(LENGTHSCALE, prior, scales, self.prefix)})]
+        )
         changed.least_lengthscale = least
         return changed
 
@@ -213,3 +223,10 @@ def log_prior_m(prior: Distribution | None, most: int) -> np.ndarray:
     # Chains start at 0, and climb a steep slope to the first number that is allowed.
     m = np.arange(most + 1)
     return np.interp(m, allowed, found) - 1e6 * np.abs(m - m.clip(allowed[0], allowed[-1]))
+
+
+def function_prior(
+    name: str, X: Tensor, names: Names, n_basis: Sizes, kernel: str | KernelLike, *others: Any, **options: Any
+) -> FunctionPrior:
+    """An ``AutoPrior`` if ``n_basis`` asks for one, and else a ``FunctionPrior``."""
+    return (AutoPrior if is_auto(n_basis) else FunctionPrior)(name, X, names, n_basis, kernel, *others, **options)

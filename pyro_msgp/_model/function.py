@@ -34,12 +34,12 @@ from .._rkhs.basis import BasisLike
 from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, OUTPUT_SPREAD, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import column_names, one_of, whole_number
-from .auto_prior import MAX_INPUTS, AutoPrior
+from .auto_prior import MAX_INPUTS, AutoPrior, function_prior
 from .free_values import FreeValues
-from .function_prior import FunctionPrior, Sizes, pooled_white
+from .function_prior import FunctionPrior, pooled_white
+from .part_prior import Sizes
 from .prior import MultiscalePrior, WhitenReparam
 from .residual import INPUT_RANGE, Box, LeftOut, TrainingRows, Waves
-from .sum_prior import function_prior
 
 
 class MultiscaleFunction(torch.nn.Module):

@@ -16,7 +16,7 @@ from .._core.parameter import Values
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.family import Family
 from .._rkhs.kernel import LENGTHSCALE, Kernel
-from .function_prior import FunctionPrior
+from .part_prior import PartPrior
 
 MANY_ROWS = 3000
 """The rows that a proposal looks at."""
@@ -29,28 +29,28 @@ _ROUNDS = 8
 
 
 def greedy_basis(
-    function: FunctionPrior,
+    part: PartPrior,
     data: Dataset,
     kernel: Kernel,
     seed: int,
     present: Values | None = None,
     narrow: bool = True,
 ) -> Values:
-    """Latent values for the basis ``present``, filled up to the function's number; none if the rows allow too few.
+    """Latent values for the basis ``present``, filled up to the part's number; none if the rows allow too few.
 
     ``data.y`` is (n,) or (n, k). With ``narrow`` the lengthscale may shrink.
     """
-    family, X = Family(kernel, function.family.rule), data.X
-    narrow = narrow and function.sites[LENGTHSCALE.name].is_latent and family.decays
+    family, X = Family(kernel, part.family.rule), data.X
+    narrow = narrow and part.sites[LENGTHSCALE.name].is_latent and family.decays
     taken = X.new_zeros(0, len(X)) if present is None else family.feature_map(present).values(X)
     precision, count = (
         torch.ones_like(X[:, 0]) if data.weight is None else data.weight,
-        function.n_basis - len(taken),
+        part.n_basis - len(taken),
     )
-    grid, picks = _grid(function, family, X, present, narrow, seed), None
+    grid, picks = _grid(part, family, X, present, narrow, seed), None
     size = len(grid[CENTERS.name])
     for attempt in range(_ROUNDS if family.further_parameters else 1):
-        candidates = grid | further_values(function, size, seed + attempt)
+        candidates = grid | further_values(part, size, seed + attempt)
         if picks is not None:
             # The earlier picks stay, and lend their further values to every other candidate.
             lent = family.select(picks, [k % len(picks[CENTERS.name]) for k in range(size)])
@@ -85,11 +85,11 @@ def greedy_basis(
     }
 
 
-def further_values(function: FunctionPrior, count: int, seed: int) -> Values:
+def further_values(part: PartPrior, count: int, seed: int) -> Values:
     """The basis's further parameters for ``count`` functions: draws from their priors, or their fixed values."""
-    values, rounds = {}, math.ceil(count / function.n_basis)
-    for parameter in function.family.further_parameters:
-        site = function.sites[parameter.name]
+    values, rounds = {}, math.ceil(count / part.n_basis)
+    for parameter in part.family.further_parameters:
+        site = part.sites[parameter.name]
         values[parameter.name] = site.start.double()
         if "basis" in parameter.axes:
             with seeded(seed):
@@ -98,23 +98,21 @@ def further_values(function: FunctionPrior, count: int, seed: int) -> Values:
     return values
 
 
-def match_priors(function: FunctionPrior, start: Values) -> Values:
+def match_priors(part: PartPrior, start: Values) -> Values:
     """Number the proposed basis functions so that each lies as near as it can to its own prior."""
     if CENTERS.name not in start:
         return start
-    anchors = function.sites[CENTERS.name].start.double()
-    distances = torch.cdist(*((points - anchors[0]) / function.cell for points in (anchors, start[CENTERS.name])))
-    return function.family.select(start, linear_sum_assignment(distances.square().cpu().numpy())[1].tolist())
+    anchors = part.sites[CENTERS.name].start.double()
+    distances = torch.cdist(*((points - anchors[0]) / part.cell for points in (anchors, start[CENTERS.name])))
+    return part.family.select(start, linear_sum_assignment(distances.square().cpu().numpy())[1].tolist())
 
 
-def _grid(
-    function: FunctionPrior, family: Family, X: Tensor, present: Values | None, narrow: bool, seed: int
-) -> Values:
-    places = X[some_rows(X, max(_PLACES, 2 * function.n_basis), seed)]
+def _grid(part: PartPrior, family: Family, X: Tensor, present: Values | None, narrow: bool, seed: int) -> Values:
+    places = X[some_rows(X, max(_PLACES, 2 * part.n_basis), seed)]
     own = typical = family.kernel.lengthscale.square().expand(1, X.shape[1])
-    if present is not None and function.widths.is_free:
+    if present is not None and part.widths.is_free:
         typical = median(family.feature_map(present).basis.sigma)[None]
-    scales = X.new_tensor(_SCALES if function.widths.is_free else (1.0,))
+    scales = X.new_tensor(_SCALES if part.widths.is_free else (1.0,))
     options = scales[:, None].square() * typical
     options = options if narrow else options[(options > 1.02 * family.rule.min_ratio * own).all(1) | (scales == 1)]
     return {CENTERS.name: places.repeat(len(options), 1), SIGMA.name: options.repeat_interleave(len(places), 0)}

@@ -3,35 +3,33 @@
 import contextlib
 import copy
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any, Self, cast
 
 import pyro
-import pyro.distributions as dist
 import torch
 from numpy.typing import ArrayLike
 from pyro import poutine
 from pyro.distributions import TorchDistribution
 from torch import Tensor
-from torch.distributions import Distribution, Normal
+from torch.distributions import Distribution
 
 from .._core.cells import count_distinct
-from .._core.dataset import Dataset, require_exposed
+from .._core.dataset import Dataset
 from .._core.handlers import (
     density_only,
     imposed_value,
+    is_guided,
     is_simulating,
     is_supplied,
     outside_rows,
     sample_sites,
     values_only,
 )
-from .._core.inputs import read_amounts, read_inputs, read_targets
+from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Priors, Values, with_prefix, without_prefix
-from .._core.sites import Label, Site, check_keys, factor, make_site, report, sample
+from .._core.sites import Label, Site, check_keys, factor, make_site, report
 from .._objectives.gaussian_noise import OBJECTIVES, Collapsed, collapse, exact_log_evidence, penalty
 from .._objectives.laplace import Laplace, laplace
 from .._objectives.likelihoods import NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
@@ -39,16 +37,18 @@ from .._predict.further import further_parameters
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, BasisLike
 from .._rkhs.family import Family
-from .._rkhs.features import COEFFICIENTS, INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap, solve_transposed
+from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
 from .._rkhs.kernel import KernelLike
 from .._runtime.checks import Names, column_names, one_of
 from .._runtime.listed import Listed
 from .._runtime.memory import require_room
-from .auto_prior import is_auto
-from .function import Draw, over_rows, sample_function, weights_prior
-from .function_prior import FunctionPrior, Sizes
-from .prior import PrecisionNormal
-from .sum_prior import SumPrior, function_prior
+from .auto_prior import function_prior, is_auto
+from .collapsed import Intercept, draw_from_posterior, draw_from_prior
+from .function import Draw, over_rows, sample_function
+from .function_prior import FunctionPrior
+from .part_prior import Sizes
+from .rows import new_rows, row_weights, training_rows
+from .training_data import TrainingData
 
 
 class MultiscaleModel(Listed):
@@ -64,8 +64,8 @@ class MultiscaleModel(Listed):
             g has mean zero over ``X``, and its sites and ``priors`` begin with "noise.".
         n_noise_basis: The number of basis functions of g. By default 4, or 2 for each input if that is more;
             or "auto" if ``n_basis`` is.
-        y: The training targets (n,), which scale the default priors. If they are left out, the model takes the
-            ones that it is called with, and until then expects targets of order 1.
+        y: The training targets (n,), which scale the default priors. If they are left out, inference
+            takes the ones that it is given, and the prior predictive ``model(X)`` is of order 1.
         exposure: That of those targets, (n,), if they are counts.
         likelihood: "gaussian" (site "noise_std"); "student_t" ("noise_std" is its scale, and "df"); "poisson"
             (f is the log rate); "negative_binomial" (the same, and "concentration");
@@ -83,6 +83,9 @@ class MultiscaleModel(Listed):
         >>> pyro.infer.Predictive(model, samples)(X[:5])["mean"].shape
         torch.Size([1, 5])
     """
+
+    _is_copy = False
+    """Whether it came from ``for_inference``. It then shares the ``TrainingData`` of its original."""
 
     @torch.inference_mode(False)
     def __init__(
@@ -118,7 +121,10 @@ class MultiscaleModel(Listed):
 
         names = column_names(X) if feature_names is None else tuple(feature_names)
         self._X = read_inputs(X, len(names) if names else None, names).detach().to(torch.float64, copy=True)
-        y = None if y is None else self._targets(y, self._X).detach().clone()
+        data = None
+        if y is not None:
+            data = training_rows(self.likelihood, self._X, None, y, exposure=exposure)
+            data = replace(data, y=data.y.detach().clone())
         size = "auto" if n_noise_basis is None and is_auto(n_basis) else n_noise_basis
         self.further = {
             name: self._further(name, size, names, check_keys(priors)) for name in self.likelihood.functions
@@ -134,7 +140,7 @@ class MultiscaleModel(Listed):
             priors,
             centers,
             whiten=whiten,
-            n_outputs=self.likelihood.n_outputs(y),
+            n_outputs=self.likelihood.n_outputs(None if data is None else data.y),
             other_keys=[p.name for p in (INTERCEPT, *self.likelihood.parameters)] + further_keys,
             trend=trend,
         )
@@ -143,10 +149,11 @@ class MultiscaleModel(Listed):
             # several arrays of each size.
             m, n = self.function.n_basis, len(self._X)
             require_room(6 * k**2 * (n + (m + 1) ** 2), **{"classes in y": k}, n_basis=m, rows=n)
-        self._data = None if y is None else Dataset(self._X, y, exposure=self._exposure(exposure, self._X))
-        self._y_given, self._several_data = y is not None, False
-        typical = self._X.new_tensor([-1.0, 1.0]) + self.likelihood.has_counts
-        self._scale_to(self._data or Dataset(self._X[:2], typical))
+        self._training = TrainingData(self._X, data, is_given=data is not None)
+        self._scaled: Self | None = None
+        """If it was built without targets: a copy whose priors suit those that it has been called with."""
+        of_order_one = Dataset(self._X[:2], self._X.new_tensor([-1.0, 1.0]) + self.likelihood.has_counts)
+        self._set_priors(of_order_one if data is None else data)
 
     def __repr__(self) -> str:
         return (
@@ -176,25 +183,18 @@ class MultiscaleModel(Listed):
                 if isinstance(X, Dataset)
                 else self.read(rows, y, known_std, sample_weight, exposure, amounts=amounts)
             )
+            model = self if isinstance(X, Dataset) else self._for_this_call(data, has_targets=y is not None)
             # ``Predictive`` masks the density: then draws are wanted, not the evidence.
             if self.collapsed and data is not None and pyro.poutine.get_mask() is not False:
-                return self._score(data)
-            if self.collapsed:
-                draw, values = self._draw_collapsed(data)
-            else:
-                draw, values = sample_function(self.function), self._sample_others()
-                draw = replace(draw, intercept=values[INTERCEPT.name])
+                return model._score(data)
+            draw, values = model._draw_collapsed(data) if self.collapsed else model._draw_explicit()
         if data is None:
-            # No target is read from these rows.
-            new = Dataset(
-                rows, rows[:, 0], self._known_std(known_std, rows), exposure=self._exposure(exposure, rows)
-            )
-            return self._observe(new, None, draw, values)
+            return model._observe(new_rows(self.likelihood, rows, known_std, exposure), None, draw, values)
         data = data.to(self.function.device)
         if amounts:
             # The handlers over the rows apply again here.
-            data = replace(data, weight=self._weight(sample_weight, rows, []))
-        return self._observe(data, data.y, draw, values)
+            data = replace(data, weight=row_weights(rows, sample_weight))
+        return model._observe(data, data.y, draw, values)
 
     # What inference and the estimators ask of a model.
 
@@ -205,7 +205,7 @@ class MultiscaleModel(Listed):
     @property
     def is_plain(self) -> bool:
         """Whether it has one kernel and constant noise."""
-        return not self.further and not isinstance(self.function, SumPrior)
+        return not self.further and self.function.sole_part is not None
 
     @property
     def families(self) -> dict[str, Family]:
@@ -225,7 +225,7 @@ class MultiscaleModel(Listed):
             sites |= with_prefix(function.sites, function.prefix)
         if self.collapsed or not self.function.whiten:
             sites.pop(WHITE_WEIGHTS.name, None)
-        if self.collapsed and self._intercept_prior is not None:
+        if self.collapsed and self.intercept.normal is not None:
             del sites[INTERCEPT.name]
         return sites
 
@@ -261,34 +261,27 @@ class MultiscaleModel(Listed):
         *,
         amounts: Sequence[Tensor] = (),
     ) -> Dataset | None:
-        # It also takes note of training data that the constructor was not given.
+        """The arguments of a call as checked rows; None if it has no targets, or is to ignore them."""
         if y is None or is_simulating():
             return None
         X = self.function.read(X)
-        weight = self._weight(sample_weight, X, amounts)
-        if weight is not None:
-            # What a row that does not count holds, even NaN, must have no effect.
-            y = read_targets(y, X, check=False).to(X)
-            y = torch.where(weight > 0, y, y[weight.argmax()[None]])
-        data = Dataset(X, self._targets(y, X), self._known_std(known_std, X), weight, self.function.feature_names)
-        data = data if exposure is None else replace(data, exposure=self._exposure(exposure, X))
-        if density_only():
-            return data
-        known = self._data is not None and torch.equal(data.y, self._data.y) and torch.equal(X, self._data.X)
-        if not known:
-            self._several_data = self._data is not None
-            # Test rows and minibatches must not move the priors.
-            if self._data is None or (not self._y_given and torch.equal(X, self._X)):
-                self._data, known = Dataset(X.detach().clone(), data.y.detach().clone()), True
-                seen = replace(self._data, exposure=data.exposure)
-                self._scale_to(seen if weight is None or not weight.any() else seen[weight > 0])
-        if known and self._data is not None:
-            self._data = replace(self._data, known_std=data.known_std, weight=weight, exposure=data.exposure)
-        return data
+        weight = row_weights(X, sample_weight, amounts)
+        return training_rows(self.likelihood, X, self.function.feature_names, y, known_std, weight, exposure)
+
+    def for_inference(self, data: Dataset) -> Self:
+        """The model whose default priors suit the training targets: a copy, unless it was built with them."""
+        if not density_only() and not self._is_copy and self._training.note(data):
+            scaled, training = copy.copy(self), cast(Dataset, self._training.data)
+            scaled._scaled, scaled._is_copy = None, True
+            if training.weight is not None and training.weight.any():
+                training = training[training.weight > 0]
+            scaled._set_priors(training)
+            self._scaled = scaled
+        return self._scaled or self
 
     def collapse(self, feature_map: FeatureMap, data: Dataset, values: Values) -> Collapsed | Laplace:
         """Integrate out the weights, and the intercept unless it is among the ``values``."""
-        offset, std = self._intercept(values)
+        offset, std = self.intercept.given(values)
         if self.is_gaussian:
             factor = self._noise_factor(values, data.X) if self.further else None
             return collapse(feature_map, data, values[NOISE_STD.name], self.objective, offset, std, factor)
@@ -301,20 +294,6 @@ class MultiscaleModel(Listed):
             return self.likelihood.derivatives(f + shift, y, values, weight)
 
         return laplace(feature_map, data, derivatives, self.objective, offset.reshape(-1), std)
-
-    @property
-    def has_normal_intercept(self) -> bool:
-        """Or a fixed one."""
-        return self._intercept_prior is not None or not self.other_sites[INTERCEPT.name].is_latent
-
-    def intercept_prior(self) -> tuple[Tensor, Tensor | None]:
-        """Its mean and standard deviation, or its fixed value."""
-        site = self.other_sites[INTERCEPT.name]
-        return self._intercept({} if site.is_latent else {INTERCEPT.name: site.start})
-
-    def intercept_std(self, held: float) -> Tensor:
-        """Of its prior; or if it is not integrated out, this share of the function's size."""
-        return held * self.size if self._intercept_prior is None else self._intercept_prior.scale.max()
 
     def posterior(self, draws: Values) -> Posterior:
         return self.with_likelihood(self.function.posterior(draws))
@@ -340,7 +319,7 @@ class MultiscaleModel(Listed):
             mean = mean.view(*function.weight_shape[:-1], -1)
             values[WEIGHTS.name] = mean[..., : function.n_basis]
             if INTERCEPT.name not in others:
-                values[INTERCEPT.name] = self._intercept(others)[0] + mean[..., -1]
+                values[INTERCEPT.name] = self.intercept.given(others)[0] + mean[..., -1]
         draws = {name: value.detach().clone()[None] for name, value in values.items()}
         return replace(self.posterior(draws), precision_tril=tril), log_objective
 
@@ -364,38 +343,11 @@ class MultiscaleModel(Listed):
         functions = {name: draw.at(X).reshape(*draw.weights.shape[:-1], -1) for name, draw in draws.items()}
         return self.likelihood.at_rows({NOISE_STD.name: X.new_ones(())}, functions)[NOISE_STD.name]
 
-    def _exposure(self, exposure: ArrayLike | None, X: Tensor) -> Tensor | None:
-        self.likelihood.check_exposure(exposure)
-        if exposure is None:
-            return None
-        found = read_amounts(exposure, X, "exposure", check=not density_only()).to(X)
-        require_exposed(None if density_only() else found)
-        return found
-
-    def _targets(self, y: ArrayLike, X: Tensor) -> Tensor:
-        y = read_targets(y, X, check=not density_only()).to(X)
-        if not len(y):
-            raise ValueError("X and y have no rows.")
-        if not density_only():
-            self.likelihood.check(y)
-        return y
-
-    def _known_std(self, known_std: ArrayLike | None, X: Tensor) -> Tensor | None:
-        self.likelihood.check_known_std(known_std)
-        return (
-            None if known_std is None else read_amounts(known_std, X, "known_std", check=not density_only()).to(X)
-        )
-
-    def _weight(self, sample_weight: ArrayLike | None, X: Tensor, amounts: Sequence[Tensor]) -> Tensor | None:
-        parts = [read_amounts(amount, X, "A mask or scale over the rows", check=False) for amount in amounts]
-        if sample_weight is not None:
-            parts.append(read_amounts(sample_weight, X, "sample_weight", check=not density_only()))
-        return reduce(operator.mul, (part.to(X) for part in parts)) if parts else None
-
-    def _scale_to(self, data: Dataset) -> None:
-        (level, self.size), function = self.likelihood.scale(data.y), self.function
+    def _set_priors(self, data: Dataset) -> None:
+        """Only for a model that is being made."""
+        level, self.size = self.likelihood.scale(data.y)
         level = level if data.exposure is None else level - data.exposure.mean().log()
-        function.scale_to(self.size)
+        function = self.function = self.function.scaled(self.size)
         starts = self.likelihood.typical(self.size) | {INTERCEPT.name: level.expand(function.weight_shape[:-1])}
         self.other_sites = {
             p.name: make_site(
@@ -403,20 +355,22 @@ class MultiscaleModel(Listed):
             )
             for p in (*self.likelihood.parameters, INTERCEPT)
         }
-        prior = getattr(self.other_sites[INTERCEPT.name].prior, "base", None)
-        self._intercept_prior = prior if isinstance(prior, Normal) and len(prior.scale.unique()) == 1 else None
+        self.intercept = Intercept.of(self.other_sites[INTERCEPT.name])
 
-    def _intercept(self, values: Values) -> tuple[Tensor, Tensor | None]:
-        """Its value; or, if it is to be integrated out, its prior mean and standard deviation."""
-        prior = None if INTERCEPT.name in values else self._intercept_prior
-        return (values[INTERCEPT.name], None) if prior is None else (prior.loc, prior.scale.max())
+    def _for_this_call(self, data: Dataset | None, has_targets: bool) -> Self:
+        """A draw from the prior is from its own. Inference, and predictions from that, are ``for_inference``."""
+        if data is not None:
+            return self.for_inference(data)
+        if self._scaled is not None and (has_targets or is_guided() or self._has_posterior_sample()):
+            return self._scaled
+        return self
 
     def _sample_others(self, with_intercept: bool = False) -> dict[str, Any]:
         """The likelihood's parameters and a ``Draw`` of each function, and the intercept unless it is integrated
         out."""
         values: dict[str, Any] = self.likelihood.sample(self.other_sites, self._X)
         values |= {name: sample_function(function) for name, function in self.further.items()}
-        if with_intercept or not self.collapsed or self._intercept_prior is None:
+        if with_intercept or not self.collapsed or self.intercept.normal is None:
             values[INTERCEPT.name] = self.other_sites[INTERCEPT.name].sample()
         return values
 
@@ -434,59 +388,38 @@ class MultiscaleModel(Listed):
         if not self.is_exact or self.further:
             return factor("log_objective", self.collapse(feature_map, data, values).log_objective)
         # The same number, at a tenth of the cost.
-        data, (offset, std) = data.to(self.function.device), self._intercept(values)
+        data, (offset, std) = data.to(self.function.device), self.intercept.given(values)
         return factor(
             "log_objective",
             exact_log_evidence(feature_map.kernel, replace(data, y=data.y - offset), values[NOISE_STD.name], std),
         )
 
-    def _draw_collapsed(self, data: Dataset | None) -> tuple[Draw, Values]:
-        """What was integrated out: as a handler supplies it, from its posterior, or else from its prior."""
-        has_intercept = self._intercept_prior is None or is_supplied(INTERCEPT.name)
-        feature_map, values = self.function.sample_features(), self._sample_others(has_intercept)
-        if is_supplied(WEIGHTS.name) and (data is None or has_intercept):
-            return self._draw_weights(feature_map, values, None), values
-        return self._draw_weights(
-            feature_map, values, self._data_behind_samples() if data is None else data
-        ), values
-
     def _has_latent_values(self) -> bool:
         return all(is_supplied(name) for name, site in self.sites.items() if site.is_latent)
 
-    def _draw_weights(self, feature_map: FeatureMap, values: Values, data: Dataset | None) -> Draw:
-        function, intercept = self.function, values.get(INTERCEPT.name)
-        if data is None:
-            intercept = self.other_sites[INTERCEPT.name].sample() if intercept is None else intercept
-            return Draw(
-                function, feature_map, sample(WEIGHTS.name, weights_prior(function, feature_map)), intercept
-            )
-        (mean, tril), level = self.collapse(feature_map, data, values).posterior(), self._intercept(values)[0]
-        if function.n_outputs:
-            joint = sample(COEFFICIENTS.name, PrecisionNormal(mean, tril)).view(function.n_outputs, -1)
-            intercept = report(INTERCEPT.name, level + joint[:, -1], 1) if intercept is None else intercept
-            return Draw(function, feature_map, report(WEIGHTS.name, joint[:, : function.n_basis], 2), intercept)
-        if intercept is None:
-            expected = level + mean[..., -1]
-            intercept = sample(INTERCEPT.name, dist.Normal(expected, 1 / tril[..., -1, -1], validate_args=False))
-            shift = solve_transposed(tril[..., :-1, :-1], tril[..., -1, :-1] * (intercept - expected)[..., None])
-            mean, tril = mean[..., :-1] - shift, tril[..., :-1, :-1]
-        return Draw(function, feature_map, sample(WEIGHTS.name, PrecisionNormal(mean, tril)), intercept)
+    def _has_posterior_sample(self) -> bool:
+        return (
+            any(site.is_latent for site in self.sites.values())
+            and self._has_latent_values()
+            and not is_simulating()
+        )
 
-    def _data_behind_samples(self) -> Dataset | None:
-        """The training data, if handlers supply a posterior draw that lacks the collapsed weights."""
-        if (
-            not any(site.is_latent for site in self.sites.values())
-            or not self._has_latent_values()
-            or is_simulating()
-        ):
-            return None
-        if self._several_data:
-            raise ValueError(
-                "These samples have no weights, and the model has seen several data sets, so it cannot tell "
-                "which one to draw them from. Draw them first, with "
-                "samples |= Predictive(model, samples, return_sites=['weights', 'intercept'])(X, y)."
-            )
-        return self._data
+    def _draw_explicit(self) -> tuple[Draw, Values]:
+        draw, values = sample_function(self.function), self._sample_others()
+        return replace(draw, intercept=values[INTERCEPT.name]), values
+
+    def _draw_collapsed(self, data: Dataset | None) -> tuple[Draw, Values]:
+        """What was integrated out: as a handler supplies it, from its posterior, or else from its prior."""
+        has_intercept = self.intercept.normal is None or is_supplied(INTERCEPT.name)
+        feature_map, values = self.function.sample_features(), self._sample_others(has_intercept)
+        if is_supplied(WEIGHTS.name) and (data is None or has_intercept):
+            data = None
+        elif data is None and self._has_posterior_sample():
+            data = self._training.behind_samples()
+        if data is None:
+            return draw_from_prior(self.function, feature_map, self.intercept, values), values
+        collapsed = self.collapse(feature_map, data, values)
+        return draw_from_posterior(self.function, feature_map, self.intercept, values, collapsed), values
 
     def _observe(self, data: Dataset, y: Tensor | None, draw: Draw, values: dict[str, Any]) -> None:
         X, known_std, weight, cost = data.X, data.known_std, data.weight, None

@@ -170,7 +170,7 @@ class LeftOut(NamedTuple):
             shares = (weights.square().sum(-2) * values.var(-1, correction=0)).sqrt()[..., None] + 1e-300
             lengthscale = (0.5 * (shares * feature_map.basis.sigma.log()).sum(-2) / shares.sum(-2)).exp()
             kernel = GaussianKernel(lengthscale.minimum(function.spread))
-            return cls(kernel, kernel._diagonal, variance, kernel.lengthscale, function.probes[0])
+            return cls(kernel, kernel.variance_at, variance, kernel.lengthscale, function.probes[0])
 
         def covariance(rows: Tensor, others: Tensor) -> Tensor:
             return feature_map.kernel(rows, others) - feature_map.features(rows).mT @ feature_map.features(others)

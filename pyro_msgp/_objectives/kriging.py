@@ -39,12 +39,12 @@ class Rows:
 
     @cached_property
     def embedded(self) -> Tensor:
-        return torch.cat([self.kernel._embed(part) for part in self.X.split(2**15)])
+        return torch.cat([self.kernel.embed_rows(part) for part in self.X.split(2**15)])
 
     def covariance(self, index: Tensor) -> Tensor:
         """(..., k, k), among the rows ``index`` (..., k). Where that is −1 stands a row that tells nothing."""
         points = self.embedded[index]
-        found = self.kernel._of_embedded(points, points)
+        found = self.kernel.between_embedded(points, points)
         if self.groups is not None:
             found = found + self.shared * (self.groups[index][..., None] == self.groups[index][..., None, :])
         if (absent := index < 0).any():
@@ -53,7 +53,7 @@ class Rows:
 
     def nearest(self, embedded: Tensor, count: int, among: int | None = None) -> Tensor:
         """(q, count): the rows nearest to some points, ``among`` the first so many."""
-        points, wanted = self._coordinates[:among], self.kernel._coordinates(embedded).detach()
+        points, wanted = self.neighbor_coordinates[:among], self.kernel.neighbor_coordinates(embedded).detach()
         wanted = torch.nn.functional.pad(wanted, (0, 1))
         if points.shape[1] > _TREE_INPUTS + 1:
             parts = wanted.split(max(1, 2**23 // len(points)))
@@ -62,13 +62,13 @@ class Rows:
         return torch.from_numpy(tree.query(wanted.cpu().numpy(), count)[1].reshape(-1, count)).to(points.device)
 
     @cached_property
-    def _coordinates(self) -> Tensor:
-        coordinates = self.kernel._coordinates(self.embedded).detach()
+    def neighbor_coordinates(self) -> Tensor:
+        coordinates = self.kernel.neighbor_coordinates(self.embedded).detach()
         return torch.from_numpy(with_ties_broken(coordinates.cpu().numpy())).to(coordinates)
 
     @cached_property
     def _tree(self) -> spatial.KDTree:
-        return spatial.KDTree(self._coordinates.cpu().numpy())
+        return spatial.KDTree(self.neighbor_coordinates.cpu().numpy())
 
     def with_earlier(self, chosen: Tensor, count: int) -> Tensor:
         """(len(chosen), count + 1): each of these ascending rows, after its nearest earlier ones.

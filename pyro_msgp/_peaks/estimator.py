@@ -130,7 +130,7 @@ class MultiscalePeaks(Regressor, BaseEstimator):
             raise ValueError(f"Peaks are sampled in native code, but {reason}.") from None
         state: dict[str, Any] = {"shape": shape, "draws": space.spectrum(found).draws, "stats": found.stats}
         state["units"] = [float(value) for scale in (units.x, units.y) for value in (scale.origin, scale.unit)]
-        state |= {"diagnosis": None, "has_counts": has_counts, "misfit": misfit.share}
+        state |= {"diagnosis": None, "has_counts": has_counts, "misfit": misfit.share, "hides_feet": True}
         if misfit.share and not has_counts:
             # Where the misfit may be everywhere, the chains cannot tell the noise.
             state["draws"]["noise_std"].fill_(misfit.noise)
@@ -241,14 +241,9 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         # Importing pandas takes a second.
         import pandas
 
-        # Format 3 has neither counts nor tails.
-        self._state = {"has_counts": False, "misfit": 0.0, **state}
-        state = self._state
-        self._spectrum = Spectrum(state["shape"], {"tail": 0 * state["draws"]["center"]} | state["draws"])
-        self._data, self._listed = (
-            None,
-            self._spectrum.without_feet() if "tail" in state["draws"] else self._spectrum,
-        )
+        self._state, self._data = dict(state), None
+        self._spectrum = Spectrum(state["shape"], state["draws"])
+        self._listed = self._spectrum.without_feet() if state["hides_feet"] else self._spectrum
         self._units = units = Units(Scale(*state["units"][:2]), Scale(*state["units"][2:]))
         center, height, width = (self._listed.draws[name] for name in _QUANTITIES[:3])
         users = (

@@ -117,16 +117,16 @@ class Background:
         return lambda X: torch.cat([self._with_rows(part) @ coefficients for part in X.split(256)]).mT
 
     def kriging(self, X: Tensor) -> Kriging:
-        prior = self.kernel._diagonal(X).expand(len(X))
+        prior = self.kernel.variance_at(X).expand(len(X))
         if self.n_neighbors is None:
             half = self.whiten(self._with_rows(X))
             weights = torch.linalg.solve_triangular(self._tril, half, upper=False, left=False)
             return Kriging(weights, None, (prior - half.square().sum(-1)).clamp(min=0))
-        embedded, parts = self.kernel._embed(X), []
+        embedded, parts = self.kernel.embed_rows(X), []
         index = self.rows.nearest(embedded, min(self.n_neighbors, len(self.X)))
         for near in in_parts(index):
             points, embedded = embedded[: len(near), None], embedded[len(near) :]
-            cross = self.kernel._of_embedded(self.rows.embedded[near], points)
+            cross = self.kernel.between_embedded(self.rows.embedded[near], points)
             weights = torch.cholesky_solve(cross, torch.linalg.cholesky(self.rows.covariance(near)))
             parts.append((weights[..., 0], (weights * cross).sum((1, 2))))
         weights, explained = map(torch.cat, zip(*parts, strict=True))
@@ -167,7 +167,7 @@ class Background:
         )
 
     def in_users_units(self, units: Units) -> "Background":
-        declared = {parameter.name: parameter for parameter in self.kernel._declared()}
+        declared = {parameter.name: parameter for parameter in self.kernel.declared_parameters()}
         kernel, unit = self.kernel.with_values(**units.users(self.kernel.get_params(), declared)), units.y.unit
         scaled: dict[str, Any] = {
             "residuals": unit * self.residuals,
@@ -177,7 +177,7 @@ class Background:
         return replace(self, kernel=kernel, X=units.x.users(self.X), **scaled)
 
     def _with_rows(self, X: Tensor) -> Tensor:
-        return self.kernel._of_embedded(self.kernel._embed(X), self.rows.embedded)
+        return self.kernel.between_embedded(self.kernel.embed_rows(X), self.rows.embedded)
 
 
 def neighbors_for(n_rows: int) -> int | None:

@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 
 from .._core.cells import median
-from .._core.parameter import Values
+from .._core.parameter import Values, without_prefix
 from .._families.background import BackgroundKernel
 from .._families.gaussian import GaussianKernel
 from .._families.matern import HALF_INTEGERS
 from .._families.radial import RadialMaternKernel
 from .._families.series import LinearKernel
-from .._families.sums import SumFamily
 from .._objectives.likelihoods import CONCENTRATION, NOISE, Gaussian
 from .._objectives.linearized import NUDGE
 from .._rkhs.basis import Layer
@@ -143,7 +142,7 @@ def _background(posterior: Posterior, weight_root: Tensor | None) -> dict[str, A
     white = X[:, :0]
     if weight_root is not None:
         white = torch.cat([posterior.groups[0][0].values(X)[0], X.new_ones(1, len(X))]).mT @ weight_root
-    settings = {"nu": kernel.nu, "numbers": kernel._numbers, "has_curves": kernel._has_curves}
+    settings = {"nu": kernel.nu, "numbers": kernel.numeric_columns, "has_curves": kernel.has_curves}
     return {
         "kernel": {name: _array(value) for name, value in kernel.get_params().items()} | settings,
         **{name: _array(getattr(background, name)) for name in ("X", "residuals", "noise")},
@@ -158,15 +157,8 @@ def _background(posterior: Posterior, weight_root: Tensor | None) -> dict[str, A
 
 def _basis(posterior: Posterior) -> list[Layer] | None:
     """Its functions as a product of layers, the first of them Gaussian."""
-    family = posterior.family
-    if not isinstance(family, SumFamily):
-        precisions = [feature_map.gaussian_precision() for feature_map, _ in posterior.groups]
-        if precisions[0] is None or not family.is_stationary:
-            return None
-        return [Layer("gaussian", posterior.centers, torch.cat(cast(list[Tensor], precisions)), posterior.weights)]
-    found = list(family.layers(posterior.draws))
-    stationary = all(family.parts[label].is_stationary for label in family.located)
-    return _stacked(cast(list, found), posterior, posterior.n_basis) if stationary and all(found) else None
+    factors = posterior.family.layers(posterior.draws)
+    return None if factors is None else _stacked(factors, posterior, posterior.n_basis)
 
 
 def _stacked(factors: list[tuple[slice, Layer]], posterior: Posterior, count: int) -> list[Layer]:
@@ -194,22 +186,14 @@ def _stacked(factors: list[tuple[slice, Layer]], posterior: Posterior, count: in
 
 def _prior(posterior: Posterior, scale: float) -> tuple[Tensor, dict[str, Any] | None]:
     """k(x, x): a constant, and for summands with a linear factor the weighted squares of products of lines."""
-    family, draws = posterior.family, posterior.draws
-    if not isinstance(family, SumFamily):
-        return scale * posterior.prior_variance, None
-    kernels, spans = family.kernel_at(draws)._factors, family.spans(draws)  # type: ignore[attr-defined]
-    constant, weights = (
-        posterior.weights.new_zeros(posterior.n_draws),
-        torch.zeros_like(by_output(posterior.weights)[:, 0]),
-    )
-    for name, places in family.places(draws).items():
-        variance = scale * reduce(operator.mul, (kernels[label].variance for label in places))
-        lines = [
-            int(place.max()) + 1 for label, place in places.items() if isinstance(kernels[label], LinearKernel)
-        ]
-        if lines:
+    constant = posterior.weights.new_zeros(posterior.n_draws)
+    weights = torch.zeros_like(by_output(posterior.weights)[:, 0])
+    for _, span, parts, _ in posterior.terms:
+        kernels = [part.family.kernel_at(without_prefix(posterior.draws, part.prefix)) for part in parts]
+        variance = scale * reduce(operator.mul, (kernel.variance for kernel in kernels))
+        if lines := [len(part.columns) for part in parts if isinstance(part.family.kernel, LinearKernel)]:
             # Each product of lines is in as many basis functions as the other factors have.
-            weights[:, spans[name]] = variance[:, None] * math.prod(lines) / (spans[name].stop - spans[name].start)
+            weights[:, span] = variance[:, None] * math.prod(lines) / (span.stop - span.start)
         else:
             constant = constant + variance
     layers = [layer for layer in _basis(posterior) or () if layer.kind == "line"]

@@ -38,8 +38,8 @@ class VarianceFloor:
     root: Tensor
     threshold: Tensor
     variance: Tensor
-    level: Tensor | None = None
-    """The mean of y. Files of format 1 lack it."""
+    level: Tensor | None
+    """The mean of y, if it is known."""
 
     def __call__(self, X: Tensor, mean: Tensor) -> Tensor:
         excess = (_ratio(self.root, self.correlation(self.anchors, X)) - self.threshold) / (1 - self.threshold)

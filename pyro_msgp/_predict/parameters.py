@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from .._core.parameter import Values, with_prefix
-from .._families.sums import SumFamily
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.features import WEIGHT_PARAMETERS
 from .._rkhs.kernel import LENGTHSCALE
@@ -45,36 +44,26 @@ def width_deviation(posterior: Posterior) -> Tensor:
 
 def parameter_axes(posterior: Posterior) -> dict[str, tuple[Axis, ...]]:
     """Each parameter's dimensions and their coordinates."""
-    features = posterior.feature_names or range(posterior.n_features)
-    known: dict[str, Axis] = {name: (name, features) for name in ("feature", "other_feature")}
-    known["basis"] = "basis", range(posterior.n_basis)
-    for parameter in posterior.family.kernel_parameters:
-        sizes = posterior.family.kernel.get_params()[parameter.name].shape
-        known |= {axis: (axis, range(size)) for axis, size in zip(parameter.own_axes, sizes, strict=False)}
+    family, features = posterior.family, posterior.feature_names or range(posterior.n_features)
+    known: dict[str, Axis] = {"basis": (family.weights_dim, range(posterior.n_basis))}
     if posterior.weights.ndim == 3:
         known["output"] = (
             posterior.likelihood.output_dim,
             posterior.output_names or range(posterior.weights.shape[1]),
         )
     axes = {
-        name: tuple(known[axis] for axis in p.axes if axis in known) for name, p in posterior.parameters.items()
+        p.name: tuple(known[axis] for axis in p.axes if axis in known)
+        for p in (*WEIGHT_PARAMETERS, *posterior.likelihood.parameters)
     }
-    if isinstance(posterior.family, SumFamily):
-        # Each part has its own "basis", and the weights of all lie along another dimension.
-        axes = {
-            p.name: tuple(("weight", at) if dim == "basis" else (dim, at) for dim, at in axes[p.name])
-            for p in WEIGHT_PARAMETERS
-        }
-        for label, family in posterior.family.parts.items():
-            own, columns = posterior.family.own(label, posterior.draws), posterior.family.columns(label)
-            known["feature"], known["other_feature"] = (
-                (dim, [features[j] for j in columns]) for dim in ("feature", "other_feature")
-            )
-            known["basis"] = "basis", range(own[CENTERS.name].shape[1])
-            shaping = (p for p in family.parameters.values() if p not in WEIGHT_PARAMETERS)
-            axes |= {
-                posterior.family.prefix(label) + p.name: tuple(known[axis] for axis in p.axes) for p in shaping
-            }
+    for part in (part for term in posterior.terms for part in term.parts):
+        read = [features[j] for j in part.columns]
+        known |= {dim: (dim, read) for dim in ("feature", "other_feature")}
+        known["basis"] = "basis", range(posterior.draws[part.prefix + CENTERS.name].shape[1])
+        for p in part.family.kernel_parameters:
+            sizes = part.family.kernel.get_params()[p.name].shape
+            known |= {axis: (axis, range(size)) for axis, size in zip(p.own_axes, sizes, strict=False)}
+        shaping = (p for p in part.family.parameters.values() if p not in WEIGHT_PARAMETERS)
+        axes |= {part.prefix + p.name: tuple(known[axis] for axis in p.axes) for p in shaping}
     for name, function in posterior.further_functions.items():
         axes |= with_prefix(parameter_axes(function), f"{name}.")
     return axes

@@ -14,12 +14,10 @@ from .._core.cells import median
 from .._core.dataset import row_chunks
 from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Values, without_prefix
-from .._families.sums import SumFamily
 from .._objectives.likelihoods import Gaussian, Likelihood
 from .._rkhs.basis import CENTERS, SIGMA
-from .._rkhs.family import Family
+from .._rkhs.family import Family, Part, Term
 from .._rkhs.features import INTERCEPT, WEIGHTS, FeatureMap, by_output
-from .._rkhs.kernel import kind_of
 from .._runtime.checks import Names, as_table
 from .._runtime.encoding import Encoding
 from .background import Background
@@ -127,31 +125,28 @@ class Posterior:
         """Whether its draws differ in their number of basis functions."""
         return N_BASIS in self.draws
 
-    def parts(self) -> list[tuple[str, list[int], "Posterior"]]:
-        """Itself; or of a sum, each part that has centers, with its prefix and the columns that it reads.
+    @cached_property
+    def terms(self) -> list[Term]:
+        return self.family.terms(self.draws)
 
-        Where a basis function multiplies a series, its weight is the root of the sum of their squares.
-        """
-        family, found = self.family, []
-        if not isinstance(family, SumFamily):
-            return [("", list(range(self.n_features)), self)]
-        spans = family.spans(self.draws)
-        for name, places in family.places(self.draws).items():
-            for label in (label for label in places if label in family.located):
-                own, columns = family.own(label, self.draws), family.columns(label)
-                count = own[CENTERS.name].shape[1]
-                weights = self.weights[..., spans[name]].unflatten(-1, (count, -1 if count else 1))
-                own |= {WEIGHTS.name: weights[..., 0] if weights.shape[-1] == 1 else weights.norm(dim=-1)}
-                own |= {INTERCEPT.name: self.intercept}
-                names = self.feature_names and tuple(self.feature_names[j] for j in columns)
-                found.append(
-                    (
-                        family.prefix(label),
-                        columns,
-                        Posterior(family.parts[label], own, names, self.spread[columns]),
-                    )
-                )
-        return found
+    def parts(self) -> list[tuple[str, list[int], "Posterior"]]:
+        """The posterior of each part that has centers, with its prefix and the columns that it reads."""
+        return [
+            (part.prefix, part.columns, self if part.family is self.family else self._of_part(term, part))
+            for term in self.terms
+            for part in term.parts
+            if part.has_centers
+        ]
+
+    def _of_part(self, term: Term, part: Part) -> "Posterior":
+        """Where a basis function multiplies a series, its weight is the root of the sum of their squares."""
+        draws = without_prefix(self.draws, part.prefix)
+        count = draws[CENTERS.name].shape[1]
+        weights = self.weights[..., term.span].unflatten(-1, (count, -1 if count else 1))
+        draws[WEIGHTS.name] = weights[..., 0] if weights.shape[-1] == 1 else weights.norm(dim=-1)
+        draws[INTERCEPT.name] = self.intercept
+        names = self.feature_names and tuple(self.feature_names[j] for j in part.columns)
+        return Posterior(part.family, draws, names, self.spread[part.columns])
 
     def narrowest(self, measure: Callable[["Posterior"], Tensor]) -> Tensor:
         """For each input, the least of what is measured on each of the ``parts``; inf if none reads it."""
@@ -161,20 +156,13 @@ class Posterior:
         return least
 
     def summands(self, X: Tensor) -> Values:
-        """The posterior mean of each, without the intercept."""
-        family = self.family
-        spans = (
-            family.spans(self.draws) if isinstance(family, SumFamily) else {kind_of(family.kernel): slice(None)}
-        )
-        sums = dict.fromkeys(spans, X.new_zeros(()))
+        """The posterior mean of each term, and of any background."""
+        means = {term.name: X.new_zeros(()) for term in self.terms}
         for feature_map, draws in self.groups:
-            values, weights = feature_map.values(X), draws[WEIGHTS.name][:, None]
-            sums = {
-                name: sums[name] + (weights[..., span] @ values[:, span]).sum((0, 1))
-                for name, span in spans.items()
-            }
-        found = {name: total / self.n_draws for name, total in sums.items()}
-        return found if self.background is None else found | {"background": self.background.mean(X)}
+            values, weights = feature_map.values(X), draws[WEIGHTS.name][:, None] / self.n_draws
+            for name, span, _, _ in self.terms:
+                means[name] = means[name] + (weights[..., span] @ values[:, span]).sum((0, 1))
+        return means if self.background is None else means | {"background": self.background.mean(X)}
 
     @property
     def without_background(self) -> "Posterior":

@@ -209,7 +209,7 @@ class Kriged(VariancePart):
     def _by_its_spectrum(self, noise: Tensor) -> Function:
         """A draw from the prior, less what the rows would make of it (Matheron's rule)."""
         kernel, rows = self.background.kernel, self.background.rows.embedded
-        n_coordinates, count = kernel._coordinates(rows).shape[1], 4 * WAVES
+        n_coordinates, count = kernel.neighbor_coordinates(rows).shape[1], 4 * WAVES
         fields: list[tuple[Tensor, float, Tensor | float]] = [
             (kernel.variance, getattr(kernel, "nu", math.inf), 1.0)
         ]
@@ -220,19 +220,19 @@ class Kriged(VariancePart):
         heights = torch.cat([(2 * variance / count).sqrt().expand(count) for variance, _, _ in fields])
         phases, effects = 2 * math.pi * torch.rand_like(heights), torch.randn_like(rows[0, n_coordinates:])
         # So short that only equal rows have the same value.
-        hiss = random_waves(Reach(kernel._coordinates(rows[0]), torch.full_like(like[:, 0], 1e-5)))
+        hiss = random_waves(Reach(kernel.neighbor_coordinates(rows[0]), torch.full_like(like[:, 0], 1e-5)))
 
         def prior(embedded: Tensor) -> Tensor:
-            waves = (kernel._coordinates(embedded - rows[0]) @ frequencies + phases).cos()
+            waves = (kernel.neighbor_coordinates(embedded - rows[0]) @ frequencies + phases).cos()
             values = waves @ heights + embedded[:, n_coordinates:] @ effects
             if isinstance(kernel, BackgroundKernel):
-                nugget = kernel._nugget(embedded.detach()).clamp(min=0)
-                values = values + nugget.sqrt() * hiss(kernel._coordinates(embedded.detach()))
+                nugget = kernel.nugget_at(embedded.detach()).clamp(min=0)
+                values = values + nugget.sqrt() * hiss(kernel.neighbor_coordinates(embedded.detach()))
             return values
 
         seen = torch.cat([prior(part) for part in rows.split(2048)]) + noise
         made_up = self.background.smoother(seen[None])
-        return lambda X: prior(kernel._embed(X)) - made_up(X)[0]
+        return lambda X: prior(kernel.embed_rows(X)) - made_up(X)[0]
 
     def _by_its_variance(self, noise: Tensor) -> Function:
         """For any kernel: what the rows' noise does to the mean, and the rest in the shape of a prior draw."""
@@ -243,7 +243,7 @@ class Kriged(VariancePart):
         waves = random_waves(Reach(landmarks[0], lengthscale.expand_as(landmarks[0])))
 
         def draw(X: Tensor) -> Tensor:
-            kriging, covariances, prior = background.kriging(X), kernel(X, landmarks), kernel._diagonal(X)
+            kriging, covariances, prior = background.kriging(X), kernel(X, landmarks), kernel.variance_at(X)
             unreached = (prior - (covariances @ root).square().sum(1)).clamp(min=0)
             shape = (covariances @ weights + (unreached + _TINY).sqrt() * waves(X)) / (prior + _TINY).sqrt()
             from_noise = kriging._replace(weights=kriging.weights.square())(background.noise)

@@ -11,13 +11,11 @@ from torch import Tensor
 
 from .._density.importance import FEWEST, smoothed
 from .._families.rotated import RotatedRule
-from .._families.sums import SumFamily
 from .._objectives.likelihoods import CONCENTRATION, DF, NOISE_STD
 from .._predict.effects import importances, own_columns, scales, with_independent_columns
 from .._predict.parameters import medians_of
 from .._predict.posterior import N_BASIS, Posterior
 from .._predict.predictive import Predictive
-from .._rkhs.widths import normal_width_prior
 from .._runtime.diagnosis import pareto_limit
 
 if TYPE_CHECKING:
@@ -54,24 +52,6 @@ def in_words(posterior: Posterior, method: str) -> str:
     return f"{', '.join(parts)}. It was fitted by {_METHODS.get(method, 'L-BFGS')}."
 
 
-def repeating_arguments(fit: Any, posterior: Posterior) -> dict[str, object]:
-    """Of a regressor or a classifier: the settings that stand for what it has chosen."""
-    if posterior.background is not None:
-        # No setting asks for the average of rotated bases and a background.
-        is_average = isinstance(posterior.family.rule, RotatedRule)
-        return {} if is_average else {"background": posterior.background.kernel}
-    if posterior.varies or isinstance(posterior.family, SumFamily) or not posterior.n_basis:
-        return {}
-    found: dict[str, object] = {"n_basis": posterior.n_basis, "objective": fit.objective_}
-    if any("name" in each for each in getattr(fit, "candidates_", ())):
-        if not isinstance(posterior.family.rule, RotatedRule):
-            return {"background": None}
-        found["basis"] = "rotated"
-    elif fit.width_prior_std_ not in (None, 1.0) and not fit.priors:
-        found["priors"] = normal_width_prior(fit.width_prior_std_)
-    return {name: value for name, value in found.items() if getattr(fit, name) != value}
-
-
 @torch.no_grad()
 def noise_in_words(posterior: Posterior, rows: Tensor | None) -> str:
     name, medians = posterior.likelihood.name, medians_of(posterior)
@@ -101,7 +81,7 @@ def shares_of_variance(posterior: Posterior, rows: Tensor) -> dict[str, float]:
     names = list(posterior.summands(rows[:1]))
     parts = posterior.in_chunks(lambda chunk: torch.stack(list(posterior.summands(chunk).values())), rows)
     parts = parts - parts.mean(1, keepdim=True)
-    if not isinstance(posterior.family, SumFamily):
+    if posterior.family.is_single:
         names[0] = "bases"
     found = dict(zip(names, (parts * parts.sum(0)).mean(1).tolist(), strict=True))
     found = {name: share for (name, share), part in zip(found.items(), parts, strict=True) if part.any()}
@@ -127,25 +107,6 @@ def column_table(posterior: Posterior, rows: Tensor) -> "DataFrame":
     found = table | {"importance": shares, "scale": scales(posterior, rows, shares)}
     return pandas.DataFrame(found, [each.name for each in columns]).sort_values(
         "importance", ascending=False, kind="stable"
-    )
-
-
-def scores_of_the_search(fit: Any) -> Scores:
-    """Of a MAP fit, from the candidate that won."""
-    tried = getattr(fit, "candidates_", [])
-    flattering = "They are a little flattering, since the model was chosen by them."
-    for each in (each for each in tried if each.get("chosen")):
-        how = "Each training row was left out in turn, with the kernel and the bases held."
-        if each["name"].startswith("rotated"):
-            how = "Some training rows were held out."
-        scores = {"RMSE": each["held_out_rmse"], LOG_DENSITY: each["held_out_log_density"]}
-        return Scores(scores, f"{how} {flattering}")
-    keys = "n_basis", "objective", "width_prior_std"
-    own = [each for each in tried if all(each[key] == getattr(fit, f"{key}_") for key in keys)]
-    if not own:
-        return NO_SCORES
-    return Scores(
-        {LOG_DENSITY: own[-1]["held_out_log_density"]}, f"Some training rows were held out. {flattering}"
     )
 
 

@@ -305,8 +305,8 @@ def remarks_on(density: LogDensity, draws: Values) -> list[str]:
                 f"The lengthscale{whose} was kept above {least}, since a narrower function could rise at events "
                 "unseen by the rows that integrate it. For finer detail, put those rows closer together."
             )
-        for prefix, _, part in () if function.is_auto else function.placed:
-            if numbers := part.uninformed_widths(without_prefix(draws, function.prefix + prefix)):
+        for part in () if function.is_auto else function.placed:
+            if numbers := part.uninformed_widths(without_prefix(draws, function.prefix + part.prefix)):
                 which = "all basis functions" if len(numbers) == part.n_basis else f"basis functions {numbers}"
                 advice = " Fewer basis functions may do." if part.n_basis > 1 and not function.chosen_size else ""
                 found.append(

@@ -75,7 +75,7 @@ def shown_draws(result: FitRecord, draws: Values, lasting: bool = True) -> Value
             added |= with_prefix(own | {PRESENT: torch.from_numpy(found.present).long()}, prefix)
     if "" in result.posteriors and (background := result.posterior.background):
         count, kernel = len(draws[WEIGHTS.name]), background.kernel
-        own = {p.name: kernel.get_params()[p.name] for p in kernel._declared() if p.shown}
+        own = {p.name: kernel.get_params()[p.name] for p in kernel.declared_parameters() if p.shown}
         added |= {f"background.{name}": value.expand(count, *value.shape) for name, value in own.items()}
     return {name: value for name, value in draws.items() if name not in hidden and value.numel()} | added
 
@@ -96,7 +96,7 @@ def axes_of(result: FitRecord, lasting: bool = True) -> dict[str, tuple[Axis, ..
         axes[f"{prefix}width_deviation"] = plates
         if posterior.background is not None:
             kernel, features = posterior.background.kernel, posterior.feature_names or range(posterior.n_features)
-            for p in kernel._declared():
+            for p in kernel.declared_parameters():
                 if p.axes == ("feature",) and kernel.get_params()[p.name].numel() == posterior.n_features:
                     axes[f"background.{p.name}"] = (("feature", features),)
     for function in result.functions:

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from .. import __version__
 from .._core.units import extent_of
 from .._families.foreign import has_function
-from .._families.sums import SumFamily
 from .._files.codec import encode, posterior_to_tree
+from .._files.schema import RESULT, listed
 from .._predict.curve_features import Link, feature_tables
 from .._predict.lasting import Lasting
 from .._predict.local_scale import median_and_spread
@@ -23,9 +23,6 @@ from .record import FitRecord, choose_function
 
 if TYPE_CHECKING:
     from pandas import DataFrame
-
-
-_SAVED = "method", "draws", "num_chains", "losses", "converged", "engine", "guide_test", "stats", "seed", "params"
 
 
 class Result(FitRecord, Listed):
@@ -73,7 +70,7 @@ class Result(FitRecord, Listed):
 
         _check_probability(min_probability)
         posterior = self.function(name)
-        if isinstance(posterior.family, SumFamily):
+        if not posterior.family.is_single:
             parts = {
                 prefix.rstrip("."): Lasting.of(part, self.num_chains).table()
                 for prefix, _, part in posterior.parts()
@@ -151,7 +148,7 @@ class Result(FitRecord, Listed):
                 stacklevel=2,
             )
         axes = {name: [(dim, list(places)) for dim, places in own] for name, own in axes_of(self).items()}
-        fields = {name: getattr(self, name) for name in _SAVED} | {"diagnosis": self.judged()}
+        fields = listed(self, RESULT) | {"diagnosis": self.judged()}
         fields["sites"] = {"latent": self.latent_names, "deterministic": self.deterministic_names, "axes": axes}
         kept = {name: tree for name, tree in posteriors.items() if name not in lost}
         write_tree(path, "model", encode({"version": __version__, "result": fields, "posteriors": kept}))

@@ -114,12 +114,12 @@ class Basis(Parameterized):
 
     def _assign(self, values: Mapping[str, ArrayLike]) -> None:
         self._require_declared(values)
-        if unknown := values.keys() - {parameter.name for parameter in self._declared()}:
+        if unknown := values.keys() - {parameter.name for parameter in self.declared_parameters()}:
             raise TypeError(f"{type(self).__name__} declares no parameter {min(unknown)!r}.")
         centers = as_centers(values["centers"])
         self.centers, self.sigma = broadcast(centers, as_float(values["sigma"], "sigma").to(centers), "sigma")
         sizes = {"basis": centers.shape[-2], "feature": centers.shape[-1]}
-        for parameter in self._declared()[2:]:
+        for parameter in self.declared_parameters()[2:]:
             value, shape = as_float(values[parameter.name], parameter.name).to(centers), parameter.shape(sizes)
             setattr(self, parameter.name, broadcast(value.new_zeros(shape), value, parameter.name, len(shape))[1])
 
@@ -152,7 +152,7 @@ class Basis(Parameterized):
         )
 
     @property
-    def _n_features(self) -> int:
+    def n_inputs(self) -> int:
         return self.centers.shape[-1]
 
 

@@ -1,8 +1,12 @@
-"""A kind of kernel with a kind of basis: all that the rest of the package asks about either."""
+"""A kind of kernel with a kind of basis: all that the rest of the package asks about either.
+
+A function is a list of terms, and one kernel is a list of one. A trend, a periodic series and a summand are terms.
+A term is a product of parts, each of which is one kernel with its basis.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,14 +15,37 @@ from .._core.cells import median
 from .._core.isolation import seeded
 from .._core.parameter import Parameter, Scales, Values
 from .._core.sites import adopt
-from .basis import CENTERS, COVARIANCE, SIGMA
+from .basis import CENTERS, COVARIANCE, SIGMA, Layer
 from .features import (
     WEIGHT_PARAMETERS,
     WEIGHTS,
     FeatureMap,
 )
 from .gram import LOG_WIDTH, SIGMA_RATIO, GramRule, find_rule, known_rules, registered_type
-from .kernel import Kernel
+from .kernel import Kernel, kind_of
+
+
+class Part(NamedTuple):
+    """One kernel with its basis, on some columns."""
+
+    label: str
+    prefix: str
+    """Of its parameters' names."""
+    columns: list[int]
+    family: "Family"
+    has_centers: bool = True
+    """If not, its basis is a fixed series."""
+
+
+class Term(NamedTuple):
+    """One summand of a function."""
+
+    name: str
+    span: slice
+    """Where its weights lie among all."""
+    parts: list[Part]
+    places: dict[str, Tensor]
+    """By a part's label: which of its functions is in each of the term's."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +54,11 @@ class Family:
 
     kernel: Kernel
     rule: GramRule
+
+    is_single: ClassVar[bool] = True
+    """Whether it is one part on all columns, so that its basis functions can be added, dropped and renumbered."""
+    weights_dim: ClassVar[str] = "basis"
+    """What ArviZ calls the dimension of the weights."""
 
     def __str__(self) -> str:
         return f"a {type(self.kernel).__name__} and a {self.rule.basis_type.__name__}"
@@ -38,7 +70,7 @@ class Family:
 
     @property
     def kernel_parameters(self) -> tuple[Parameter, ...]:
-        return self.kernel._declared()
+        return self.kernel.declared_parameters()
 
     @property
     def further_parameters(self) -> tuple[Parameter, ...]:
@@ -73,7 +105,32 @@ class Family:
 
     @property
     def is_stationary(self) -> bool:
-        return self.kernel._is_stationary
+        return self.kernel.known_stationary
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether it is more than one kernel and a trend."""
+        return False
+
+    def terms(self, values: Mapping[str, Tensor]) -> list[Term]:
+        """Of the function with these values, in one draw or in several."""
+        (m, d), label = values[CENTERS.name].shape[-2:], kind_of(self.kernel)
+        return [
+            Term(
+                label, slice(0, m), [Part(label, "", list(range(d)), self)], {label: torch.arange(m, device="cpu")}
+            )
+        ]
+
+    def sizes(self, values: Mapping[str, Tensor]) -> int | dict[str, int]:
+        """The ``n_basis`` that gives a function of the size of these values."""
+        return values[CENTERS.name].shape[-2]
+
+    def layers(self, draws: Values) -> list[tuple[slice, Layer]] | None:
+        """For export: each factor over all the inputs, with the functions that it is in. None if impossible."""
+        precision = self.feature_map(draws).basis._gaussian_precision()
+        if precision is None or not self.is_stationary:
+            return None
+        return [(slice(None), Layer("gaussian", draws[CENTERS.name], precision, 0 * draws[CENTERS.name][..., 0]))]
 
     def typical(self, parameter: Parameter, scales: Scales) -> Tensor:
         """A start for a further parameter: the median of a few draws. ``scales.given`` holds the centers."""

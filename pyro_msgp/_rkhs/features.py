@@ -71,7 +71,7 @@ class FeatureMap:
 
     @property
     def is_stationary(self) -> bool:
-        return self.kernel._is_stationary
+        return self.kernel.known_stationary
 
     def inner_products(self) -> InnerProducts:
         return inner_products(self.kernel, self.basis, validate=False)
@@ -129,7 +129,7 @@ class FeatureMap:
 
     def residual_variance(self, X: Tensor, features: Tensor) -> Tensor:
         """r = diag(K − Q), the part of the GP's variance that the basis cannot express, (..., n)."""
-        return (self.kernel._diagonal(X) - features.square().sum(-2)).clamp(min=0)
+        return (self.kernel.variance_at(X) - features.square().sum(-2)).clamp(min=0)
 
 
 def solve_transposed(tril: Tensor, vector: Tensor) -> Tensor:

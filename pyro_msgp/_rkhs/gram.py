@@ -194,9 +194,9 @@ def registered_type(name: str) -> type:
 
 def inner_products(kernel: Kernel, basis: Basis, *, validate: bool) -> InnerProducts:
     rule = find_rule(type(kernel), type(basis))
-    kernel._check_features(basis._n_features)
+    kernel.check_features(basis.n_inputs)
     if validate and not RECORDING.get():
-        kernel._check_values()
+        kernel.check_values()
         rule.check(kernel, basis)
     return rule.inner_products(kernel, basis)
 

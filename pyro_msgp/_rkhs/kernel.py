@@ -78,18 +78,20 @@ class Kernel(Parameterized):
     """Whether the kernel is enough like a Gaussian one to take its starting values from that."""
     _is_series = False
     """Whether, as a part of a sum, its basis is a fixed series with no centers."""
-    _harmonics = 0
+    series_harmonics = 0
     """How many that series has, if it is periodic."""
+    left_to_the_data: Sequence[str] = ()
+    """The parameters of that series which the user has left out."""
     _refusal: str | None = None
     """Why the bases that it has no rule with are impossible, and not merely missing."""
-    _is_stationary = False
+    known_stationary = False
     """Whether it is known to depend only on the difference between two rows. A model tests a user's for that."""
 
     def __init_subclass__(cls) -> None:
         # What a parent knows of its own formula does not hold for another.
         if "correlation" in vars(cls) and not cls.__module__.startswith("pyro_msgp."):
-            cls._is_stationary = False
-            for name in {"_correlations", "_covariance", "_diagonal"} - vars(cls).keys():
+            cls.known_stationary = False
+            for name in {"_correlations", "_covariance", "variance_at"} - vars(cls).keys():
                 setattr(cls, name, getattr(Kernel, name))
 
     def __init__(self, lengthscale: ArrayLike, variance: ArrayLike = 1.0, **parameters: ArrayLike) -> None:
@@ -102,7 +104,7 @@ class Kernel(Parameterized):
         other = x if other is None else as_float(other, "other").to(x)
         if x.ndim < 2 or other.ndim < 2 or x.shape[-1] != other.shape[-1]:
             raise ValueError(f"Inputs must be (..., rows, d); got {tuple(x.shape)} and {tuple(other.shape)}.")
-        self._check_features(x.shape[-1])
+        self.check_features(x.shape[-1])
         return self._covariance(x, other)
 
     def __repr__(self) -> str:
@@ -110,14 +112,16 @@ class Kernel(Parameterized):
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in values.items())})"
 
     def __add__(self, other: "Kernel") -> "Kernel":
-        return SumKernel([*self._terms(), *other._terms()]) if isinstance(other, Kernel) else NotImplemented
+        return (
+            SumKernel([*self.as_products(), *other.as_products()]) if isinstance(other, Kernel) else NotImplemented
+        )
 
     def __mul__(self, other: "Kernel | float") -> "Kernel":
         if isinstance(other, Real):
             return self._scaled(float(other))
         if not isinstance(other, Kernel):
             return NotImplemented
-        return SumKernel([mine + theirs for mine in self._terms() for theirs in other._terms()])
+        return SumKernel([mine + theirs for mine in self.as_products() for theirs in other.as_products()])
 
     __rmul__ = __mul__
 
@@ -127,9 +131,9 @@ class Kernel(Parameterized):
         valid = all(isinstance(each, str | Integral) and not isinstance(each, bool) for each in chosen)
         if not (valid and 0 < len(chosen) == len(set(chosen))):
             raise ValueError(f"on takes the numbers or names of one or more different columns; got {columns!r}.")
-        if any(factor.columns for term in self._terms() for factor in term):
+        if any(factor.columns for term in self.as_products() for factor in term):
             raise ValueError("This kernel already has its columns. Call on once for each part.")
-        return SumKernel([[factor._replace(columns=chosen) for factor in term] for term in self._terms()])
+        return SumKernel([[factor._replace(columns=chosen) for factor in term] for term in self.as_products()])
 
     def correlation(self, x: Tensor, other: Tensor) -> Tensor:
         """The kernel over its ``variance``, (n, n′), between ``x`` (n, d) and ``other`` (n′, d).
@@ -138,24 +142,21 @@ class Kernel(Parameterized):
         """
         raise NotImplementedError(f"{type(self).__name__} must define correlation(x, other).")
 
-    def _terms(self) -> "list[list[Factor]]":
+    # What the package's other folders use, besides ``Parameterized``'s methods. A user's kernel inherits it all.
+
+    def as_products(self) -> "list[list[Factor]]":
         """As a sum of products."""
         return [[Factor(self)]]
 
-    def _scaled(self, factor: float) -> "Kernel":
-        return self.with_values(variance=factor * self.variance)
+    def map_factors(self, change: "Callable[[Factor], Factor]") -> "Kernel":
+        """The same sum of products, with each factor changed."""
+        return change(Factor(self)).kernel
 
-    def _assign(self, values: Mapping[str, ArrayLike]) -> None:
-        self._require_declared(values)
-        self.lengthscale = torch.atleast_1d(as_float(values["lengthscale"], "lengthscale"))
-        self.variance = as_float(values["variance"], "variance").to(self.lengthscale)
-        self._shares_lengthscale = self.lengthscale.shape[-1] == 1
-        for parameter in self._declared()[2:]:
-            value = as_float(values[parameter.name], parameter.name).to(self.lengthscale)
-            missing = max(0, len(parameter.axes) - value.ndim)
-            setattr(self, parameter.name, value.reshape(value.shape + (1,) * missing) if missing else value)
+    def with_numbered_columns(self, names: Names, n_features: int) -> Self:
+        """With any columns that it is ``on`` as numbers from 0."""
+        return self
 
-    def _declared(self) -> tuple[Parameter, ...]:
+    def declared_parameters(self) -> tuple[Parameter, ...]:
         if not (self._further or self.priors):
             return type(self).parameters
         known = {parameter.name: parameter for parameter in type(self).parameters}
@@ -167,8 +168,69 @@ class Kernel(Parameterized):
             replace(p, prior=self.priors[p.name], positive=False) if p.name in self.priors else p for p in declared
         )
 
+    def variance_at(self, x: Tensor) -> Tensor:
+        """k(x, x) for each row, broadcastable to (..., n)."""
+        if self.known_stationary:
+            return self.variance[..., None]
+        parts = x.split(_DIAGONAL_ROWS, -2)
+        return torch.cat([self._covariance(part, part).diagonal(dim1=-2, dim2=-1) for part in parts], -1)
+
+    def embed_rows(self, x: Tensor) -> Tensor:
+        """What ``between_embedded`` needs of each row, so that work on rows is done once and not for each pair."""
+        return x
+
+    def between_embedded(self, one: Tensor, other: Tensor) -> Tensor:
+        return self._covariance(one, other)
+
+    def neighbor_coordinates(self, embedded: Tensor) -> Tensor:
+        """In which the nearest rows are the most correlated."""
+        return embedded / getattr(self, "lengthscale", 1.0)
+
+    def tested_on(self, X: Tensor) -> Self:
+        """A copy that knows whether it is stationary around the rows ``X``."""
+        if type(self).known_stationary or type(self)._covariance is not Kernel._covariance:
+            return self
+        plain = self.with_values(
+            known_stationary=False, **{k: v.detach().to(X) for k, v in self.get_params().items()}
+        )
+        # It may be stationary only where a parameter starts, such as a slope of 0.
+        moved = plain.with_values(
+            **{p.name: 0.9 * getattr(plain, p.name) + 0.05 for p in self.declared_parameters()[2:]}
+        )
+        rows = X[some_rows(X, _PROBES)]
+        has_unit_diagonal = torch.allclose(plain.variance_at(rows - rows.mean(0)), plain.variance, rtol=1e-6)
+        is_stationary = has_unit_diagonal and all(_ignores_shifts(each, rows) for each in (plain, moved))
+        return self.with_values(known_stationary=is_stationary)
+
+    def check_features(self, n_features: int) -> None:
+        if self.lengthscale.shape[-1] != n_features and not self._shares_lengthscale:
+            raise ValueError(
+                f"The kernel is for {self.lengthscale.shape[-1]} input dimension(s), not {n_features}."
+            )
+
+    def check_values(self) -> None:
+        for parameter in self.declared_parameters():
+            value = getattr(self, parameter.name)
+            if parameter.positive and not ((value > 0) & value.isfinite()).all():
+                raise ValueError(
+                    f"The kernel's {parameter.name} must be positive and finite; got {value.tolist()}."
+                )
+
+    def _scaled(self, factor: float) -> "Kernel":
+        return self.with_values(variance=factor * self.variance)
+
+    def _assign(self, values: Mapping[str, ArrayLike]) -> None:
+        self._require_declared(values)
+        self.lengthscale = torch.atleast_1d(as_float(values["lengthscale"], "lengthscale"))
+        self.variance = as_float(values["variance"], "variance").to(self.lengthscale)
+        self._shares_lengthscale = self.lengthscale.shape[-1] == 1
+        for parameter in self.declared_parameters()[2:]:
+            value = as_float(values[parameter.name], parameter.name).to(self.lengthscale)
+            missing = max(0, len(parameter.axes) - value.ndim)
+            setattr(self, parameter.name, value.reshape(value.shape + (1,) * missing) if missing else value)
+
     def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
-        if self._is_stationary:
+        if self.known_stationary:
             # A large offset, as time stamps have, would cost digits.
             origin = x.detach().mean(-2, keepdim=True)
             x, other = x - origin, other - origin
@@ -179,56 +241,10 @@ class Kernel(Parameterized):
         """``correlation`` with batch dimensions."""
         return one_by_one(type(self).correlation, self, x, other)
 
-    def _embed(self, x: Tensor) -> Tensor:
-        """What ``_of_embedded`` needs of each row, so that work on rows is done once and not for each pair."""
-        return x
-
-    def _of_embedded(self, one: Tensor, other: Tensor) -> Tensor:
-        return self._covariance(one, other)
-
-    def _coordinates(self, embedded: Tensor) -> Tensor:
-        """In which the nearest rows are the most correlated."""
-        return embedded / getattr(self, "lengthscale", 1.0)
-
-    def _diagonal(self, x: Tensor) -> Tensor:
-        """k(x, x) for each row, broadcastable to (..., n)."""
-        if self._is_stationary:
-            return self.variance[..., None]
-        parts = x.split(_DIAGONAL_ROWS, -2)
-        return torch.cat([self._covariance(part, part).diagonal(dim1=-2, dim2=-1) for part in parts], -1)
-
-    def _tested_on(self, X: Tensor) -> Self:
-        """A copy that knows whether it is stationary around the rows ``X``."""
-        if type(self)._is_stationary or type(self)._covariance is not Kernel._covariance:
-            return self
-        plain = self.with_values(
-            _is_stationary=False, **{k: v.detach().to(X) for k, v in self.get_params().items()}
-        )
-        # It may be stationary only where a parameter starts, such as a slope of 0.
-        moved = plain.with_values(**{p.name: 0.9 * getattr(plain, p.name) + 0.05 for p in self._declared()[2:]})
-        rows = X[some_rows(X, _PROBES)]
-        has_unit_diagonal = torch.allclose(plain._diagonal(rows - rows.mean(0)), plain.variance, rtol=1e-6)
-        is_stationary = has_unit_diagonal and all(_ignores_shifts(each, rows) for each in (plain, moved))
-        return self.with_values(_is_stationary=is_stationary)
-
     def _settings(self) -> dict[str, Any]:
         """The attributes that are not fitted, such as a Matérn kernel's ν."""
-        fitted = {"priors", *self.get_params()}
-        return {name: value for name, value in vars(self).items() if name[0] != "_" and name not in fitted}
-
-    def _check_features(self, n_features: int) -> None:
-        if self.lengthscale.shape[-1] != n_features and not self._shares_lengthscale:
-            raise ValueError(
-                f"The kernel is for {self.lengthscale.shape[-1]} input dimension(s), not {n_features}."
-            )
-
-    def _check_values(self) -> None:
-        for parameter in self._declared():
-            value = getattr(self, parameter.name)
-            if parameter.positive and not ((value > 0) & value.isfinite()).all():
-                raise ValueError(
-                    f"The kernel's {parameter.name} must be positive and finite; got {value.tolist()}."
-                )
+        others = {*dir(Kernel), *self.get_params()}
+        return {name: value for name, value in vars(self).items() if name[0] != "_" and name not in others}
 
 
 def _ignores_shifts(kernel: Kernel, rows: Tensor) -> bool:
@@ -260,105 +276,116 @@ class SumKernel(Kernel):
         kinds = [factor.label or kind_of(factor.kernel) for factor in factors]
         labels = [kind + str(kinds[: k + 1].count(kind)) * (kinds.count(kind) > 1) for k, kind in enumerate(kinds)]
         self._further, places = (), iter(labels)
-        self._factors = {label: copy.copy(factor.kernel) for label, factor in zip(labels, factors, strict=True)}
-        self._columns = {label: factor.columns for label, factor in zip(labels, factors, strict=True)}
-        self._products = [[next(places) for _ in term] for term in terms]
+        self.factors = {label: copy.copy(factor.kernel) for label, factor in zip(labels, factors, strict=True)}
+        self.columns = {label: factor.columns for label, factor in zip(labels, factors, strict=True)}
+        self.products = [[next(places) for _ in term] for term in terms]
         # One kernel keeps its plain names, also beside a trend.
         plain = [label for label, factor in zip(labels, factors, strict=True) if not factor.label]
-        self._prefixes = {label: "" if [label] == plain else f"{label}." for label in labels}
+        self.prefixes = {label: "" if [label] == plain else f"{label}." for label in labels}
 
     def __repr__(self) -> str:
         shown = {
-            label: repr(kernel) + (f".on({list(columns)})" if (columns := self._columns[label]) else "")
-            for label, kernel in self._factors.items()
+            label: repr(kernel) + (f".on({list(columns)})" if (columns := self.columns[label]) else "")
+            for label, kernel in self.factors.items()
         }
-        return " + ".join(" * ".join(shown[label] for label in product) for product in self._products)
+        return " + ".join(" * ".join(shown[label] for label in product) for product in self.products)
 
     @property
     def variance(self) -> Tensor:  # type: ignore[override]
         return self._combined(lambda label, kernel: kernel.variance)
 
     def get_params(self, deep: bool = True) -> Values:
-        parts = (
-            with_prefix(kernel.get_params(), self._prefixes[label]) for label, kernel in self._factors.items()
-        )
+        parts = (with_prefix(kernel.get_params(), self.prefixes[label]) for label, kernel in self.factors.items())
         return reduce(operator.or_, parts)
 
-    def _terms(self) -> list[list[Factor]]:
+    def as_products(self) -> list[list[Factor]]:
         return [
-            [Factor(self._factors[label], self._columns[label]) for label in product] for product in self._products
+            [Factor(self.factors[label], self.columns[label]) for label in product] for product in self.products
         ]
 
     def _scaled(self, factor: float) -> Kernel:
         return SumKernel(
-            [[first._replace(kernel=first.kernel._scaled(factor)), *rest] for first, *rest in self._terms()]
+            [[first._replace(kernel=first.kernel._scaled(factor)), *rest] for first, *rest in self.as_products()]
         )
 
     def _assign(self, values: Mapping[str, ArrayLike]) -> None:
-        self._factors = {
-            label: copy.copy(kernel).set_params(**without_prefix(values, self._prefixes[label]))
-            for label, kernel in self._factors.items()
+        self.factors = {
+            label: copy.copy(kernel).set_params(**without_prefix(values, self.prefixes[label]))
+            for label, kernel in self.factors.items()
         }
 
     def with_values(self, **values: object) -> Self:
-        changed = copy.copy(self)
-        changed._factors = {
-            label: kernel.with_values(**without_prefix(values, self._prefixes[label]))
-            for label, kernel in self._factors.items()
-        }
-        return changed
+        by_label = {label: without_prefix(values, prefix) for label, prefix in self.prefixes.items()}
+        return self.with_factors(
+            {label: each.with_values(**by_label[label]) for label, each in self.factors.items()}
+        )
 
-    def _declared(self) -> tuple[Parameter, ...]:
-        return tuple(self._own(label, p) for label, kernel in self._factors.items() for p in kernel._declared())
+    def declared_parameters(self) -> tuple[Parameter, ...]:
+        return tuple(
+            self.parameter_of(label, p)
+            for label, kernel in self.factors.items()
+            for p in kernel.declared_parameters()
+        )
 
-    def _own(self, label: str, parameter: Parameter, **changes: object) -> Parameter:
-        return PartParameter.of(parameter, self._prefixes[label], columns=self._columns[label], **changes)
+    def parameter_of(self, label: str, parameter: Parameter, **changes: object) -> Parameter:
+        return PartParameter.of(parameter, self.prefixes[label], columns=self.columns[label], **changes)
 
-    def _batch_shape(self) -> torch.Size:
-        return torch.broadcast_shapes(*(kernel._batch_shape() for kernel in self._factors.values()))
+    def values_batch_shape(self) -> torch.Size:
+        return torch.broadcast_shapes(*(kernel.values_batch_shape() for kernel in self.factors.values()))
 
-    def _read(self, label: str, x: Tensor) -> Tensor:
+    def read(self, label: str, x: Tensor) -> Tensor:
         """The columns that one factor reads."""
-        columns = self._columns[label]
+        columns = self.columns[label]
         return x if columns is None else torch.stack([x[..., j] for j in columns], -1)
 
     def _combined(self, function: Callable[[str, Kernel], Tensor]) -> Tensor:
-        products = ([function(label, self._factors[label]) for label in product] for product in self._products)
+        products = ([function(label, self.factors[label]) for label in product] for product in self.products)
         return reduce(operator.add, (reduce(operator.mul, product) for product in products))
 
     def _covariance(self, x: Tensor, other: Tensor) -> Tensor:
         return self._combined(
-            lambda label, kernel: kernel._covariance(self._read(label, x), self._read(label, other))
+            lambda label, kernel: kernel._covariance(self.read(label, x), self.read(label, other))
         )
 
-    def _diagonal(self, x: Tensor) -> Tensor:
-        return self._combined(lambda label, kernel: kernel._diagonal(self._read(label, x)))
+    def variance_at(self, x: Tensor) -> Tensor:
+        return self._combined(lambda label, kernel: kernel.variance_at(self.read(label, x)))
 
     @property
-    def _is_stationary(self) -> bool:  # type: ignore[override]
-        return all(kernel._is_stationary for kernel in self._factors.values())
+    def known_stationary(self) -> bool:  # type: ignore[override]
+        return all(kernel.known_stationary for kernel in self.factors.values())
 
-    def _tested_on(self, X: Tensor) -> Self:
-        changed = copy.copy(self)
-        changed._factors = {label: each._tested_on(self._read(label, X)) for label, each in self._factors.items()}
-        return changed
-
-    def _numbered(self, names: Names, n_features: int) -> Self:
-        """With its columns as numbers from 0."""
-        changed = copy.copy(self)
-        changed._columns = {
-            label: columns and tuple(find_column(each, names, n_features) for each in columns)
-            for label, columns in self._columns.items()
+    def map_factors(self, change: Callable[[Factor], Factor]) -> Self:
+        factors = {
+            label: change(Factor(kernel, self.columns[label], label)) for label, kernel in self.factors.items()
         }
+        changed = self.with_factors({label: factor.kernel for label, factor in factors.items()})
+        changed.columns = {label: factor.columns for label, factor in factors.items()}
         return changed
 
-    def _check_features(self, n_features: int) -> None:
-        for label, columns in self._numbered(None, n_features)._columns.items():
-            self._factors[label]._check_features(len(columns) if columns else n_features)
+    def with_factors(self, factors: dict[str, Kernel]) -> Self:
+        changed = copy.copy(self)
+        changed.factors = factors
+        return changed
 
-    def _check_values(self) -> None:
-        for kernel in self._factors.values():
-            kernel._check_values()
+    def tested_on(self, X: Tensor) -> Self:
+        return self.with_factors(
+            {label: each.tested_on(self.read(label, X)) for label, each in self.factors.items()}
+        )
+
+    def with_numbered_columns(self, names: Names, n_features: int) -> Self:
+        def numbered(factor: Factor) -> Factor:
+            columns = factor.columns and tuple(find_column(each, names, n_features) for each in factor.columns)
+            return factor._replace(columns=columns)
+
+        return self.map_factors(numbered)
+
+    def check_features(self, n_features: int) -> None:
+        for label, columns in self.with_numbered_columns(None, n_features).columns.items():
+            self.factors[label].check_features(len(columns) if columns else n_features)
+
+    def check_values(self) -> None:
+        for kernel in self.factors.values():
+            kernel.check_values()
 
 
 def kind_of(kernel: Kernel) -> str:

@@ -5,6 +5,7 @@ site's support at its first value, which would give a wrong posterior without a 
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -91,6 +92,10 @@ class Widths:
     @property
     def sites(self) -> dict[str, Site]:
         return {LOG_WIDTH.name: self.site}
+
+    def among(self, sites: Mapping[str, Site]) -> "Widths":
+        """With its site from these."""
+        return replace(self, site=sites[LOG_WIDTH.name])
 
     def sample(self, kernel: Kernel) -> Tensor:
         if self.site.is_latent and not (density_only() or is_supplied(self.site.name)):

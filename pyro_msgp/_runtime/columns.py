@@ -92,14 +92,13 @@ def days_of(values: pd.Series, column: dict[str, Any], what: str) -> np.ndarray:
     """Since 1970, in UTC where there is a time zone; or a duration's length."""
     if values.isna().all():
         return np.full(len(values), np.nan)
-    # Before format 4, a file does not say whether its dates were durations, or had a time zone.
-    if kind_of(values, what) == DURATION and "zoned" not in column:
+    if kind_of(values, what) == DURATION and column.get("zoned") is None:
         return (pd.to_timedelta(values) / pd.Timedelta(days=1)).to_numpy(float, na_value=np.nan)
     if column["kind"] == DURATION:
         raise ValueError(f"{what} must hold durations, as it did in the fit. Convert it with pandas.to_timedelta.")
     dates = dates_of(values, what)
     zoned = dates.dt.tz is not None
-    if column.get("zoned", zoned) != zoned and dates.notna().any():
+    if column["zoned"] not in (None, zoned) and dates.notna().any():
         raise ValueError(
             f"{what} has {'a' if zoned else 'no'} time zone, unlike in the fit, so its times could be hours off. "
             "Add or remove the zone with .dt.tz_localize."

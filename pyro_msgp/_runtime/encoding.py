@@ -51,7 +51,8 @@ class Encoding:
     columns: list[dict[str, Any]]
     """Each has its "kind". A category has its "levels", their "shares", and whether rarer ones were
     "left_out". A number that takes only two values, such as a boolean, has their "shares". Dates say whether
-    they are "zoned". If a number "marks_gaps", a second encoded column is 1 where it is missing."""
+    they are "zoned"; None takes either kind, or durations. If a number "marks_gaps", a second encoded column is 1
+    where it is missing."""
     mean: np.ndarray
     """This and the rest describe the encoded columns."""
     std: np.ndarray

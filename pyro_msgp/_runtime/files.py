@@ -12,7 +12,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-FORMAT_VERSION = 4
+from .upgrades import has_checksum, upgraded
+
+FORMAT_VERSION = 5
 
 FilePath = str | os.PathLike[str]
 
@@ -72,12 +74,13 @@ def read_tree(path: FilePath, kind: str) -> Any:
             header = file.metadata() or {}
             _check_header(name, header, kind)
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        if (header["format"] != "1" or len(header) > 3) and header["sha256"] != _checksum(header, arrays):
+        if has_checksum(header) and header["sha256"] != _checksum(header, arrays):
             raise ValueError(f"{name} is damaged: its content does not match its checksum.")
-        return json.loads(
+        tree = json.loads(
             header["tree"], object_hook=lambda item: arrays[item["array"]] if item.keys() == {"array"} else item
         )
-    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+        return upgraded(tree, kind, int(header["format"]))
+    except (SafetensorError, LookupError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"{name} is truncated or damaged, or was not saved by pyro_msgp ({error}).") from error
 
 
@@ -92,7 +95,9 @@ def _check_header(name: str, header: dict[str, str], kind: str) -> None:
     found = header.get("pyro_msgp")
     if found is None:
         raise ValueError(f"{name} is a safetensors file, but was not saved by pyro_msgp.")
-    if header["format"].isdecimal() and int(header["format"]) > FORMAT_VERSION:
+    if not header["format"].isdecimal():
+        raise ValueError(f"{name} is damaged: its format is not a number.")
+    if int(header["format"]) > FORMAT_VERSION:
         raise ValueError(
             f"{name} has format version {header['format']}, from a newer pyro_msgp; this one reads up to "
             f"{FORMAT_VERSION}. Upgrade to open it."

@@ -168,7 +168,7 @@ def load_predictor(path: FilePath) -> Predictor:
     """
     tree = read_tree(path, "predictor")
     names = tree["feature_names"]
-    encoding = Encoding(**tree["encoding"]) if tree.get("encoding") else None
+    encoding = Encoding(**tree["encoding"]) if tree["encoding"] else None
     return Predictor(
         Formulas(**tree["formulas"]), names and tuple(names), labels_from_tree(tree["classes"]), encoding
     )

@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .._core.cells import median
-from .._families.sums import SumFamily
 from .._predict.posterior import Posterior
 
 
@@ -28,7 +27,7 @@ def rows_of(posterior: Posterior, X: ArrayLike | None) -> Tensor:
         return posterior.read(X).detach().to(posterior.weights)
     if posterior.background is not None:
         return posterior.background.X
-    if isinstance(posterior.family, SumFamily):
+    if not posterior.family.is_single:
         raise ValueError("For a sum of kernels, pass X to set the range.")
     centers = median(posterior.centers)
     reach = 2 * median(posterior.sigma).sqrt()

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .._core.isolation import isolated
 from .._core.parameter import Values
-from .._families.sums import SumFamily
 from .._infer.fits import find_result
 from .._model.function_prior import own_draws, site_prefix
 from .._objectives.likelihoods import NOISE, Gaussian, VaryingGaussian
@@ -74,10 +73,9 @@ def basis_of(fit: InferenceData, name: str | None) -> Lasting:
     result = find_result(fit)
     found: dict[str, Posterior] = {}
     for function, posterior in result.each_function().items() if result else ():
-        if isinstance(posterior.family, SumFamily):
-            found |= {
-                (site_prefix(function) + prefix).removesuffix("."): part for prefix, _, part in posterior.parts()
-            }
+        found |= {
+            (site_prefix(function) + prefix).removesuffix("."): part for prefix, _, part in posterior.parts()
+        }
     posterior = found[name] if name in found else posterior_of(fit, name)
     if len(posterior.parts()) != 1:
         raise ValueError(f"Say which part of the sum to plot: name must be one of {list(found)}.")

@@ -63,7 +63,7 @@ def fitted(request):
     options = {"both": {"background": RadialMaternKernel(0.4, nu=0.5)}, "trend": {"trend": "linear"}}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(policy, "jump_bases", lambda task, best: [])
-        for module in ("_predict.background", "_candidates.background", "_candidates.task"):
+        for module in ("_predict.background", "_fit.background", "_fit.task"):
             patch.setattr(f"pyro_msgp.{module}.MOST_EXACT", 100 if request.param == "neighbors" else 4000)
         patch.setattr("pyro_msgp._fit.background._TERMS", 100)
         model = fit(X, y, **options.get(request.param, {}))

@@ -44,7 +44,7 @@ class TestKernels:
         ours = SEASONS + 3 * (MaternKernel(2.0) + LinearKernel(1.0, 1.0, 0.0)) * GaussianKernel(5.0)
         theirs = THEIRS + 3 * (Matern(2.0) + DotProduct(0.0)) * RBF(5.0)
         np.testing.assert_allclose(ours(X), theirs(X), atol=1e-12)
-        np.testing.assert_allclose(ours._diagonal(torch.from_numpy(X)), theirs.diag(X))
+        np.testing.assert_allclose(ours.variance_at(torch.from_numpy(X)), theirs.diag(X))
 
     def test_a_part_reads_only_its_columns(self):
         X = np.random.default_rng(0).normal(size=(8, 3))

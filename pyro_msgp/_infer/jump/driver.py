@@ -53,7 +53,7 @@ def run_jumps(
 def is_regression(model: MultiscaleModel) -> bool:
     """Whether the chain can integrate its weights out exactly, and needs no stand-in."""
     plain = type(model) is MultiscaleModel and model.is_gaussian and not model.further
-    return plain and model.has_normal_intercept and model.function.device.type == "cpu"
+    return plain and model.intercept.is_normal_or_fixed and model.function.device.type == "cpu"
 
 
 def sample_gaussian(
@@ -65,7 +65,7 @@ def sample_gaussian(
 ) -> Result:
     """For a model that ``is_regression``. An ``inverse_temperature`` of 0 gives the prior."""
     assert isinstance(model.function, AutoPrior)
-    (level, std), data = model.intercept_prior(), data.to(torch.device("cpu"))
+    (level, std), data = model.intercept.prior, data.to(torch.device("cpu"))
     precisions = level.new_zeros(0) if std is None else std[None] ** -2
     regression = Regression(replace(data, y=data.y - level), data.y.new_ones(len(precisions), len(data)))
     space = Bases(model.function, data.X, model.other_sites[NOISE_STD.name], precisions)
