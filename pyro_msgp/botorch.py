@@ -119,8 +119,8 @@ class MultiscaleSurrogate(Model):
         covariance = covariance + torch.diag_embed(
             added + 1e-3 * noise + 1e-9 * covariance.diagonal(dim1=-2, dim2=-1)
         )
-        found = GPyTorchPosterior(MultivariateNormal(mean.to(X), covariance.to(X)))
-        return found if posterior_transform is None else posterior_transform(found, X=X)
+        result = GPyTorchPosterior(MultivariateNormal(mean.to(X), covariance.to(X)))
+        return result if posterior_transform is None else posterior_transform(result, X=X)
 
 
 def _plain_background(X: Tensor, y: Tensor) -> RadialMaternKernel:

@@ -3,8 +3,6 @@
 import math
 import warnings
 from dataclasses import replace
-from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,8 +10,7 @@ import torch
 from pyro import poutine
 from sklearn.exceptions import ConvergenceWarning
 
-from pyro_msgp import SpectralKernel, run_nuts
-from pyro_msgp._infer.map import find_mode
+from pyro_msgp import SpectralKernel
 
 CENTERS = np.array([-2.5, 0.3, 2.6])
 SIGMA = np.array([0.36, 0.04, 0.16])
@@ -58,12 +55,7 @@ _BRIEF = BRIEF | {"jump": {"num_chains": 2, "num_warmup": 5, "num_samples": 8}}
 def fit_briefly(kind, X, y, n_basis, inference="map", **options):
     """For tests of what a fit gives, and not of how good it is."""
     options = {"inference": inference, "random_state": 0, "verbose": False} | _BRIEF[inference] | options
-    with (
-        short_run(),
-        mock.patch("pyro_msgp._estimators.bayesian.run_nuts", partial(run_nuts, max_tree_depth=3)),
-        mock.patch("pyro_msgp._infer.nuts.find_mode", partial(find_mode, max_iter=18)),
-        mock.patch("pyro_msgp._infer.svi.find_mode", partial(find_mode, max_iter=18)),
-    ):
+    with short_run():
         return kind(n_basis, **options).fit(X, y)
 
 

@@ -99,6 +99,21 @@ def test_only_the_families_spell_their_parameters():
         assert not used & names, path
 
 
+def test_other_folders_use_only_the_declared_interface_of_kernels_and_bases():
+    own = [tree for path, tree in TREES.items() if folder_of(path) in ("_rkhs", "_families")]
+    private = {node.attr for tree in own for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    private = {name for name in private if re.match("_[a-z]", name)} - {"_replace"}
+    for path in (path for path in TREES if folder_of(path) not in ("_core", "_rkhs", "_families")):
+        for node in ast.walk(TREES[path]):
+            if isinstance(node, ast.Attribute) and node.attr in private:
+                assert not re.search("kernel|basis", ast.unparse(node.value)), (path, ast.unparse(node))
+
+
+def test_only_the_list_of_terms_knows_the_classes_of_a_sum():
+    knowing = {path.name for path in TREES if re.search(r"Sum(Kernel|Family|Basis)", path.read_text("utf-8"))}
+    assert knowing == {"kernel.py", "sums.py", "catalog.py", "parts.py", "codec.py"}
+
+
 def test_one_file_knows_about_processes():
     knowing = [
         path.name
@@ -179,7 +194,7 @@ def test_the_demo(tmp_path, capsys):
 def test_the_examples_run(page, monkeypatch, tmp_path):
     """A page's Python blocks run in order, with the samplers cut short."""
     full, short = pyro_msgp.run_nuts, {"num_chains": 1, "num_warmup": 10, "num_samples": 10, "max_tree_depth": 3}
-    for module in ("pyro_msgp._infer", "pyro_msgp._estimators.bayesian"):
+    for module in ("pyro_msgp._infer", "pyro_msgp._fit.stages"):
         monkeypatch.setattr(f"{module}.run_nuts", lambda *args, **options: full(*args, **options | short))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks

@@ -67,8 +67,8 @@ class Dataset:
         numbers = self.row_numbers
         if numbers is None and isinstance(index, Tensor) and self.is_small:
             numbers = torch.arange(len(self), device=self.X.device)
-        found = self._map(lambda values: values[index])
-        return found if numbers is None else replace(found, row_numbers=numbers.to(self.X.device)[index])
+        subset = self._map(lambda values: values[index])
+        return subset if numbers is None else replace(subset, row_numbers=numbers.to(self.X.device)[index])
 
     def joined(self, other: "Dataset") -> "Dataset":
         """These rows, and then the ``other``, which have no weights or groups."""
@@ -188,8 +188,8 @@ class Dataset:
         """What the largest part of the rows suggests, with its tensors on ``device``."""
         if not self.is_shard:
             return local
-        found = self.gather((len(self), tree_map_only(Tensor, Tensor.cpu, local)))
-        return tree_map_only(Tensor, lambda value: value.to(device), max(found, key=lambda each: each[0])[1])
+        gathered = self.gather((len(self), tree_map_only(Tensor, Tensor.cpu, local)))
+        return tree_map_only(Tensor, lambda value: value.to(device), max(gathered, key=lambda each: each[0])[1])
 
     def gather(self, local: T) -> list[T]:
         return _gather(local) if self.is_shard else [local]

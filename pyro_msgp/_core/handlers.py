@@ -52,8 +52,8 @@ class Substitutes(Messenger):
 
 
 def substitute_for(key: object) -> Any:
-    found = (handler.priors.get(key) for handler in _PYRO_STACK if isinstance(handler, Substitutes))
-    return next(filter(None, found), None)
+    priors = (handler.priors.get(key) for handler in _PYRO_STACK if isinstance(handler, Substitutes))
+    return next(filter(None, priors), None)
 
 
 def announce_values(key: object, feature_map: object, rows: Tensor, values: Tensor) -> Tensor:

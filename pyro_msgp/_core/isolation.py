@@ -59,8 +59,8 @@ class seeded(TorchFunctionMode):
             borrowed = (
                 torch.cuda.default_generators[home.index] if home.type == "cuda" else torch.default_generator
             )
-            state, own = borrowed.get_state(), self._generator(torch.device("cpu"))
-            borrowed.manual_seed(int(torch.randint(2**62, (), generator=own, device="cpu")))
+            state, private = borrowed.get_state(), self._generator(torch.device("cpu"))
+            borrowed.manual_seed(int(torch.randint(2**62, (), generator=private, device="cpu")))
             try:
                 return function(*args, **kwargs)
             finally:

@@ -117,8 +117,8 @@ def with_prefix(values: Mapping[str, T], prefix: str) -> dict[str, T]:
 
 def without_prefix(values: Mapping[str, T], prefix: str) -> dict[str, T]:
     """Those that belong to one part, under their own names."""
-    found = {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
-    return {name: value for name, value in found.items() if "." not in name}
+    stripped = {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
+    return {name: value for name, value in stripped.items() if "." not in name}
 
 
 class Parameterized(ABC):

@@ -131,7 +131,7 @@ def fixed_value(name: str, given: ArrayLike, like: Tensor, positive: bool, names
     if not _broadcasts(value.shape, like.shape):
         raise ValueError(f"The value for {name!r} has shape {tuple(value.shape)}, not {tuple(like.shape)}.")
     if not value.isfinite().all() or (positive and (value <= 0).any()):
-        raise ValueError(f"The value for {name!r} must be {'positive and ' * positive}finite.")
+        raise ValueError(f"The value for {name!r} must be {'positive and ' if positive else ''}finite.")
     return value.expand(like.shape)
 
 

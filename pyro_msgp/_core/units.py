@@ -46,10 +46,10 @@ def extent_of(X: Tensor) -> tuple[float, float] | None:
 def spread(values: Tensor) -> Tensor:
     """The standard deviation of each column. One that is constant up to rounding gets its size, or 1."""
     size = values.amax(0).maximum(-values.amin(0))
-    found = torch.where(is_constant(values), torch.where(size > 0, size, 1.0), values.std(0, correction=0))
-    if ((found < 1e-100) | (found > 1e100)).any():
+    deviations = torch.where(is_constant(values), torch.where(size > 0, size, 1.0), values.std(0, correction=0))
+    if ((deviations < 1e-100) | (deviations > 1e100)).any():
         raise ValueError("The spread of each column must lie between 1e-100 and 1e100. Use other units.")
-    return found
+    return deviations
 
 
 @dataclass(frozen=True)

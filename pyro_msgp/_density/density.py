@@ -259,10 +259,10 @@ class LogDensity(Listed):
 
     @cached_property
     def functions(self) -> list[FunctionPrior]:
-        found = {
+        by_prefix = {
             name.removesuffix(label.key): label.function for name, label in self.labels.items() if label.function
         }
-        return [function.under(prefix) for prefix, function in found.items()]
+        return [function.under(prefix) for prefix, function in by_prefix.items()]
 
     @property
     def fixed_priors(self) -> dict[str, StandardizedPrior]:
@@ -365,7 +365,7 @@ class LogDensity(Listed):
         leaves, sites = self._with_graph()
         priors = {name: innermost(sites[name]["fn"]) for name in leaves if name not in self.labels}
         scales = {name: fn.scale for name, fn in priors.items() if {"loc", "scale"} <= fn.arg_constraints.keys()}
-        return {name: found for name, scale in scales.items() if (found := _feeding(leaves, [scale]))}
+        return {name: parents for name, scale in scales.items() if (parents := _feeding(leaves, [scale]))}
 
     @torch.enable_grad()
     def _with_graph(self) -> tuple[Values, dict[str, Any]]:

@@ -156,10 +156,14 @@ def likelihood_factors(sites: Mapping[str, Any]) -> list[str]:
 
     In a model that observes something, one whose plate has only latent sites is taken for their prior.
     """
-    own = {name: site for name, site in sites.items() if not (is_deterministic(site) or LABEL in site["infer"])}
-    plates = {name: {f.name for f in site["cond_indep_stack"] if f.vectorized} for name, site in own.items()}
-    factors = [name for name, site in own.items() if is_factor(site)]
-    others = [name for name in own if name not in factors]
+    users_sites = {
+        name: site for name, site in sites.items() if not (is_deterministic(site) or LABEL in site["infer"])
+    }
+    plates = {
+        name: {f.name for f in site["cond_indep_stack"] if f.vectorized} for name, site in users_sites.items()
+    }
+    factors = [name for name, site in users_sites.items() if is_factor(site)]
+    others = [name for name in users_sites if name not in factors]
     observed = [plates[name] for name in others if not sites[name]["infer"].get(_LATENT)]
     latent = [plates[name] for name in others if sites[name]["infer"].get(_LATENT)]
 

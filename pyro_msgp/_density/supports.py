@@ -46,8 +46,8 @@ def log_prob(fn: Any, value: Tensor, counts: Tensor | bool | None, margins: Marg
         rank = fn.reinterpreted_batch_ndims
         return sum_rightmost(log_prob(fn.base_dist, value, _padded(counts, rank), margins), rank)
     if method is ExpandedDistribution.log_prob:
-        found = log_prob(fn.base_dist, value, counts, margins)
-        return found.expand(torch.broadcast_shapes(found.shape, fn.batch_shape))
+        terms = log_prob(fn.base_dist, value, counts, margins)
+        return terms.expand(torch.broadcast_shapes(terms.shape, fn.batch_shape))
     if method is MixtureSameFamily.log_prob and _has_bounds(fn.component_distribution):
         # A value needs only one component that can give it.
         parts = log_prob(fn.component_distribution, value.unsqueeze(-1 - fn.event_dim), _padded(counts, 1), [])
@@ -64,9 +64,9 @@ def log_prob(fn: Any, value: Tensor, counts: Tensor | bool | None, margins: Marg
         outside = beyond if outside is None else outside | beyond
     if outside is not None and fn.__dict__.get("_validate_args"):
         fn = _unvalidated(fn)
-    found = fn.log_prob(value)
-    found = found if outside is None else torch.where(outside, -math.inf, found)
-    return found if counts is None else torch.where(counts, found, 0.0)
+    terms = fn.log_prob(value)
+    terms = terms if outside is None else torch.where(outside, -math.inf, terms)
+    return terms if counts is None else torch.where(counts, terms, 0.0)
 
 
 def violation(margins: Margins) -> Tensor | None:

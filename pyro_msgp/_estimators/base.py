@@ -140,8 +140,8 @@ class Estimator(BaseEstimator):
         It is the lengthscale that a Gaussian kernel would need there: a posterior median, in the units of X.
         ``return_std`` adds half the width of its central 68% interval, (n, d).
         """
-        found = median_and_spread(self._posterior(), self._read(X))
-        return tuple(self._array(found)) if return_std else self._array(found[0])
+        estimates = median_and_spread(self._posterior(), self._read(X))
+        return tuple(self._array(estimates)) if return_std else self._array(estimates[0])
 
     @torch.inference_mode(False)
     def basis_table(self, min_probability: float = 0.5) -> "DataFrame":

@@ -59,8 +59,8 @@ class MultiscaleClassifier(Classifier, BayesianEstimator):
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """The posterior probability of each class, (n, classes), at the rows ``X`` (n, d)."""
-        found = self._compute(Predictive(self._posterior()).mean, X)
-        return np.stack([1 - found, found], 1) if found.ndim == 1 else found.T
+        probabilities = self._compute(Predictive(self._posterior()).mean, X)
+        return np.stack([1 - probabilities, probabilities], 1) if probabilities.ndim == 1 else probabilities.T
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The likeliest class of each row of ``X`` (n, d), as (n,)."""

@@ -224,8 +224,8 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         if exposure is not None and not return_cov:
             mean, std = self.predict(X, True, include_noise=include_noise)
             amounts = read_exposure(exposure, len(mean), self._posterior().likelihood.has_counts)
-            found = np.array(with_exposure(mean, std, amounts, include_noise), self._dtype)
-            return tuple(found) if return_std else found[0]
+            moments = np.array(with_exposure(mean, std, amounts, include_noise), self._dtype)
+            return tuple(moments) if return_std else moments[0]
         if not (return_std or return_cov) and (quick := self._quick_mean(X)) is not None:
             return quick
         posterior = self._posterior()
@@ -279,16 +279,16 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         posterior, levels, rows = self._posterior(), read_levels(quantiles), self._read_with_gaps(X)
         amounts = 1.0 if exposure is None else read_exposure(exposure, len(rows), posterior.likelihood.has_counts)
         offset = rows.new_tensor(np.array(amounts), dtype=torch.float64).log().expand(len(rows))
-        found, is_whole = np.empty((len(rows), len(levels)), self._dtype), ~rows.isnan().any(1)
-        found[is_whole.cpu().numpy()] = predictive_quantiles(
+        table, is_whole = np.empty((len(rows), len(levels)), self._dtype), ~rows.isnan().any(1)
+        table[is_whole.cpu().numpy()] = predictive_quantiles(
             posterior, rows[is_whole][None], levels, offset[is_whole]
         )
         if posterior.encoding is not None and not is_whole.all():
             for places, completions in posterior.encoding.completions(rows.numpy()):
-                found[places] = predictive_quantiles(
+                table[places] = predictive_quantiles(
                     posterior, torch.from_numpy(completions), levels, offset[places]
                 )
-        return found
+        return table
 
     @torch.inference_mode(False)
     def predict_components(self, X: ArrayLike) -> dict[str, np.ndarray]:
@@ -374,8 +374,8 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
                 [torch.autograd.grad(each.sum(), rows, retain_graph=True)[0].mT for each in outputs]
             )
 
-        found = self._compute(gradients, X).swapaxes(1, 2)
-        return tuple(found) if return_std else found[0]
+        slopes = self._compute(gradients, X).swapaxes(1, 2)
+        return tuple(slopes) if return_std else slopes[0]
 
     @torch.inference_mode(False)
     def log_predictive_density(
@@ -386,14 +386,14 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         data = self._read_rows(X, y, known_std, exposure, skip_empty=False)
         posterior = self._posterior()
         with torch.no_grad():
-            found = Predictive(posterior).log_density(super()._completed(data, None))
+            log_density = Predictive(posterior).log_density(super()._completed(data, None))
             for places, completions in data.encoding.completions(data.X.numpy()) if data.encoding else ():
                 rows = data[torch.from_numpy(np.tile(places, len(completions)))]
                 terms = Predictive(posterior).log_density(
                     replace(rows, X=torch.from_numpy(completions).flatten(0, 1))
                 )
-                found[places] = terms.view(len(completions), -1).logsumexp(0) - math.log(len(completions))
-        return self._array(found)
+                log_density[places] = terms.view(len(completions), -1).logsumexp(0) - math.log(len(completions))
+        return self._array(log_density)
 
     @torch.inference_mode(False)
     def sample_y(

@@ -133,9 +133,9 @@ def _kind_of_text(values: pd.Series, what: str) -> str:
             )
         return kind
 
-    quantities = [found for each in distinct if (found := _QUANTITY.fullmatch(each))]
+    quantities = [match for each in distinct if (match := _QUANTITY.fullmatch(each))]
     # "1st", "2nd" and "3rd", or "4a" and "4b", are labels: no ending is common enough to be a unit.
-    units = Counter("" if found["unit"] and " " in found[0] else found["unit"] for found in quantities)
+    units = Counter("" if match["unit"] and " " in match[0] else match["unit"] for match in quantities)
     if 2 * max(units.values(), default=0) > max(2, len(distinct)):
         odd = distinct[pd.to_numeric(distinct, errors="coerce").isna()].tolist()
         raise ValueError(

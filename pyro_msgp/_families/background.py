@@ -99,11 +99,13 @@ class BackgroundKernel(Kernel):
     def embed_rows(self, x: Tensor) -> Tensor:
         """The d coordinates in which the kernel is isotropic, and then the features of the effects."""
         numbers, levels = self.numeric_columns, [j for j in range(x.shape[-1]) if j not in self.numeric_columns]
-        own, unit = x[..., numbers], self.unit[numbers]
-        plain = (own - self.knots[KNOTS // 2, numbers]) / unit
-        rank = ((own[..., None, :] - self.knots[:, numbers]) / self.steps[:, numbers]).sigmoid().mean(-2)
+        numeric, unit = x[..., numbers], self.unit[numbers]
+        plain = (numeric - self.knots[KNOTS // 2, numbers]) / unit
+        rank = ((numeric[..., None, :] - self.knots[:, numbers]) / self.steps[:, numbers]).sigmoid().mean(-2)
         # Ranks end with the data, and distances must not.
-        beyond = ((own - self.ends[1, numbers]).clamp(min=0) - (self.ends[0, numbers] - own).clamp(min=0)) / unit
+        beyond = (
+            (numeric - self.ends[1, numbers]).clamp(min=0) - (self.ends[0, numbers] - numeric).clamp(min=0)
+        ) / unit
         warped = torch.lerp(plain, math.sqrt(12) * (rank - 0.5) + beyond, self.warp[numbers])
         indicators = (x[..., levels] - self.ends[0, levels]) / self.unit[levels]
         reach = self.lengthscale / self.unit
@@ -133,12 +135,14 @@ class BackgroundKernel(Kernel):
         else:
             squares = sum((a[..., :, None, j] - b[..., None, :, j]).square() for j in range(d))  # type: ignore[assignment]
         same = squares.detach() <= SAME * (norms.detach() + 1)
-        found = self.variance * radial_correlation(squares, self.nu)
+        covariance = self.variance * radial_correlation(squares, self.nu)
         if self.wide_variance > 0:
-            found = found + self.wide_variance * radial_correlation(squares / self.wide_ratio.square(), 0.5)
+            covariance = covariance + self.wide_variance * radial_correlation(
+                squares / self.wide_ratio.square(), 0.5
+            )
         if self.nugget > 0 or self.blank.any():
-            found = found + self.nugget_at(one)[..., None] * same
-        return found + one[..., d:] @ other[..., d:].mT if one.shape[-1] > d else found
+            covariance = covariance + self.nugget_at(one)[..., None] * same
+        return covariance + one[..., d:] @ other[..., d:].mT if one.shape[-1] > d else covariance
 
     def nugget_at(self, embedded: Tensor) -> Tensor:
         levels = [j for j in range(len(self.unit)) if j not in self.numeric_columns]

@@ -118,22 +118,22 @@ def find_family(
         }
         return SumFamily.of(whole, parts, len(spread))
 
-    found = _named_or_given(kernel, X, spread)
-    found.check_features(len(spread))
-    found.check_values()
-    if found.values_batch_shape():
+    prepared = _named_or_given(kernel, X, spread)
+    prepared.check_features(len(spread))
+    prepared.check_values()
+    if prepared.values_batch_shape():
         raise ValueError(
-            f"The kernel must have no batch shape; got {tuple(found.values_batch_shape())}. Declare a parameter "
-            "that is a vector with an axis, as in Parameter('frequency', ('peak',))."
+            f"The kernel must have no batch shape; got {tuple(prepared.values_batch_shape())}. Declare a "
+            "parameter that is a vector with an axis, as in Parameter('frequency', ('peak',))."
         )
-    found = found.with_values(
-        **{name: value.detach().to(spread, copy=True) for name, value in found.get_params().items()}
+    prepared = prepared.with_values(
+        **{name: value.detach().to(spread, copy=True) for name, value in prepared.get_params().items()}
     )
-    found = found.tested_on(X.detach().to(spread))
+    prepared = prepared.tested_on(X.detach().to(spread))
     kind = basis if isinstance(basis, type) else type(basis)
-    rule = find_rule(type(found), kind if issubclass(kind, Basis) else BASES[one_of("basis", basis, BASES)])
+    rule = find_rule(type(prepared), kind if issubclass(kind, Basis) else BASES[one_of("basis", basis, BASES)])
     rule.check_features(len(spread))
-    return Family(rule.prepared(found), rule.for_inputs(found.lengthscale / spread))
+    return Family(rule.prepared(prepared), rule.for_inputs(prepared.lengthscale / spread))
 
 
 def _named_or_given(kernel: str | KernelLike, X: Tensor, spread: Tensor) -> Kernel:
@@ -142,13 +142,13 @@ def _named_or_given(kernel: str | KernelLike, X: Tensor, spread: Tensor) -> Kern
 
 def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
     """A rational quadratic, or a part that would need the grid, gets copies of its kernel, which are exact."""
-    own = kernel.factors[label]
-    if own._is_series:
+    factor = kernel.factors[label]
+    if factor._is_series:
         return SeriesBasis
     if isinstance(basis, SumBasis):
         if label not in basis.parts:
             raise ValueError("This basis was made for another sum of kernels.")
         return type(basis.parts[label])
-    rule = known_rules().get((type(own), GaussianBasis))
+    rule = known_rules().get((type(factor), GaussianBasis))
     is_default = isinstance(basis, str) and basis.lower() in ("axis", "tied")
     return SectionBasis if is_default and (rule is None or isinstance(rule, GridRule | RationalRule)) else basis

@@ -114,10 +114,10 @@ def _example(kernel: KernelLike, basis_type: type[Basis]) -> Basis:
     further = {p.name: family.typical(p, scales) for p in family.further_parameters}
     # Under a very smooth kernel, only wider functions than its own have a norm.
     for widening in (0, 1, 2, 3, 4, 5, 6, 0):
-        found = family.feature_map({CENTERS.name: centers, LOG_WIDTH.name: log_width + widening} | further)
-        if not isinstance(family.rule, SpectralRule) or found.inner_products().permitted:
+        feature_map = family.feature_map({CENTERS.name: centers, LOG_WIDTH.name: log_width + widening} | further)
+        if not isinstance(family.rule, SpectralRule) or feature_map.inner_products().permitted:
             break
-    return found.basis
+    return feature_map.basis
 
 
 def _gradient_error(kernel: Kernel, basis: Basis) -> float:
@@ -142,9 +142,11 @@ def _gradient_error(kernel: Kernel, basis: Basis) -> float:
         size = step.new_zeros((), requires_grad=True)
         with torch.enable_grad():
             value = summary(name, size * direction)
-        found = float(torch.autograd.grad(value, size, materialize_grads=True)[0]) if value.requires_grad else 0.0
+        by_autograd = (
+            float(torch.autograd.grad(value, size, materialize_grads=True)[0]) if value.requires_grad else 0.0
+        )
         with torch.no_grad():
             expected = float(summary(name, 1e-4 * direction) - summary(name, -1e-4 * direction)) / 2e-4
-        error = abs(found - expected) / (0.1 + abs(expected))
+        error = abs(by_autograd - expected) / (0.1 + abs(expected))
         worst = error if not error <= worst else worst
     return worst

@@ -62,8 +62,10 @@ def register_pair(
         raise ValueError(f"The parameters of {basis_type.__name__} must begin with *Basis.parameters.")
     if without := [p.name for p in basis_type.parameters[2:] if p.prior is None]:
         raise ValueError(f"A basis's parameter needs a default prior, and {without[0]!r} has none.")
-    if own := [p.name for p in basis_type.parameters if p.own_axes]:
-        raise ValueError(f"A basis's parameter may have only the axes 'basis' and 'feature', unlike {own[0]!r}.")
+    if with_axes := [p.name for p in basis_type.parameters if p.own_axes]:
+        raise ValueError(
+            f"A basis's parameter may have only the axes 'basis' and 'feature', unlike {with_axes[0]!r}."
+        )
     if not 0 <= min_ratio < 1:
         raise ValueError(f"min_ratio must be at least 0 and below 1; got {min_ratio!r}.")
     ours = all(kind.__module__.startswith("pyro_msgp.") for kind in (kernel_type, basis_type))
@@ -97,10 +99,10 @@ class UserRule(GramRule[Kernel, Basis]):
         return unit_height(self.basis_type, centers, widths, **further)
 
     def inner_products(self, kernel: Kernel, basis: Basis) -> InnerProducts:
-        own = self.kernel_sigma(kernel, basis.sigma)
-        wide = basis.sigma > self.min_ratio * own
+        kernel_width = self.kernel_sigma(kernel, basis.sigma)
+        wide = basis.sigma > self.min_ratio * kernel_width
         further = {p.name: getattr(basis, p.name) for p in basis.declared_parameters()[2:]}
-        permitted = self.basis(kernel, basis.centers, torch.where(wide, basis.sigma, own), **further)
+        permitted = self.basis(kernel, basis.centers, torch.where(wide, basis.sigma, kernel_width), **further)
         correlation, log_norm, finite = from_gram(one_by_one(self._gram, kernel, permitted))
         return InnerProducts(correlation, log_norm + basis._log_height(), finite & wide.all(-1).all(-1))
 

@@ -141,7 +141,7 @@ class GaussianRule(GaussianBasisRule[GaussianKernel]):
         ‖uᵢ‖ = peak of uᵢ · variance^-½ ∏ (2wᵢ)^½ (2tᵢ)^-¼ 2^-¼
     """
 
-    min_ratio, holds_kernel = 0.5, True
+    min_ratio = 0.5
 
     def inner_products(self, kernel: GaussianKernel, basis: GaussianBasis) -> InnerProducts:
         v, ratio = in_lengthscales(kernel, basis)
@@ -162,10 +162,10 @@ def from_energy(
 ) -> InnerProducts:
     """``log_size`` (..., m) is log ∏ wᵢ, or the log determinant of a covariance measured in lengthscales."""
     # Normalizing by the computed diagonal makes it exactly 1.
-    own = 0.5 * energy.diagonal(dim1=-2, dim2=-1)
-    correlation = (own[..., :, None] + own[..., None, :] - energy).clamp(min=_floor(energy)).exp()
+    half_energy = 0.5 * energy.diagonal(dim1=-2, dim2=-1)
+    correlation = (half_energy[..., :, None] + half_energy[..., None, :] - energy).clamp(min=_floor(energy)).exp()
     constant = 0.5 * math.log(2) * basis.centers.shape[-1] - kernel.variance.to(energy).log()[..., None]
-    return InnerProducts(correlation, 0.5 * (log_size + constant) - own + basis._log_height(), permitted)
+    return InnerProducts(correlation, 0.5 * (log_size + constant) - half_energy + basis._log_height(), permitted)
 
 
 def _floor(like: Tensor) -> float:

@@ -92,16 +92,16 @@ class GridRule(GramRule[Kernel, Basis]):
                     "beyond the data. Use basis='kernel', which needs no grid."
                 ) from None
 
-        own, finer = norms(1, _REACH, _JITTER), norms(2, _REACH, _JITTER / 10)
+        usual, finer = norms(1, _REACH, _JITTER), norms(2, _REACH, _JITTER / 10)
         # A function that the kernel cannot make is held up by the jitter alone, and its norm follows that.
         wide = [norms(1, reach, _JITTER / 10) / norms(1, reach, _JITTER) for reach in (3 * _REACH, 30 * _REACH)]
-        if max(ratio.max() for ratio in [finer / own, *wide]) > 3:
+        if max(ratio.max() for ratio in [finer / usual, *wide]) > 3:
             raise ValueError(
                 "A basis function lies outside the kernel's RKHS: its norm grows without limit as the grid is "
                 "refined. It may be too narrow or too rough for so smooth a kernel, or lack a symmetry that the "
                 "kernel demands, as a plain bump does under a periodic kernel. basis='kernel' suits any kernel."
             )
-        if (change := float((finer / own - 1).abs().max())) > TOLERANCE:
+        if (change := float((finer / usual - 1).abs().max())) > TOLERANCE:
             raise ValueError(
                 f"The inner products on the grid have not converged: a finer grid changes a norm by {change:.0%}. "
                 "Use wider basis functions, basis='kernel', or a kernel with a closed form or a spectral density."

@@ -109,7 +109,7 @@ class RadialRule(GaussianBasisRule[RadialMaternKernel]):
 
 @dataclass(frozen=True)
 class RadialRotatedRule(RotatedRule):
-    min_ratio, holds_kernel, batch = 0.0, False, 1
+    min_ratio, batch = 0.0, 1
 
     @property
     def aligned(self) -> RadialRule:
@@ -133,8 +133,8 @@ class RadialRotatedRule(RotatedRule):
             traces.append(power.diagonal(dim1=-2, dim2=-1).sum(-1))
             forms.append((power * gap[..., None] * gap[..., None, :]).sum((-2, -1)))
             power = power @ inverse
-        own = inverse_and_log_determinant(covariance)[1]
-        return _assembled(kernel, basis, own, log_determinant, traces[:order], forms)
+        log_determinants = inverse_and_log_determinant(covariance)[1]
+        return _assembled(kernel, basis, log_determinants, log_determinant, traces[:order], forms)
 
 
 def _pairs(centers: Tensor) -> Tensor:

@@ -138,7 +138,7 @@ class RotatedRule(GramRule[Kernel, RotatedBasis]):
 
     basis_type = RotatedBasis
     widths_parameter = COVARIANCE
-    min_ratio, holds_kernel = 0.5, True
+    min_ratio = 0.5
 
     @property
     def aligned(self) -> GramRule:

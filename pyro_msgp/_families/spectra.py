@@ -72,8 +72,8 @@ def correlation_at(density: Density, lags: Tensor) -> Tensor:
     place = (flat.detach() / step).long()
     t = flat / step - place
     shares = (1 - t) ** 3, (3 * t - 6) * t * t + 4, ((3 - 3 * t) * t + 3) * t + 1, t**3
-    found = sum(share * table[place + k] for k, share in enumerate(shares)) / 6
-    return torch.where(flat == 0, 1.0, found).view(lags.shape)
+    interpolated = sum(share * table[place + k] for k, share in enumerate(shares)) / 6
+    return torch.where(flat == 0, 1.0, interpolated).view(lags.shape)
 
 
 def _table(omega: Tensor, weights: Tensor, step: Tensor) -> Tensor:

@@ -67,15 +67,15 @@ class SumRule(GramRule[SumKernel, SumBasis]):
     basis_type = SumBasis
 
     def inner_products(self, kernel: SumKernel, basis: SumBasis) -> InnerProducts:
-        found = {
+        of_parts = {
             label: inner_products(kernel.factors[label], part, validate=False)
             for label, part in basis.parts.items()
         }
         blocks = _products(
-            kernel, {label: each.correlation for label, each in found.items()}, operator.mul, _kronecker
+            kernel, {label: each.correlation for label, each in of_parts.items()}, operator.mul, _kronecker
         )
         norms = _products(
-            kernel, {label: each.log_norm for label, each in found.items()}, operator.add, _outer(operator.add)
+            kernel, {label: each.log_norm for label, each in of_parts.items()}, operator.add, _outer(operator.add)
         )
         log_norm, strips, before = _side_by_side(norms), [], 0
         for block in blocks:
@@ -83,7 +83,7 @@ class SumRule(GramRule[SumKernel, SumBasis]):
                 torch.nn.functional.pad(block, (before, log_norm.shape[-1] - before - block.shape[-1])).mT
             )
             before += block.shape[-1]
-        permitted = reduce(operator.and_, (each.permitted for each in found.values()))
+        permitted = reduce(operator.and_, (each.permitted for each in of_parts.values()))
         return InnerProducts(_side_by_side(strips), log_norm, permitted)
 
     def check(self, kernel: SumKernel, basis: SumBasis) -> None:
@@ -237,11 +237,11 @@ def _split(kernel: SumKernel, product: list[str]) -> tuple[list[str], list[str]]
 def _products(
     kernel: SumKernel, values: Mapping[str, Tensor], one_for_one: Join, each_with_each: Join
 ) -> list[Tensor]:
-    found = []
+    blocks = []
     for product in kernel.products:
         located, series = ([values[label] for label in labels] for labels in _split(kernel, product))
-        found.append(reduce(each_with_each, ([reduce(one_for_one, located)] if located else []) + series))
-    return found
+        blocks.append(reduce(each_with_each, ([reduce(one_for_one, located)] if located else []) + series))
+    return blocks
 
 
 def _outer(join: Join) -> Join:

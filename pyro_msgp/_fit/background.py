@@ -268,8 +268,8 @@ class BackgroundFit:
         return fit
 
     def _noise_std(self, z: Tensor) -> Tensor:
-        found = _noise(self.task).values(z[len(self.form.start) + 1 :])
-        return found.get(NOISE_STD.name, self.task.model.other_sites[NOISE_STD.name].start)
+        values = _noise(self.task).values(z[len(self.form.start) + 1 :])
+        return values.get(NOISE_STD.name, self.task.model.other_sites[NOISE_STD.name].start)
 
     def _rows(self, z: Tensor) -> tuple[Rows, Tensor, Tensor]:
         """The places, what is left of their targets, and the log density of each one's rows around that."""
@@ -333,19 +333,19 @@ class BackgroundFit:
         values |= function.family.report(values)
         # A trend's values have a prefix, and stay as they are.
         trend = {name: value for name, value in values.items() if "." in name}
-        own = {
+        shown = {
             name: value
             for name, value in values.items()
             if function.family.parameters[name].shown and "." not in name
         }
-        own = function.family.select(own, [])
+        shown = function.family.select(shown, [])
         if LENGTHSCALE.name in kernel.get_params():
-            own |= {
+            shown |= {
                 LENGTHSCALE.name: kernel.lengthscale.expand(function.n_features),
                 VARIANCE.name: kernel.variance,
             }
-        found = trend | own | basis
-        return found | self.family.report(found) | {NOISE_STD.name: self.noise_std}
+        whole = trend | shown | basis
+        return whole | self.family.report(whole) | {NOISE_STD.name: self.noise_std}
 
     @cached_property
     def conditioned(self) -> tuple[Posterior, float]:
@@ -380,8 +380,12 @@ class BackgroundFit:
             )
         )
         posterior = replace(posterior, precision_tril=tril, background=background.leaving(left - mean @ design))
-        own = background.factor
-        log_root = own.diagonal().log().sum() if isinstance(own, Tensor) else -own.entries[:, -1].log().sum()
+        noise_root = background.factor
+        log_root = (
+            noise_root.diagonal().log().sum()
+            if isinstance(noise_root, Tensor)
+            else -noise_root.entries[:, -1].log().sum()
+        )
         log_evidence = 0.5 * (half @ half - white @ white) - factor.diagonal().log().sum() - log_root
         return posterior, float(log_evidence + self._rows(self.z)[2].sum())
 
@@ -397,12 +401,12 @@ class BackgroundFit:
         """The default ``errors`` leave each place out of the background, and grow with the bases' parameters."""
         (to_errors, variance), n = self.left_out, len(self.task.places)
         m = len(self.basis.get(CENTERS.name, ()))
-        own = m * (1 + 2 * self.task.places.X.shape[1])
+        n_numbers = m * (1 + 2 * self.task.places.X.shape[1])
         if errors is None:
             # Without the joint posterior, which by neighbors takes all rows.
             left = self.posterior.background.residuals if m else self._rows(self.z)[1]  # type: ignore[union-attr]
-            errors = to_errors(left) * math.sqrt(1 + 2 * own / n)
-        size = own + n * float((1 - self.background.noise[self.task.scored] / variance).mean())
+            errors = to_errors(left) * math.sqrt(1 + 2 * n_numbers / n)
+        size = n_numbers + n * float((1 - self.background.noise[self.task.scored] / variance).mean())
         return Trial(name, errors, variance, m, size, lambda: self._finished(errors, variance), self)
 
     def _finished(self, errors: Tensor, variance: Tensor) -> Result:

@@ -158,10 +158,12 @@ def _calibrator(posterior: Posterior, data: Dataset, steps: int) -> Callable[[Fa
         scaled = replace(posterior, noise_scale=factors[0], function_scale=factors[1])
         offset = (1 - Predictive(scaled).sharpness) * log_odds(wanted.clamp(1e-12, 1 - 1e-12))
         for _ in range(steps):
-            found = (
+            calibrator = (
                 Predictive(replace(scaled, offset=offset)).moments_given(components).mean @ weight / weight.sum()
             )
-            offset = offset + log_odds(wanted.clamp(1e-12, 1 - 1e-12)) - log_odds(found.clamp(1e-12, 1 - 1e-12))
+            offset = (
+                offset + log_odds(wanted.clamp(1e-12, 1 - 1e-12)) - log_odds(calibrator.clamp(1e-12, 1 - 1e-12))
+            )
         return replace(scaled, offset=offset)
 
     return calibrate

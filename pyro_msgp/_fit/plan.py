@@ -67,9 +67,9 @@ class Plan:
         if function.needs_lengthscales and not function.is_auto:
             # Among many inputs, basis functions rotate only in those that the pilot finds to matter.
             pilot = data.agreed(fit_pilot(model, data, self.spec.seed), function.device)
-            family, found = function.family, function.filled(pilot)
-            config = replace(self.config, kernel=family.kernel_at(self.units.users(found, family.parameters)))
-            standard = replace(self.standard, kernel=family.kernel_at(found))
+            family, filled = function.family, function.filled(pilot)
+            config = replace(self.config, kernel=family.kernel_at(self.units.users(filled, family.parameters)))
+            standard = replace(self.standard, kernel=family.kernel_at(filled))
             return replace(self, config=config, standard=standard, n_basis=function.n_basis, pilot=pilot)
         if self.n_basis is None and suits_summands(self.config, model, data):
             constant = self.with_noise("constant")

@@ -84,14 +84,14 @@ def beats(task: Task, challenger: Trial, best: Trial) -> bool:
     is_dense = len(task.places) > MOST_EXACT and task.places.X.shape[1] <= MAX_INPUTS and not challenger.n_basis
     if (task.places.groups is not None or is_dense) and isinstance(challenger.state, BackgroundFit):
         return challenger.state.losses[-1:] < best.state.losses[-1:]
-    own, theirs = challenger.errors.square(), best.errors.square()
+    squares, theirs = challenger.errors.square(), best.errors.square()
     if challenger.unsupported is not None:
         if challenger.unsupported.double().mean() > _MOST_UNSUPPORTED:
             return False
-        own = torch.where(challenger.unsupported, (1.2 if best.state.excess.any() else 1.0) * theirs, own)
+        squares = torch.where(challenger.unsupported, (1.2 if best.state.excess.any() else 1.0) * theirs, squares)
     # A place that is known to be noisy, or that counts for little, has less say.
     weights = task.places.total(task.places.precisions(theirs.nanmean() + 1e-300))[task.scored]
-    gains = (weights * (theirs - own))[(own + theirs).isfinite()]
+    gains = (weights * (theirs - squares))[(squares + theirs).isfinite()]
     if len(gains) < 2:
         return False
     margin = 0.0

@@ -53,13 +53,13 @@ def rotated_bases(task: Task, best: Trial | None) -> list[Trial]:
     size = m + model.function.n_basis_parameters
     # What the background makes of the bases' values shows which share of those it pays to keep.
     to_errors = fit.left_out[0]
-    own, theirs = (
+    of_targets, theirs = (
         to_errors(fit.background.residuals - fit.explained.mean())[is_held],
         to_errors(values - values.mean())[is_held],
     )
-    share = float((own @ theirs / theirs.square().sum()).nan_to_num(0).clamp(0, 1))
+    share = float((of_targets @ theirs / theirs.square().sum()).nan_to_num(0).clamp(0, 1))
     errors_together = errors.clone()
-    errors_together[is_held] = own - share * theirs
+    errors_together[is_held] = of_targets - share * theirs
     draw = first.posterior.draw(0)
     basis = {
         name: value

@@ -51,8 +51,8 @@ def summand_basis(
     if model.collapsed:
         # The pilot has seen too few rows to know the finest scales.
         trial = with_centers(config, centers).build(sample, harmonics).variant("tight", 1.0)
-        found = run_quietly(trial, [trial.latent_only(values)], 40, Monitor(), seed, 0.5, rows)
-        values = trial.latent_only(found.posterior.draw(0))
+        result = run_quietly(trial, [trial.latent_only(values)], 40, Monitor(), seed, 0.5, rows)
+        values = trial.latent_only(result.posterior.draw(0))
         centers, harmonics, short = _basis_at(model, rows, values, most)
     if short:
         warnings.warn(

@@ -107,17 +107,17 @@ class Task:
     @cached_property
     def blanks(self) -> Tensor:
         """(d + 1,): a row's number of blank categories is these times its encoded columns and a 1."""
-        encoding, found = self.search.data.encoding, self.places.X.new_zeros(self.places.X.shape[1] + 1)
+        encoding, counts = self.search.data.encoding, self.places.X.new_zeros(self.places.X.shape[1] + 1)
         for column, at in zip(encoding.columns, encoding.places, strict=True) if encoding else ():
             if "" not in column.get("levels", ()):
                 continue
             # The blank is the first level. Of two levels, only the second has an indicator.
             if len(at) > 1:
-                found[at[0]] = 1
+                counts[at[0]] = 1
             else:
-                found[at[0]] = -1
-                found[-1] += 1
-        return found
+                counts[at[0]] = -1
+                counts[-1] += 1
+        return counts
 
     def rows_at(self, places: Tensor) -> Dataset:
         return replace(self.places.data[torch.isin(self.places.of_row, places)], groups=None)

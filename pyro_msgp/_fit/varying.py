@@ -166,16 +166,16 @@ class VaryingNoise:
     def _draws(self, noise: Posterior) -> Values:
         """As the model of both functions has them."""
         level = noise.in_chunks(noise.latent, self.sample.X).mean()[None]
-        own = noise.draws | {INTERCEPT.name: noise.intercept - level}
-        own[WHITE_WEIGHTS.name] = noise.draws[WEIGHTS.name] @ noise.groups[0][0].precision_tril[0]
-        return with_prefix(own, NOISE_PREFIX) | {NOISE_STD.name: level.exp()}
+        draws = noise.draws | {INTERCEPT.name: noise.intercept - level}
+        draws[WHITE_WEIGHTS.name] = noise.draws[WEIGHTS.name] @ noise.groups[0][0].precision_tril[0]
+        return with_prefix(draws, NOISE_PREFIX) | {NOISE_STD.name: level.exp()}
 
 
 @torch.no_grad()
 def _residuals(posterior: Posterior, rows: Dataset, noise_std: Tensor) -> Dataset:
     """Scaled and weighted so that their likelihood has the slope of that of each row given all the others."""
-    own = replace(posterior, objective="evidence", function_scale=1.0)
-    mean, variance = own.in_chunks(lambda X: torch.stack(Predictive(own).moments(X)[:2]), rows.X)
+    plain = replace(posterior, objective="evidence", function_scale=1.0)
+    mean, variance = plain.in_chunks(lambda X: torch.stack(Predictive(plain).moments(X)[:2]), rows.X)
     total, counts = noise_std.square() + (0 if rows.known_std is None else rows.known_std.square()), rows.weight
     counts = torch.ones_like(total) if counts is None else counts
     leverage = counts * variance / total

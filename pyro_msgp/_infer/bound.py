@@ -89,8 +89,10 @@ class BoundMultiscale(BoundModel):
     def auto_functions(self) -> list[AutoPrior]:
         if type(self.model) is not MultiscaleModel:
             return super().auto_functions()
-        own = (each for each in (self.model.function, *self.model.further.values()) if isinstance(each, AutoPrior))
-        return [each.under(each.prefix) for each in own]
+        functions = (
+            each for each in (self.model.function, *self.model.further.values()) if isinstance(each, AutoPrior)
+        )
+        return [each.under(each.prefix) for each in functions]
 
     def prototype(self) -> BoundModel:
         return (
@@ -125,8 +127,8 @@ class BoundMultiscale(BoundModel):
         return 2e-4 * n_rows if for_sampling else max(0.01 * n_latent, 1e-3 * n_rows if n_rows > 20_000 else 0)
 
     def posterior(self, function: FunctionPrior, draws: Values) -> Posterior:
-        own = function.posterior(draws)
-        return self.model.with_likelihood(own) if function.key is self.model.function.key else own
+        posterior = function.posterior(draws)
+        return self.model.with_likelihood(posterior) if function.key is self.model.function.key else posterior
 
     def posterior_at(self, latent: Values) -> tuple[Posterior, float] | None:
         return None if self.substitutes else self.model.posterior_at(self.data, latent)

@@ -148,12 +148,12 @@ class Chain:
 def windows(num_warmup: int) -> list[tuple[int, int]]:
     """The iterations that each metric is fitted to. They double, and leave the last quarter to the step size."""
     start = size = max(num_warmup // 20, 5)
-    last, found = num_warmup - num_warmup // 4, []
+    last, lengths = num_warmup - num_warmup // 4, []
     while start + size <= last:
         end = last if start + 3 * size > last else start + size
-        found.append((start, end))
+        lengths.append((start, end))
         start, size = end, 2 * size
-    return found
+    return lengths
 
 
 def refitted(scale: np.ndarray, draws: np.ndarray) -> np.ndarray:

@@ -47,9 +47,9 @@ class ExactGP:
     def residuals(self) -> Tensor:
         """Of the targets from the posterior mean, over the noise's deviation."""
         kernel, noise = self._fitted()
-        own = noise / (1 if self.data.weight is None else self.data.weight)
-        tril = torch.linalg.cholesky(kernel(self.data.X) + torch.diag(own))
-        return own.sqrt() * torch.cholesky_solve(self.targets[:, None], tril)[:, 0]
+        variance = noise / (1 if self.data.weight is None else self.data.weight)
+        tril = torch.linalg.cholesky(kernel(self.data.X) + torch.diag(variance))
+        return variance.sqrt() * torch.cholesky_solve(self.targets[:, None], tril)[:, 0]
 
     def _fitted(self) -> tuple[Kernel, Tensor]:
         """The kernel, and each row's noise variance."""

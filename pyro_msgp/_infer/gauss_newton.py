@@ -47,17 +47,17 @@ class GaussNewton:
             solve, bend = self._solver(z, slopes, gradient, damping), self._bender(slopes)
             for k in range(min(1 + age // 4, max(2, len(z) // 300), 10)):
                 direction = -_corrected(solve, history, gradient)
-                found = _backtrack(loss, partial(bend, z), direction, value, float(direction @ gradient))
-                if found is None:
+                taken = _backtrack(loss, partial(bend, z), direction, value, float(direction @ gradient))
+                if taken is None:
                     # A stale correction may be at fault, or else too little damping.
                     if not k and (damping := 100 * damping) > 1e6:
                         return
                     break
-                length, point, new_value, new_gradient = found
+                length, point, new_value, new_gradient = taken
                 if not k:
                     damping *= _damping_factor(length, (new_value - value) / float(0.5 * direction @ gradient))
                 moved, change = point - z, new_gradient - gradient
-                history += [(moved, change)] * bool(moved @ change > 1e-10 * moved.norm() * change.norm())
+                history += [(moved, change)] if moved @ change > 1e-10 * moved.norm() * change.norm() else []
                 z, value, gradient = point, new_value, new_gradient
                 if step():
                     return
@@ -82,8 +82,8 @@ class GaussNewton:
 
         def solve(slope: Tensor) -> Tensor:
             half = torch.linalg.solve_triangular(factor, slope[places, None].to(factor), upper=False)
-            found = torch.linalg.solve_triangular(factor.mT, half, upper=True)[:, 0]
-            return (slope / (others * (1 + 0.1 * damping))).index_put((places,), found.to(slope).nan_to_num())
+            solution = torch.linalg.solve_triangular(factor.mT, half, upper=True)[:, 0]
+            return (slope / (others * (1 + 0.1 * damping))).index_put((places,), solution.to(slope).nan_to_num())
 
         return solve
 
@@ -93,9 +93,11 @@ class GaussNewton:
         The logarithm of a Gaussian is linear in its coefficients, but not in its center and widths. So a step is
         bent to keep the coefficients on a straight line, which lets it be about twice as long.
         """
-        own = self.linear.own
+        of_each = self.linear.own
         changes = (
-            None if slopes.expansion is None or not own.numel() else slopes.expansion[1][:, : own.shape[1], :-1]
+            None
+            if slopes.expansion is None or not of_each.numel()
+            else slopes.expansion[1][:, : of_each.shape[1], :-1]
         )
         if changes is not None:
             normal = changes @ changes.mT
@@ -105,13 +107,13 @@ class GaussNewton:
             inverse = torch.linalg.solve(normal, changes)
 
         def bend(z: Tensor, step: Tensor) -> Tensor:
-            step = step.index_put((own,), _shortened(step[own], _LONGEST * step.new_ones(())))
+            step = step.index_put((of_each,), _shortened(step[of_each], _LONGEST * step.new_ones(())))
             with contextlib.suppress(torch.linalg.LinAlgError):
                 if changes is not None:
                     points = z + step * step.new_tensor([[0], [NUDGE], [1]])
                     here, near, far = slopes.coefficients_of(self.linear.feature_map(points))[..., :-1]
                     back = (inverse @ (here + (near - here) / NUDGE - far)[..., None])[..., 0]
-                    step[own] += _shortened(back.nan_to_num(), 0.5 * step[own].norm(dim=1, keepdim=True))
+                    step[of_each] += _shortened(back.nan_to_num(), 0.5 * step[of_each].norm(dim=1, keepdim=True))
             return z + step
 
         return bend
@@ -128,10 +130,10 @@ def _backtrack(
     length = 1.0
     for _ in range(5 if slope < 0 else 0):
         point = reach(length * direction)
-        found, gradient = loss(point)
-        if found < value:
-            return length, point, found, gradient
-        length *= max(0.1, -slope * length / (2 * (found - value - slope * length)))
+        trial_value, gradient = loss(point)
+        if trial_value < value:
+            return length, point, trial_value, gradient
+        length *= max(0.1, -slope * length / (2 * (trial_value - value - slope * length)))
     return None
 
 

@@ -35,14 +35,14 @@ class Linearization:
     @classmethod
     def of(cls, model: MultiscaleModel, data: Dataset, density: LogDensity) -> "Linearization | None":
         """None unless the basis has some parameters, not too many, and the weights are integrated out."""
-        found = cls(model, data, density)
+        linear = cls(model, data, density)
         suits = (
             type(model) is MultiscaleModel
             and model.is_plain
             and model.collapsed
             and not (model.is_exact or density.param_names)
         )
-        return found if suits and 0 < len(found.places) <= MAX_PARAMETERS else None
+        return linear if suits and 0 < len(linear.places) <= MAX_PARAMETERS else None
 
     @cached_property
     def own(self) -> Tensor:

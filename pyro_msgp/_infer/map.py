@@ -92,23 +92,23 @@ def run_map(
         )
         maximizer = maximizer if tol is None else replace(maximizer, tol=tol)
         starts = [maximizer.density.extended(start) for start in starts]
-        found = (
+        descent = (
             maximizer.finish(_try_greedy_bases(maximizer, maximizer.trial(starts), seed))
             if search_bases
             else maximizer.run(starts)
         )
-        found = along_edges(maximizer, found, for_sampling=False)
-        latent = {name: value[None] for name, value in maximizer.density.values(found.point).items()}
+        descent = along_edges(maximizer, descent, for_sampling=False)
+        latent = {name: value[None] for name, value in maximizer.density.values(descent.point).items()}
         result = Result.collect(
             "map",
             density,
             latent,
             later_seed,
-            losses=np.array(found.losses[1:]),
-            converged=found.converged,
+            losses=np.array(descent.losses[1:]),
+            converged=descent.converged,
             engine=maximizer.evaluate.engine,
         )
-    if warn_unconverged and not (found.converged or maximizer.monitor.stopped):
+    if warn_unconverged and not (descent.converged or maximizer.monitor.stopped):
         warn_not_converged(STOPPED_EARLY.format(max_iter))
     return result
 
@@ -195,8 +195,8 @@ def _with(optimizer: str | Optimizer, maximizer: Maximizer) -> Maximizer:
     if callable(optimizer):
         return replace(maximizer, optimizer=optimizer)
     name, density = one_of("optimizer", optimizer, ("auto", "lbfgs", "gauss_newton")), maximizer.density
-    found = None if name == "lbfgs" else density.bound.second_order(density, always=name != "auto")
-    if found is None and name == "gauss_newton":
+    second_order = None if name == "lbfgs" else density.bound.second_order(density, always=name != "auto")
+    if second_order is None and name == "gauss_newton":
         raise ValueError(
             "optimizer='gauss_newton' needs a MultiscaleModel with its weights integrated out, and a basis with "
             f"1 to {MAX_PARAMETERS:,} latent numbers."
@@ -204,12 +204,12 @@ def _with(optimizer: str | Optimizer, maximizer: Maximizer) -> Maximizer:
     # Each of its iterations does the work of several.
     return (
         maximizer
-        if found is None
+        if second_order is None
         else replace(
             maximizer,
-            optimizer=found,
-            tol=getattr(found, "reach", 5) * maximizer.tol,
-            window=getattr(found, "window", 8),
+            optimizer=second_order,
+            tol=getattr(second_order, "reach", 5) * maximizer.tol,
+            window=getattr(second_order, "window", 8),
             trial_length=10,
         )
     )
@@ -270,5 +270,5 @@ def _try_greedy_bases(maximizer: Maximizer, best: Descent, seed: int) -> Descent
 
 def _describe(density: LogDensity, z: Tensor) -> Values:
     latent = density.values(z)
-    found = density.bound.posterior_at(latent)
-    return completed(density, latent) if found is None else found[0].draw(0)
+    fitted = density.bound.posterior_at(latent)
+    return completed(density, latent) if fitted is None else fitted[0].draw(0)

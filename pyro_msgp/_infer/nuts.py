@@ -125,8 +125,8 @@ def run_nuts(
                 # Chains that wait for a core must get their share of the time too.
                 seconds = (deadline - time.monotonic()) / math.ceil(num_chains / workers)
                 with progress_bar("NUTS", num_chains * (length.num_warmup + length.num_samples), verbose) as bar:
-                    found = runner(replace(tuned, seconds=seconds), seeds, workers, bar)
-                return _of_equal_length(found, length, is_late=time.monotonic() > deadline - seconds / 2)
+                    sampled = runner(replace(tuned, seconds=seconds), seeds, workers, bar)
+                return _of_equal_length(sampled, length, is_late=time.monotonic() > deadline - seconds / 2)
 
             rows, engine = _sample(density, mode, engine, settings, run_with)
             is_short = rows.shape[:2] != (num_chains, length.num_samples)
@@ -145,8 +145,8 @@ def _other_sites(init: Starts, bound: BoundModel, auto: Sequence[FunctionPrior])
     if isinstance(init, HoldsResult):
         raise ValueError("Jumps start from no basis function, so init cannot be a fitted estimator.")
     given = dict(next(iter(candidate_inits(init, bound)), {}))
-    own = {function.prefix + name for function in auto for name in function.family.parameters} - {INTERCEPT.name}
-    return {name: value for name, value in given.items() if not (isinstance(init, Result) and name in own)}  # type: ignore[misc]
+    ours = {function.prefix + name for function in auto for name in function.family.parameters} - {INTERCEPT.name}
+    return {name: value for name, value in given.items() if not (isinstance(init, Result) and name in ours)}  # type: ignore[misc]
 
 
 def _of_equal_length(found: list[np.ndarray], length: RunLength, is_late: bool) -> np.ndarray:

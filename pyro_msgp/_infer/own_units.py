@@ -60,13 +60,13 @@ def rescaled_functions(density: LogDensity, functions: Sequence[FunctionPrior]) 
         return {}
     # First the model's other sites take what they can explain, such as a level.
     plain = LogDensity.of(density.bound)
-    own = [name for name in plain.blocks if name in plain.labels or FREE_VALUES in plain.sites[name]["infer"]]
-    z = possible_start(plain.holding(own))
+    ours = [name for name in plain.blocks if name in plain.labels or FREE_VALUES in plain.sites[name]["infer"]]
+    z = possible_start(plain.holding(ours))
     if z is None:
         return {}
-    if len(own) < len(plain.blocks) and not plain.subsampled:
+    if len(ours) < len(plain.blocks) and not plain.subsampled:
         z = (
-            Maximizer(plain.holding([*own, *plain.hyperparameters()]), 60, 0.1, patience=math.inf, window=10)
+            Maximizer(plain.holding([*ours, *plain.hyperparameters()]), 60, 0.1, patience=math.inf, window=10)
             .run([z])
             .point
         )

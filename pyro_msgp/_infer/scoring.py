@@ -37,8 +37,8 @@ class Scoring:
     def of(cls, model: MultiscaleModel, data: Dataset, density: LogDensity) -> "Scoring | None":
         """None unless it is a sum with constant Gaussian noise, whose weights are integrated out."""
         suits = type(model) is MultiscaleModel and not model.function.family.is_single and not model.further
-        found = cls(Linearization(model, data, density))
-        return found if suits and model.is_gaussian and model.collapsed and len(found.axes) else None
+        scoring = cls(Linearization(model, data, density))
+        return scoring if suits and model.is_gaussian and model.collapsed and len(scoring.axes) else None
 
     @cached_property
     def axes(self) -> Tensor:

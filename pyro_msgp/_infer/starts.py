@@ -78,13 +78,13 @@ def fit_pilot(model: MultiscaleModel, data: Dataset, seed: int) -> Values:
     )
     if not density.blocks or not maximizer.is_possible(density.start):
         return periods
-    found = maximizer.run([density.start])
+    descent = maximizer.run([density.start])
     for propose in (_rescaled, _shortened, _sharpened, _sharpened):
-        if starts := propose(replace(exact, values=density.values(found.point))):
-            found = min(
-                found, maximizer.trial([density.pack(each) for each in starts]), key=lambda each: each.losses[-1]
+        if starts := propose(replace(exact, values=density.values(descent.point))):
+            descent = min(
+                descent, maximizer.trial([density.pack(each) for each in starts]), key=lambda each: each.losses[-1]
             )
-    return density.values(found.point)
+    return density.values(descent.point)
 
 
 def _rescaled(exact: ExactGP) -> list[Values]:
@@ -139,7 +139,7 @@ def fresh_starts(model: MultiscaleModel, data: Dataset, pilot: Values | None, se
     rows = data.few(MANY_ROWS, seed, function.device)
     starts = [model.latent_only(start | _fit_weights(model, rows, start)) for start in starts]
     # These rows may cover only part of the inputs, but the model's anchors cover all.
-    return data.agreed(starts + [model.latent_only(pilot)] * (len(data) < data.count), function.device)
+    return data.agreed(starts + ([model.latent_only(pilot)] if len(data) < data.count else []), function.device)
 
 
 def _proposed_bases(
@@ -149,13 +149,13 @@ def _proposed_bases(
     spread_out: Values = {}
     greedy: Values = {}
     for part in (part for part in function.placed if part.may_place_centers):
-        prefix, columns, own = part.prefix, part.columns, without_prefix(values, part.prefix)
+        prefix, columns, of_part = part.prefix, part.columns, without_prefix(values, part.prefix)
         X = data.X if part is function.sole_part else data.few(SAMPLE, seed, function.device).X[:, columns]
         # Measured in lengthscales, k-means spends no centers on inputs that do not matter.
-        centers = {CENTERS.name: cell_centers(X, part.n_basis, own[LENGTHSCALE.name], seed)}
+        centers = {CENTERS.name: cell_centers(X, part.n_basis, of_part[LENGTHSCALE.name], seed)}
         spread_out |= with_prefix(match_priors(part, centers), prefix)
         if len(function.placed) == 1:
-            basis = greedy_basis(part, replace(few, X=few.X[:, columns]), part.family.kernel_at(own), seed)
+            basis = greedy_basis(part, replace(few, X=few.X[:, columns]), part.family.kernel_at(of_part), seed)
             greedy = with_prefix(match_priors(part, basis), prefix)
     return [basis for basis in (spread_out, greedy) if basis]
 
@@ -194,13 +194,13 @@ def handed_over(posterior: Posterior, density: LogDensity) -> Values:
             f"init has {size[0]} basis function(s) of {size[1]} input(s), and no function of the model has. Build "
             "one with kernel=init.kernel_ and basis=init.basis_."
         )
-    found = {name: function.spread.new_tensor(value) for name, value in medians_of(posterior).items()}
-    family, kernel = function.family, function.family.kernel_at(found)
+    values = {name: function.spread.new_tensor(value) for name, value in medians_of(posterior).items()}
+    family, kernel = function.family, function.family.kernel_at(values)
     if function.sole_part is None:
-        found = {name: median(value).to(function.device) for name, value in posterior.draws.items()}
+        values = {name: median(value).to(function.device) for name, value in posterior.draws.items()}
     else:
-        found = match_priors(function.sole_part, found | family.as_latent(family.basis_in(found), kernel))
-    start = with_prefix(found | function.white_start(found), function.prefix)
+        values = match_priors(function.sole_part, values | family.as_latent(family.basis_in(values), kernel))
+    start = with_prefix(values | function.white_start(values), function.prefix)
     return _possible(start, density)
 
 

@@ -69,9 +69,9 @@ def result_of_guide(
     with isolated(seed):
         density = LogDensity.of(bind(model, guide.args, guide.kwargs))
         require_room(count * density.numbers_of_a_draw, num_samples=num_samples)
-        own = PyroGuide(density, guide).finished()
-        tested = own.tested(count) if test and method == "svi" else None
-        draws = own.draw(count) if tested is None else tested.select(torch.arange(count, device="cpu"))
+        fitted = PyroGuide(density, guide).finished()
+        tested = fitted.tested(count) if test and method == "svi" else None
+        draws = fitted.draw(count) if tested is None else tested.select(torch.arange(count, device="cpu"))
         guide_test = None if tested is None else tested.importance.test
         return Result.collect(method, density, draws, later_seed, shape=(1, count), guide_test=guide_test)
 

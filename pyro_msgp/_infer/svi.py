@@ -164,15 +164,15 @@ class BuiltIn:
         return "torch" if self.in_batches else self.evaluate.engine
 
     def optimize(self, rate: float, max_iter: int, on_step: Callable[[float], bool]) -> tuple[list[float], bool]:
-        own = stored_leaves(self.density.param_names)
+        leaves = stored_leaves(self.density.param_names)
         # In native code, several draws cost little more than one.
         loss = partial(self.guide.loss, self.log_density, 4 if self.engine == "native" else 1)
-        found = minimize(
-            loss, self.guide.params + own, self.guide.rates(rate) + [rate] * len(own), max_iter, on_step
+        descent = minimize(
+            loss, self.guide.params + leaves, self.guide.rates(rate) + [rate] * len(leaves), max_iter, on_step
         )
         if self.engine == "native" and not all(map(self.evaluate.holds_at, self.guide.sample(10)[0])):
             return self.optimize(rate, max_iter, on_step)
-        return found
+        return descent
 
     def draw(self, count: int) -> Values:
         return values_at(self.density, self.guide.sample(count)[0])
@@ -221,16 +221,16 @@ def _possible_draws(density: LogDensity, draw: Callable[[int], Values], count: i
         draws = over_draws(density, partial(complete, density), draws, count, skip_failures=True)
     else:
         return draws
-    found = len(next(iter(draws.values()), ()))
-    if not found:
+    n_possible = len(next(iter(draws.values()), ()))
+    if not n_possible:
         raise ValueError("The model fails at every draw from the guide.")
-    if found < count:
+    if n_possible < count:
         warnings.warn(
-            f"The model fails at {count - found} of the guide's {count} draws. Others are repeated in their "
+            f"The model fails at {count - n_possible} of the guide's {count} draws. Others are repeated in their "
             "place.",
             stacklevel=3,
         )
-    return {name: value[torch.arange(count, device=value.device) % found] for name, value in draws.items()}
+    return {name: value[torch.arange(count, device=value.device) % n_possible] for name, value in draws.items()}
 
 
 def _are_inside(density: LogDensity, draws: Values, count: int) -> Tensor | None:
@@ -244,5 +244,5 @@ def _are_inside(density: LogDensity, draws: Values, count: int) -> Tensor | None
 
     if not any(margin.requires_grad for margin in plain.margins(density.start.clone().requires_grad_())):
         return None
-    found = over_draws(density, inside, draws, count)["inside"]
-    return None if found.all() else found
+    are_inside = over_draws(density, inside, draws, count)["inside"]
+    return None if are_inside.all() else are_inside

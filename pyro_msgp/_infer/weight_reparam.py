@@ -55,8 +55,8 @@ class WeightReparam:
             drawn = self.function.current_pooling()
             spread = drawn[OUTPUT_SPREAD.name]
             if self.is_common:
-                own = torch.linalg.cholesky(spread.square() * information + identity)
-                shares = torch.cholesky_solve(torch.cat([information, pull[..., None]], -1), own).sum(0)
+                of_each_output = torch.linalg.cholesky(spread.square() * information + identity)
+                shares = torch.cholesky_solve(torch.cat([information, pull[..., None]], -1), of_each_output).sum(0)
                 information, pull = 0.5 * (shares[:, :-1] + shares[:, :-1].mT), shares[:, -1]
             else:
                 information, pull = (
@@ -127,19 +127,19 @@ def fit_reparams(density: LogDensity, z: Tensor, functions: Sequence[FunctionPri
         return {}
     values, plain = density.values(z), replace(density, reparams={}, jacobian=False)
     z = plain.pack(values)
-    found = {}
+    reparams = {}
     for name, function in names.items():
-        own = {
+        seen_here = {
             key.removeprefix(function.prefix): value
             for key, value in values.items()
             if key.startswith(function.prefix)
         }
-        white = pooled_white(function.filled(own)) if function.is_pooled else values[name]
+        white = pooled_white(function.filled(seen_here)) if function.is_pooled else values[name]
         if reparam := _fit(plain, z, function, white):
-            found[name] = reparam
+            reparams[name] = reparam
             if (common := function.prefix + COMMON_WEIGHTS.name) in density.blocks:
-                found[common] = replace(reparam, is_common=True)
-    return found
+                reparams[common] = replace(reparam, is_common=True)
+    return reparams
 
 
 def _fit(density: LogDensity, z: Tensor, function: FunctionPrior, white: Tensor) -> WeightReparam | None:

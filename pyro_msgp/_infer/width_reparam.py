@@ -36,10 +36,10 @@ class _Coordinates:
 
     def placed(self, z: Tensor, lengthscale: Tensor, log_width: Tensor) -> Tensor:
         """``z``, with the coordinates of these values."""
-        z, own = z.clone(), 2 * lengthscale.to(z).log()
+        z, log_kernel_sigma = z.clone(), 2 * lengthscale.to(z).log()
         ratio = self.min_ratio + (1 - self.min_ratio) * log_width.to(z).exp()
-        z[self.widths_part] = (own + ratio.log()).flatten()
-        z[self.lengthscale_part] = (self._log_bound(z) - own).expm1().log()
+        z[self.widths_part] = (log_kernel_sigma + ratio.log()).flatten()
+        z[self.lengthscale_part] = (self._log_bound(z) - log_kernel_sigma).expm1().log()
         return z
 
     def _log_bound(self, z: Tensor) -> Tensor:

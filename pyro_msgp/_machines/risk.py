@@ -105,14 +105,14 @@ def sample_flat(function: FunctionPrior, more: Values) -> Values:
 
 def basis_starts(function: FunctionPrior, data: Dataset, seed: int) -> list[Values]:
     """The function's own basis and, unless the user gave that, a greedy one for ``data`` and a second spread."""
-    own, found = {name: site.start for name, site in function.basis_sites.items() if site.is_latent}, []
+    given, proposed = {name: site.start for name, site in function.basis_sites.items() if site.is_latent}, []
     if function.may_place_centers:
         kernel = function.family.kernel
-        found = [
+        proposed = [
             greedy_basis(function.parts[0], data, kernel, seed),
             {CENTERS.name: cell_centers(data.X, function.n_basis, kernel.lengthscale, seed)},
         ]
-    return [own, *({name: start.get(name, own[name]) for name in own} for start in found if start)]
+    return [given, *({name: start.get(name, given[name]) for name in given} for start in proposed if start)]
 
 
 @torch.no_grad()
@@ -188,11 +188,11 @@ def _newton(risk: Risk, design: Tensor, coefficients: Tensor, rounding: float) -
         before, waiting = values, torch.ones_like(values, dtype=torch.bool)
         for halvings in range(40):
             trial = coefficients + 0.5**halvings * step
-            found = risk.objectives(trial, design, rounding)
-            better = waiting & (found < values)
+            objectives = risk.objectives(trial, design, rounding)
+            better = waiting & (objectives < values)
             coefficients, values = (
                 torch.where(better[:, None], trial, coefficients),
-                torch.where(better, found, values),
+                torch.where(better, objectives, values),
             )
             waiting &= ~better & (0.5**halvings * (step * gradient).sum(1).abs() > 1e-12 * values.abs())
             if not waiting.any():

@@ -100,13 +100,13 @@ def sparsify(
     check_options(small)
     small._solve(data, units, solver, **attributes)
     posterior = small._posterior()
-    found = posterior.in_chunks(posterior.latent, rows).view(wanted.shape)
+    values = posterior.in_chunks(posterior.latent, rows).view(wanted.shape)
     errors = {
         "rkhs": original.distance(posterior.groups[0][0], by_output(posterior.weights)),
-        "rms": float((found - wanted).square().mean().sqrt() / spread(wanted.mT).square().mean().sqrt()),
+        "rms": float((values - wanted).square().mean().sqrt() / spread(wanted.mT).square().mean().sqrt()),
     }
     if classes is not None:
-        errors["disagreement"] = float((_winners(found, classes) != _winners(wanted, classes)).double().mean())
+        errors["disagreement"] = float((_winners(values, classes) != _winners(wanted, classes)).double().mean())
     return small._publish(
         small._result, small._attributes | {"remaining_error_": errors}, small._dtype, sample=small._few_rows
     )

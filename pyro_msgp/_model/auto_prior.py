@@ -135,8 +135,8 @@ class AutoPrior(FunctionPrior):
                 draws = [draw({key: value[k] for key, value in flat.items()}) for k in range(math.prod(batch))]
                 return torch.stack(draws).view(batch + shape).double()
 
-            found = sample(self.prefix + name, Drawn(each, batch, shape, UNSCORED))
-            values[name], ranks[name] = found.double(), len(shape)
+            drawn = sample(self.prefix + name, Drawn(each, batch, shape, UNSCORED))
+            values[name], ranks[name] = drawn.double(), len(shape)
 
         sizes = {"basis": size, "feature": self.n_features, "other_feature": self.n_features}
         logits = self.spread.new_tensor(self.log_prior_m[: size + 1])
@@ -162,8 +162,8 @@ class AutoPrior(FunctionPrior):
         """A function with as many basis functions as this draw, under priors around those; and the draw's
         sites."""
         X, kernel, basis = self.built_from
-        family, own = self.family, {name: value.double() for name, value in draw.items()}
-        latent = family.as_latent(family.basis_in(own), family.kernel_at(own))
+        family, values = self.family, {name: value.double() for name, value in draw.items()}
+        latent = family.as_latent(family.basis_in(values), family.kernel_at(values))
         priors = {key: value for key, value in self.priors.items() if key in family.prior_keys}
         priors |= {p.name: site.prior.base for p in family.kernel_parameters if (site := self.sites[p.name]).prior}
         priors |= self.widths.priors_around(latent)
@@ -177,11 +177,11 @@ class AutoPrior(FunctionPrior):
             kernel,
             basis,
             priors,
-            own[CENTERS.name],
+            values[CENTERS.name],
             **options,
         )
         sized.key, sized.output_plates, sized.chosen_size = self.key, self.output_plates, True
-        return sized, sized.white_start(own | latent)
+        return sized, sized.white_start(values | latent)
 
     def _draw_rows(self, parameter: Parameter, size: int) -> Tensor:
         site = self.sites[parameter.name]
@@ -217,12 +217,12 @@ def log_prior_m(prior: Distribution | None, most: int) -> np.ndarray:
     prior = moved_like(prior, counts)
     counts = counts[prior.support.check(counts)]
     log_probs = prior.log_prob(counts)
-    allowed, found = (each[log_probs > -1e6].detach().numpy() for each in (counts, log_probs))
+    allowed, log_masses = (each[log_probs > -1e6].detach().numpy() for each in (counts, log_probs))
     if not len(allowed) or (np.diff(allowed) != 1).any():
         raise ValueError(f"The prior for 'n_basis' must allow one unbroken range of numbers up to {most}.")
     # Chains start at 0, and climb a steep slope to the first number that is allowed.
     m = np.arange(most + 1)
-    return np.interp(m, allowed, found) - 1e6 * np.abs(m - m.clip(allowed[0], allowed[-1]))
+    return np.interp(m, allowed, log_masses) - 1e6 * np.abs(m - m.clip(allowed[0], allowed[-1]))
 
 
 def function_prior(

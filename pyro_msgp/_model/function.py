@@ -220,12 +220,12 @@ class MultiscaleFunction(torch.nn.Module):
             raise ValueError(f"curve={curve!r} needs pooled=True, and a model run with all its latent sites.")
         if (self, curve) not in drawn:
             common = parts[COMMON_WEIGHTS.name]
-            own = torch.zeros_like(common)
+            departure = torch.zeros_like(common)
             if curve == "new":
                 normal = dist.Normal(common.new_zeros(common.shape[-1], dtype=function.dtype), 1.0).to_event(1)
                 with outside_rows(n_rows, function.output_plates):
-                    own = sample(f"{function.prefix}new_{WHITE_WEIGHTS.name}", normal).double()
-            white = pooled_white(parts | {WHITE_WEIGHTS.name: own[..., None, :]})
+                    departure = sample(f"{function.prefix}new_{WHITE_WEIGHTS.name}", normal).double()
+            white = pooled_white(parts | {WHITE_WEIGHTS.name: departure[..., None, :]})
             weights = draw.feature_map.unwhiten(white)
             intercept = _zero_mean_intercept(function, draw.feature_map, weights)
             drawn[self, curve] = Draw(function, draw.feature_map, weights, intercept, is_output=False)
@@ -238,13 +238,13 @@ class MultiscaleFunction(torch.nn.Module):
     def _load_from_state_dict(
         self, state: Values, prefix: str, metadata: object, strict: bool, missing: list[str], *others: list[str]
     ) -> None:
-        own, (unexpected, errors) = self.state_dict(prefix=prefix), others
-        absent = [name for name in own if name not in state]
+        state_here, (unexpected, errors) = self.state_dict(prefix=prefix), others
+        absent = [name for name in state_here if name not in state]
         missing += absent
-        unexpected += [name for name in state if name.startswith(prefix) and name not in own]
-        if absent or all(torch.equal(value, state[name].to(value)) for name, value in own.items()):
+        unexpected += [name for name in state if name.startswith(prefix) and name not in state_here]
+        if absent or all(torch.equal(value, state[name].to(value)) for name, value in state_here.items()):
             return
-        if resized := [name for name, value in own.items() if value.shape != state[name].shape]:
+        if resized := [name for name, value in state_here.items() if value.shape != state[name].shape]:
             errors.append(f"{resized[0]} has another shape. Build {self.name!r} with the same sizes and priors.")
         elif self._prior.zero_mean_over is not None or has_function(self._prior.family.kernel):
             errors.append(
@@ -295,8 +295,8 @@ def sample_weights(function: FunctionPrior, feature_map: FeatureMap) -> Tensor:
     # Weights that are given leave nothing to whiten.
     if not function.whiten or is_intervened(name) or (is_supplied(name) and not is_supplied(white.name)):
         return sample(name, prior).double()
-    found = _WhitenTo(function).apply({"name": name, "fn": prior, "value": None, "is_observed": False})
-    weights = cast(Tensor, found["value"])
+    message = _WhitenTo(function).apply({"name": name, "fn": prior, "value": None, "is_observed": False})
+    weights = cast(Tensor, message["value"])
     if is_simulating():
         report(name, weights.to(function.dtype), prior.event_dim)
     elif not density_only():

@@ -39,8 +39,10 @@ def site_prefix(name: str) -> str:
 
 def own_draws(draws: Mapping[str, Tensor], prefix: str) -> Values:
     """One function's draws in float64, without the prefix. Their intercept is 0 if the function has none."""
-    own = {name.removeprefix(prefix): value.double() for name, value in draws.items() if name.startswith(prefix)}
-    return {INTERCEPT.name: torch.zeros_like(own[WEIGHTS.name][..., 0])} | own
+    stripped = {
+        name.removeprefix(prefix): value.double() for name, value in draws.items() if name.startswith(prefix)
+    }
+    return {INTERCEPT.name: torch.zeros_like(stripped[WEIGHTS.name][..., 0])} | stripped
 
 
 def pooled_white(values: Mapping[str, Tensor]) -> Tensor:
@@ -99,7 +101,10 @@ class FunctionPrior:
         self.extent = extent_of(X)
         self.probe_rows = some_rows(X, _PROBES).tolist()
         self.probes, self.predictions_name = X[self.probe_rows], f"{self.prefix}values" if name else "mean"
-        self.priors, self._other_keys = check_keys(priors), [*other_keys, *[OUTPUT_SPREAD.name] * pooled]
+        self.priors, self._other_keys = (
+            check_keys(priors),
+            [*other_keys, *([OUTPUT_SPREAD.name] if pooled else [])],
+        )
         if pooled and (n_outputs is None or not whiten or WEIGHTS.name in self.priors):
             raise ValueError("pooled=True needs n_outputs, and whitened weights under the GP's own prior.")
         self.pools = pooled
@@ -324,18 +329,18 @@ class FunctionPrior:
 
     def posterior(self, draws: Mapping[str, Tensor]) -> Posterior:
         """From the draws of a model that it is part of."""
-        own, declared = own_draws(draws, self.prefix), self.family.parameters
+        values, declared = own_draws(draws, self.prefix), self.family.parameters
         if self.chosen_size:
-            own.pop(N_BASIS, None)
-        count, *plates = own[WEIGHTS.name].shape[: -len(self.weight_shape)]
-        for key in own.keys() & declared.keys() if plates else ():
-            event = own[key].shape[own[key].ndim - self._rank(declared[key]) :]
-            padded = own[key][(slice(None),) + (None,) * (1 + len(plates) + len(event) - own[key].ndim)]
-            own[key] = padded.expand(count, *plates, *event).flatten(0, len(plates))
-        own = {key: value for key, value in own.items() if key in declared or not plates}
+            values.pop(N_BASIS, None)
+        count, *plates = values[WEIGHTS.name].shape[: -len(self.weight_shape)]
+        for key in values.keys() & declared.keys() if plates else ():
+            event = values[key].shape[values[key].ndim - self._rank(declared[key]) :]
+            padded = values[key][(slice(None),) + (None,) * (1 + len(plates) + len(event) - values[key].ndim)]
+            values[key] = padded.expand(count, *plates, *event).flatten(0, len(plates))
+        values = {key: value for key, value in values.items() if key in declared or not plates}
         return Posterior(
             self.family,
-            own,
+            values,
             self.feature_names,
             self.spread,
             extent=self.extent,

@@ -109,12 +109,16 @@ def match_priors(part: PartPrior, start: Values) -> Values:
 
 def _grid(part: PartPrior, family: Family, X: Tensor, present: Values | None, narrow: bool, seed: int) -> Values:
     places = X[some_rows(X, max(_PLACES, 2 * part.n_basis), seed)]
-    own = typical = family.kernel.lengthscale.square().expand(1, X.shape[1])
+    kernel_sigma = typical = family.kernel.lengthscale.square().expand(1, X.shape[1])
     if present is not None and part.widths.is_free:
         typical = median(family.feature_map(present).basis.sigma)[None]
     scales = X.new_tensor(_SCALES if part.widths.is_free else (1.0,))
     options = scales[:, None].square() * typical
-    options = options if narrow else options[(options > 1.02 * family.rule.min_ratio * own).all(1) | (scales == 1)]
+    options = (
+        options
+        if narrow
+        else options[(options > 1.02 * family.rule.min_ratio * kernel_sigma).all(1) | (scales == 1)]
+    )
     return {CENTERS.name: places.repeat(len(options), 1), SIGMA.name: options.repeat_interleave(len(places), 0)}
 
 

@@ -214,8 +214,8 @@ class MultiscaleModel(Listed):
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        own = self.function.family.parameters | further_parameters(self.families)
-        return own | {p.name: p for p in self.likelihood.parameters}
+        declared = self.function.family.parameters | further_parameters(self.families)
+        return declared | {p.name: p for p in self.likelihood.parameters}
 
     @property
     def sites(self) -> dict[str, Site]:
@@ -325,17 +325,17 @@ class MultiscaleModel(Listed):
 
     def _checked(self, objective: str) -> str:
         objective = one_of("objective", objective, OBJECTIVES)
-        if not self.is_gaussian and objective not in ("evidence", *("vfe", "tight") * self.collapsed):
+        if not self.is_gaussian and objective not in ("evidence", *(("vfe", "tight") if self.collapsed else ())):
             raise ValueError(
                 f"objective={objective!r} needs Gaussian noise, or for 'vfe' and 'tight' collapsed=True."
             )
         return objective
 
     def _further(self, name: str, n_basis: Sizes, names: Names, priors: Priors) -> FunctionPrior:
-        own = without_prefix(priors, f"{name}.")
-        if n_basis is None and isinstance(own.get(CENTERS.name), str | Distribution | None):
+        its_priors = without_prefix(priors, f"{name}.")
+        if n_basis is None and isinstance(its_priors.get(CENTERS.name), str | Distribution | None):
             n_basis = count_distinct(self._X, max(4, 2 * self._X.shape[1]))
-        return function_prior(name, self._X, names, n_basis, "gaussian", "axis", own, None, zero_mean=True)
+        return function_prior(name, self._X, names, n_basis, "gaussian", "axis", its_priors, None, zero_mean=True)
 
     def _noise_factor(self, values: Mapping[str, Any], X: Tensor) -> Tensor:
         """What multiplies ``noise_std`` in each row, with the batch shape of the sites."""

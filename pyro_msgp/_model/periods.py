@@ -23,7 +23,7 @@ def likely_periods(function: FunctionPrior, data: Dataset, seed: int) -> Values:
     names = [
         name for name, site in function.sites.items() if name.split(".")[-1] == PERIOD.name and site.is_latent
     ]
-    found: Values = {}
+    starts: Values = {}
     y = data.y.reshape(len(data), -1)
     for name in names:
         start, columns = function.sites[name].start.double(), getattr(declared[name], "columns", None)
@@ -33,8 +33,8 @@ def likely_periods(function: FunctionPrior, data: Dataset, seed: int) -> Values:
         for j in range(len(start)):
             periods[j], y = _best_period(inputs[:, j], y, float(start[j]))
         if not torch.equal(periods, start) and function.sites[name].accepts(periods):
-            found[name] = periods.to(function.dtype)
-    return found
+            starts[name] = periods.to(function.dtype)
+    return starts
 
 
 def _best_period(x: Tensor, y: Tensor, start: float) -> tuple[float, Tensor]:

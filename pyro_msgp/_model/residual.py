@@ -64,8 +64,8 @@ class TrainingRows:
 
     def are_among(self, rows: Tensor) -> Tensor:
         """(..., n). Rows that depend on latent sites never are."""
-        found = torch.isin(self._fingerprints(rows.detach()), self._own_fingerprints)
-        return found & (not rows.requires_grad)
+        is_known = torch.isin(self._fingerprints(rows.detach()), self._own_fingerprints)
+        return is_known & (not rows.requires_grad)
 
     def offsets(self, rows: Tensor) -> Tensor | None:
         """(..., n, d): how far each lies from its nearest training row, beyond their own usual gap.

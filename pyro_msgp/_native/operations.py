@@ -319,7 +319,7 @@ def _add_product(tape: Tape, x: Operand, a: Operand, b: Operand, beta: float, al
 @rule("linalg_cholesky_ex")
 def _cholesky(tape: Tape, x: Places, upper: bool, check: bool) -> tuple[Places, Places]:
     tril, status = tape.cholesky(_transposed(x) if upper else x)
-    tape.failures += [status] * check
+    tape.failures += [status] if check else []
     return _transposed(tril) if upper else tril, status
 
 
@@ -349,5 +349,5 @@ def _cholesky_inverse(tape: Tape, factor: Places, upper: bool) -> Places:
 @rule("linalg_inv_ex")
 def _inverse(tape: Tape, x: Places, check: bool) -> tuple[Places, Places]:
     inverse, status = tape.solve(x, _identity(x))
-    tape.failures += [status] * check
+    tape.failures += [status] if check else []
     return inverse, status

@@ -100,7 +100,7 @@ class _Moments(torch.autograd.Function):
         total = coefficients.new_zeros(m + 2, m + 2)
         for pieces in _blocks(expansion, data, offset, space, keep):
             add_upper_triangle(total, pieces[1])
-            ctx.kept += [pieces] * keep
+            ctx.kept += [pieces] if keep else []
         return total.triu() + total.triu(1).mT
 
     @staticmethod

@@ -44,12 +44,16 @@ class Rows:
     def covariance(self, index: Tensor) -> Tensor:
         """(..., k, k), among the rows ``index`` (..., k). Where that is −1 stands a row that tells nothing."""
         points = self.embedded[index]
-        found = self.kernel.between_embedded(points, points)
+        covariance = self.kernel.between_embedded(points, points)
         if self.groups is not None:
-            found = found + self.shared * (self.groups[index][..., None] == self.groups[index][..., None, :])
+            covariance = covariance + self.shared * (
+                self.groups[index][..., None] == self.groups[index][..., None, :]
+            )
         if (absent := index < 0).any():
-            found = found * ~(absent[..., None] | absent[..., None, :])
-        return found + torch.diag_embed(self.noise[index] + JITTER * found.diagonal(dim1=-2, dim2=-1).detach())
+            covariance = covariance * ~(absent[..., None] | absent[..., None, :])
+        return covariance + torch.diag_embed(
+            self.noise[index] + JITTER * covariance.diagonal(dim1=-2, dim2=-1).detach()
+        )
 
     def nearest(self, embedded: Tensor, count: int, among: int | None = None) -> Tensor:
         """(q, count): the rows nearest to some points, ``among`` the first so many."""
@@ -88,15 +92,15 @@ class Rows:
 
     def with_nearest(self, chosen: Tensor, count: int) -> Tensor:
         """The same, after its nearest other ones."""
-        found = self.nearest(self.embedded[chosen], min(count + 1, len(self)))
-        return torch.cat([torch.where(found == chosen[:, None], -1, found), chosen[:, None]], 1)
+        nearest = self.nearest(self.embedded[chosen], min(count + 1, len(self)))
+        return torch.cat([torch.where(nearest == chosen[:, None], -1, nearest), chosen[:, None]], 1)
 
     def conditionals(self, blocks: Tensor) -> "Conditionals":
         """Of each block's last row, given its others."""
         # Results that are kept between the parts' large arrays would keep their memory from being used again.
         entries = self.X.new_empty(blocks.shape)
-        for part, found in zip(in_parts(blocks), in_parts(entries), strict=True):
-            found[:] = _last_row(torch.linalg.cholesky(self.covariance(part))).detach()
+        for part, part_entries in zip(in_parts(blocks), in_parts(entries), strict=True):
+            part_entries[:] = _last_row(torch.linalg.cholesky(self.covariance(part))).detach()
         return Conditionals(blocks, entries)
 
 
@@ -109,10 +113,10 @@ class Conditionals(NamedTuple):
     def __call__(self, values: Tensor) -> Tensor:
         """From (..., n) to (..., rows of this)."""
         flat = values.reshape(-1, values.shape[-1]).mT.contiguous()
-        found = torch.nn.functional.embedding_bag(
+        sums = torch.nn.functional.embedding_bag(
             self.places.clamp(min=0), flat, per_sample_weights=self.entries, mode="sum"
         )
-        return found.mT.reshape(*values.shape[:-1], len(self.places))
+        return sums.mT.reshape(*values.shape[:-1], len(self.places))
 
 
 def in_parts(blocks: Tensor) -> Iterator[Tensor]:
@@ -136,15 +140,15 @@ def log_evidence(rows: Rows, values: Tensor, index: Tensor, level: float) -> Ten
 
 def log_conditionals(rows: Rows, values: Tensor, blocks: Tensor) -> Tensor:
     """The same for each block's last row given its others, summed."""
-    covariance, own = rows.covariance(blocks), values[blocks] * (blocks >= 0)
+    covariance, targets = rows.covariance(blocks), values[blocks] * (blocks >= 0)
     with torch.no_grad():
         tril = torch.linalg.cholesky(covariance)
         last = _last_row(tril)
-        z = (last * own).sum(-1, keepdim=True)
+        z = (last * targets).sum(-1, keepdim=True)
         value = last[:, -1].log().sum() - 0.5 * z.square().sum()
-        earlier = torch.cholesky_solve(own[..., None], tril)[..., 0] - z * last
+        earlier = torch.cholesky_solve(targets[..., None], tril)[..., 0] - z * last
         slope = (z * earlier + 0.5 * (z.square() - 1) * last)[..., None] * last[:, None]
-    return _with_slopes(value, (covariance, slope), (own, -z * last))
+    return _with_slopes(value, (covariance, slope), (targets, -z * last))
 
 
 def _last_row(tril: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def laplace(
 ) -> Laplace:
     """``offset`` is (k,). There are no batch dimensions and no second derivatives."""
     X = data.X.to(offset)
-    own = features = feature_map.features(X)
+    plain_features = features = feature_map.features(X)
     if intercept_std is not None:
         features = torch.cat([features, intercept_std.expand(1, len(data))])
     offset = offset[:, None]
@@ -69,7 +69,10 @@ def laplace(
     value = log_likelihood - 0.5 * white.square().sum() - factor.diagonal().log().sum()
     if objective != "evidence":
         precision = _positive(curvature).diagonal().sum(-1)
-        value = value - 0.5 * penalty(objective, precision * feature_map.residual_variance(X, own), 1.0).sum()
+        value = (
+            value
+            - 0.5 * penalty(objective, precision * feature_map.residual_variance(X, plain_features), 1.0).sum()
+        )
     return Laplace(value, feature_map, white, factor, intercept_std)
 
 

@@ -46,11 +46,11 @@ class Slopes:
     @cached_property
     def expansion(self) -> tuple[Expansion, Tensor] | None:
         """Of the basis as it is, with its coefficients' slopes (m, nudges, k)."""
-        found = self.nudged.expansion_about(self._origin)
-        if found is None:
+        expansion = self.nudged.expansion_about(self._origin)
+        if expansion is None:
             return None
-        changes = (found.coefficients[1:] - found.coefficients[0]) / NUDGE
-        return Expansion(found.coefficients[0], found.terms), changes.transpose(0, 1).contiguous()
+        changes = (expansion.coefficients[1:] - expansion.coefficients[0]) / NUDGE
+        return Expansion(expansion.coefficients[0], expansion.terms), changes.transpose(0, 1).contiguous()
 
     def coefficients_of(self, other: FeatureMap) -> Tensor:
         """For the same terms."""

@@ -78,7 +78,7 @@ class BestFit:
         moves = [
             np.outer(np.eye(m)[k], np.eye(4)[j]) * (widths[k] if j == CENTER else 1)
             for k in range(m)
-            for j in (CENTER, LOG_WIDTH, *[SHARE] * (self.shape == "voigt"))
+            for j in (CENTER, LOG_WIDTH, *([SHARE] if self.shape == "voigt" else []))
         ]
         moves += [
             np.outer(np.ones(m), np.eye(4)[j])

@@ -164,16 +164,16 @@ class Pilot:
                 measure_misfit(fitted.residuals, known, fitted.envelopes, least), fitted.envelopes, known
             )
 
-        found = measured(best := fit.best())
-        if not (share := found.misfit.share) or not len(best.peaks):
-            return found
+        misfit = measured(best := fit.best())
+        if not (share := misfit.misfit.share) or not len(best.peaks):
+            return misfit
         # A misfit was a hidden peak if one more leaves nothing but white noise, or halves one that is too large.
         other = measured(fit.with_one_more(best))
         is_white = other.misfit.noise_span == 1 or other.misfit.noise < 1e-3 * share
         is_hidden = (is_white and not other.misfit.share) or (
             share > UNEXPLAINED and other.misfit.share < share / 2
         )
-        return other if is_hidden else found
+        return other if is_hidden else misfit
 
     def _known_at(self, mean: np.ndarray) -> np.ndarray:
         if self.space.counts is None:
@@ -184,7 +184,7 @@ class Pilot:
 
     def _humps(self, smoothed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those that stand well above the noise, however smooth that is, as peaks and their heights."""
-        lag, found = max(1, min(10, len(smoothed) // 30)), []
+        lag, spans = max(1, min(10, len(smoothed) // 30)), []
         noise = np.median(np.abs(self.y[2 * lag :] - 2 * self.y[lag:-lag] + self.y[: -2 * lag])) / 1.65
         for sign in [self.space.sign] if self.space.positive else [1, -1]:
             at, sizes = signal.find_peaks(sign * smoothed, prominence=7 * max(noise, self.space.noise), width=0)
@@ -192,7 +192,7 @@ class Pilot:
                 np.interp(sizes[side], np.arange(len(smoothed)), self.x) for side in ("left_ips", "right_ips")
             )
             widths = np.maximum(right - left, self.space.narrowest)
-            found.append(
+            spans.append(
                 np.c_[
                     self.x.numpy()[at],
                     np.log(widths),
@@ -201,6 +201,6 @@ class Pilot:
                     np.minimum(sizes["prominences"], np.abs(smoothed[at])),
                 ]
             )
-        humps = np.concatenate(found)
+        humps = np.concatenate(spans)
         humps = humps[humps[:, -1].argsort()[-len(self.chain.log_prior_m) :]]
         return humps[:, :-1], humps[:, -1]

@@ -125,10 +125,10 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         space = Peaks(units.standard_data(data), shape, sign, degree, most, units.y if has_counts else None)
         run = Run(length, spawn_seeds(self.random_state, 1)[0], self.n_jobs, self.verbose)
         try:
-            found, interrupted, misfit = sample_peaks(space, run, baseline_degree=degree)
+            chains, interrupted, misfit = sample_peaks(space, run, baseline_degree=degree)
         except NotCompilable as reason:
             raise ValueError(f"Peaks are sampled in native code, but {reason}.") from None
-        state: dict[str, Any] = {"shape": shape, "draws": space.spectrum(found).draws, "stats": found.stats}
+        state: dict[str, Any] = {"shape": shape, "draws": space.spectrum(chains).draws, "stats": chains.stats}
         state["units"] = [float(value) for scale in (units.x, units.y) for value in (scale.origin, scale.unit)]
         state |= {"diagnosis": None, "has_counts": has_counts, "misfit": misfit.share, "hides_feet": True}
         if misfit.share and not has_counts:
@@ -136,7 +136,7 @@ class MultiscalePeaks(Regressor, BaseEstimator):
             state["draws"]["noise_std"].fill_(misfit.noise)
         # The fit is finished in a copy, so that one that fails halfway leaves the earlier one.
         fit = copy.copy(self)._restore(state | {"least": self.min_probability})
-        limits, fit._data = fit._at_limits(space) + at_the_most(found.n_basis, most, "Raise max_peaks."), data
+        limits, fit._data = fit._at_limits(space) + at_the_most(chains.n_basis, most, "Raise max_peaks."), data
         convergence = judge_chains(labelled(fit._groups(), {})[0], _QUANTITIES)
         fit._state["diagnosis"] = convergence.with_findings(
             limits + fit._overlaps() + fit._in_residuals(space, misfit)
@@ -167,15 +167,15 @@ class MultiscalePeaks(Regressor, BaseEstimator):
 
     def predict_quantiles(self, x: ArrayLike, quantiles: ArrayLike) -> np.ndarray:
         """The ``quantiles`` (q,) of a new observation at each of the positions ``x``, as (n, q)."""
-        rows, levels, found = self._standard(x), read_levels(quantiles), []
+        rows, levels, parts = self._standard(x), read_levels(quantiles), []
         spectrum, scale = self._spectrum.thinned(MOST_DRAWS), self._units.y
         noise = {NOISE_STD.name: scale.unit * spectrum.draws["noise_std"][:, None]}
         likelihood = find_likelihood("poisson" if self._state["has_counts"] else "gaussian")
         for part in rows.split(1024):
             mean = scale.users(spectrum.values(part))
             f = mean.clamp(min=1e-9).log() if likelihood.has_counts else mean
-            found.append(mixture_quantiles(likelihood, [Component(f, 0 * f, noise)], levels))
-        return np.concatenate(found)
+            parts.append(mixture_quantiles(likelihood, [Component(f, 0 * f, noise)], levels))
+        return np.concatenate(parts)
 
     def summary(self, x: ArrayLike | None = None, y: ArrayLike | None = None) -> Summary:
         """The peaks, their shape, the noise and the diagnosis; and scores on any held-out ``x`` and ``y``."""
@@ -312,44 +312,44 @@ class MultiscalePeaks(Regressor, BaseEstimator):
             "baseline_degree.",
             "If these are counts, use likelihood='poisson'.",
         )
-        found = in_misfit(
+        findings = in_misfit(
             replace(data, y=(data.y - mean) / variance.sqrt(), names=("x",)), None, space.counts is None, remedies
         )
         if self.misfit_ > UNEXPLAINED:
-            found.append(
+            findings.append(
                 f"The residuals have structure under the peaks, of {self.misfit_:.0%} of their height. "
                 "Try another shape."
             )
-        return found
+        return findings
 
     def _overlaps(self) -> list[str]:
         """Two peaks of like widths that are under half a width apart make one hump."""
-        peaks, found = self.peaks_, []
+        peaks, findings = self.peaks_, []
         for k in range(1, len(peaks)):
             (center, other), widths, heights = (
                 peaks[name].to_numpy()[k - 1 : k + 1] for name in ("center", "fwhm", "height")
             )
             if other - center < 0.5 * widths.max() < 2 * widths.min() and heights.prod() > 0:
-                found.append(
+                findings.append(
                     f"The peaks at {center:.6g} and {other:.6g} overlap so far that they may be one peak of "
                     "another shape. Only their total area is then to be trusted."
                 )
-        return found
+        return findings
 
     def _at_limits(self, space: Peaks) -> list[str]:
-        found, unit = [], self._units.x.unit
+        findings, unit = [], self._units.x.unit
         for center, width in zip(self.peaks_["center"], self.peaks_["fwhm"], strict=True):
             if width < 1.25 * unit * space.narrowest:
-                found.append(
+                findings.append(
                     f"The width of the peak at {center:.6g} is at its lower limit, the spacing of x "
                     f"({unit * space.narrowest:.3g}). It may be narrower and higher, or a single bad point."
                 )
             elif width > 0.85 * unit * WIDEST:
-                found.append(
+                findings.append(
                     f"The width of the peak at {center:.6g} is at its upper limit, half the range of x. It may be "
                     "wider, or part of the baseline. Fit a longer stretch if you have one."
                 )
-        return found
+        return findings
 
 
 def _as_counts(data: Dataset, likelihood: str) -> tuple[Dataset, bool]:

@@ -54,8 +54,8 @@ class Misfit(NamedTuple):
 
     def variance(self, envelopes: Envelopes) -> np.ndarray:
         """(n,): what it adds to that of the noise, where each point has the weight 1 / ``noise_span``."""
-        own = min(self.share, MOST) ** 2 * (envelopes.wings if self.is_smooth else envelopes.core)
-        return _LEAST**2 * envelopes.profile + own / self.noise_span
+        of_shape = min(self.share, MOST) ** 2 * (envelopes.wings if self.is_smooth else envelopes.core)
+        return _LEAST**2 * envelopes.profile + of_shape / self.noise_span
 
 
 def measure_misfit(
@@ -78,12 +78,12 @@ def measure_misfit(
             weights = envelopes.core / (variance + share**2 * envelopes.core) ** 2
             share = np.sqrt(max(0, weights @ (residuals**2 - variance)) / (weights @ envelopes.core))
     under &= share**2 * envelopes.core > variance
-    found = Misfit(float(noise), 1.0, float(share), is_smooth=under.sum() < 30 or _span(z, under) > 1)
+    misfit = Misfit(float(noise), 1.0, float(share), is_smooth=under.sum() < 30 or _span(z, under) > 1)
     if least_noise is None:
-        return found
-    return found._replace(
+        return misfit
+    return misfit._replace(
         noise_span=min(
-            _span(z, (far | (found.variance(envelopes) < variance)) & (np.abs(z) < 3)), max(1, len(z) / 20)
+            _span(z, (far | (misfit.variance(envelopes) < variance)) & (np.abs(z) < 3)), max(1, len(z) / 20)
         )
     )
 

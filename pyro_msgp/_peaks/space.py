@@ -62,7 +62,7 @@ class Peaks(Space):
             math.log(max(float(data.y.max() - data.y.min()), 2 * self.noise)),
         )
         noise, size, decay, tail, share = torch.diag(x.new_ones(5))
-        self.shifts = [Shift(noise, changes_noise=True)] * (counts is None) + [Shift(size), Shift(decay)]
+        self.shifts = ([Shift(noise, changes_noise=True)] if counts is None else []) + [Shift(size), Shift(decay)]
         self.shifts += [
             Shift(axis, x.new_zeros(self.n_own), waits=True)
             for axis in {"auto": [tail, share], "skewed": [tail]}.get(shape, [])
@@ -147,13 +147,11 @@ class Spectrum:
         A foot is under 3% as high as a peak that stands on it. Real lines have such tails and steps at their base,
         which no shape of ours follows, so they count as baseline.
         """
-        found = []
+        kept = []
         for center, height, width in zip(*(self.draws[name].split(64) for name in OF_A_PEAK[:3]), strict=True):
             is_low = height[..., None].abs() < MOST * height[:, None].abs()
-            found.append(
-                (is_low & ((center[..., None] - center[:, None]).abs() < 1.25 * width[..., None])).any(-1)
-            )
-        return replace(self, draws=self.draws | {"height": self.draws["height"] * ~torch.cat(found)})
+            kept.append((is_low & ((center[..., None] - center[:, None]).abs() < 1.25 * width[..., None])).any(-1))
+        return replace(self, draws=self.draws | {"height": self.draws["height"] * ~torch.cat(kept)})
 
     def thinned(self, count: int) -> "Spectrum":
         step = math.ceil(len(self.draws["height"]) / count)

@@ -146,14 +146,16 @@ class Background:
         count = kriging.neighbors.shape[1]
         while len(near := kriging.neighbors[:, :count].unique()) > MOST_EXACT and count > 1:
             count //= 2
-        found = self.subset(near).covariance(X)
+        covariance = self.subset(near).covariance(X)
         tiny = torch.finfo(X.dtype).tiny
-        scale = ((kriging.variance.view(X.shape[:-1]) + tiny) / found.diagonal(0, -2, -1).clamp(min=tiny)).sqrt()
-        return scale[..., None] * found * scale[..., None, :]
+        scale = (
+            (kriging.variance.view(X.shape[:-1]) + tiny) / covariance.diagonal(0, -2, -1).clamp(min=tiny)
+        ).sqrt()
+        return scale[..., None] * covariance * scale[..., None, :]
 
     def subset(self, index: Tensor, n_neighbors: int | None = None) -> "Background":
-        own = {name: getattr(self, name) for name in ("X", "residuals", "noise", "groups")}
-        kept = {name: values[index] for name, values in own.items() if values is not None}
+        by_row = {name: getattr(self, name) for name in ("X", "residuals", "noise", "groups")}
+        kept = {name: values[index] for name, values in by_row.items() if values is not None}
         return replace(self, n_neighbors=n_neighbors, **kept)
 
     def extended(self, X: Tensor, residuals: Tensor, noise: Tensor) -> "Background":

@@ -66,14 +66,14 @@ class BasisLaplace:
 
     def deviations(self) -> Values:
         """Of the centers and of σᵢ, each (m, d), in the user's units."""
-        found, m = self.nudged | self.family.report(self.nudged), len(self.weights)
+        reported, m = self.nudged | self.family.report(self.nudged), len(self.weights)
         root = torch.linalg.solve_triangular(self.tril, torch.diag(torch.ones_like(self.tril[0])), upper=False)
-        own, shared = root[:, : m * self.n_own].unflatten(1, (m, self.n_own)), root[:, m * self.n_own :]
+        of_each, shared = root[:, : m * self.n_own].unflatten(1, (m, self.n_own)), root[:, m * self.n_own :]
         deviations = {}
         for parameter in (CENTERS, SIGMA):
-            values = found[parameter.name].expand_as(found[CENTERS.name])
+            values = reported[parameter.name].expand_as(reported[CENTERS.name])
             changes = (values[1:] - values[0]) / NUDGE
-            white = torch.einsum("pmq,qmd->pmd", own, changes[: self.n_own]) + torch.einsum(
+            white = torch.einsum("pmq,qmd->pmd", of_each, changes[: self.n_own]) + torch.einsum(
                 "ps,smd->pmd", shared, changes[self.n_own :]
             )
             deviations[parameter.name] = white.norm(dim=0) * self.unit**parameter.x_power

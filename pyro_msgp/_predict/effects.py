@@ -46,14 +46,14 @@ def own_columns(posterior: Posterior) -> list[Column]:
     encoding, d = posterior.encoding, posterior.n_features
     described = encoding.columns if encoding else [{"kind": NUMBER}] * d
     names = (encoding.names if encoding else posterior.feature_names) or [f"x[{j}]" for j in range(len(described))]
-    found = []
+    columns = []
     for j, (name, column) in enumerate(zip(["x"] if names == ["x[0]"] else names, described, strict=True)):
         levels, codes = [], None
         if column["kind"] == CATEGORY:
             common = np.sort(np.argsort(-np.array(column["shares"]), kind="stable")[:_MOST_LEVELS])
             levels, codes = [column["levels"][k] or "(blank)" for k in common], codes_of(column)[common]
-        found.append(Column(name, column["kind"], encoding.places[j] if encoding else [j], levels, codes))
-    return found
+        columns.append(Column(name, column["kind"], encoding.places[j] if encoding else [j], levels, codes))
+    return columns
 
 
 def with_independent_columns(posterior: Posterior, rows: Tensor) -> Tensor:
@@ -98,9 +98,9 @@ def scales(posterior: Posterior, rows: Tensor, shares: list[float]) -> list[floa
 
     with torch.no_grad():
         values = posterior.in_chunks(posterior.latent, rows)
-        found = (values.var(-1, correction=0).mean() / posterior.in_chunks(squared_slopes, rows).mean(1)).sqrt()
+        ratios = (values.var(-1, correction=0).mean() / posterior.in_chunks(squared_slopes, rows).mean(1)).sqrt()
     return [
-        float(found[each.places[0]]) * share**0.5
+        float(ratios[each.places[0]]) * share**0.5
         if share > 0.002 and each.kind != CATEGORY and len(each.grid(rows, 3)) > 2
         else np.nan
         for each, share in zip(own_columns(posterior), shares, strict=True)

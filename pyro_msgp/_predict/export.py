@@ -132,8 +132,10 @@ def _as_own_kernel(background: Background) -> BackgroundKernel | None:
         return kernel
     if type(kernel) not in (GaussianKernel, RadialMaternKernel) or nu not in (*HALF_INTEGERS, math.inf):
         return None
-    own = BackgroundKernel.for_rows(background.X, [], has_curves=False)
-    return own.with_values(lengthscale=kernel.lengthscale.expand_as(own.unit), variance=kernel.variance, nu=nu)
+    converted = BackgroundKernel.for_rows(background.X, [], has_curves=False)
+    return converted.with_values(
+        lengthscale=kernel.lengthscale.expand_as(converted.unit), variance=kernel.variance, nu=nu
+    )
 
 
 def _background(posterior: Posterior, weight_root: Tensor | None) -> dict[str, Any]:
@@ -222,14 +224,14 @@ def _laplace_arrays(laplace: BasisLaplace, scale: float) -> Values:
     coefficients = form[..., first, second] * (2 - (first == second).to(form))
 
     changes = ((coefficients[1:] - coefficients[0]) / NUDGE).transpose(0, 1) * laplace.weights[:, None, None]
-    own = torch.block_diag(*changes[:, : laplace.n_own])
-    jacobian = torch.cat([own, changes[:, laplace.n_own :].transpose(0, 1).flatten(1)])
+    of_each = torch.block_diag(*changes[:, : laplace.n_own])
+    jacobian = torch.cat([of_each, changes[:, laplace.n_own :].transpose(0, 1).flatten(1)])
     design = torch.block_diag(*((first == d) & (second == d)).to(form).expand(m, 1, -1), form.new_ones(1, 1))
     root = scale**0.5 * laplace.whiten(torch.nn.functional.pad(jacobian, (0, 1)), design).mT
     lift = torch.nn.functional.pad(identity[0, 0] / laplace.unit, (0, 1))
     shift = torch.cat([-middle, middle.new_ones(1)])
-    found = {"origin": laplace.origin + 0 * middle, "lift": lift, "shift": shift, "pairs": pairs}
-    return found | {"coefficients": coefficients[0].mT, "root": root}
+    arrays = {"origin": laplace.origin + 0 * middle, "lift": lift, "shift": shift, "pairs": pairs}
+    return arrays | {"coefficients": coefficients[0].mT, "root": root}
 
 
 def _array(values: Tensor) -> np.ndarray:

@@ -31,7 +31,7 @@ class KernelLaplace:
         """E, of shape (size, n). The covariance that it adds is EᵀE."""
         groups = self.family.feature_maps(self.draws)
         means = torch.cat(
-            [each.evaluate(own[WEIGHTS.name], X) + own[INTERCEPT.name][:, None] for each, own in groups]
+            [each.evaluate(part[WEIGHTS.name], X) + part[INTERCEPT.name][:, None] for each, part in groups]
         )
         yield (means[1:] - means[0]) / self.size**0.5
 

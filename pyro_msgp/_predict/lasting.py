@@ -64,7 +64,7 @@ class Lasting:
         inputs = posterior.feature_names or range(posterior.n_features)
         sigma, known = posterior.sigma, deviations_of(posterior) if posterior.n_draws == 1 else Values()
         for j, name in enumerate(inputs):
-            of = f"[{name}]" * (posterior.n_features > 1)
+            of = f"[{name}]" if posterior.n_features > 1 else ""
             for title, key, draws in (
                 ("center", CENTERS.name, posterior.centers),
                 (SIGMA.name, SIGMA.name, sigma),
@@ -83,7 +83,7 @@ class Lasting:
         for name, weights in zip(
             posterior.output_names or range(outputs.shape[1]), outputs.unbind(1), strict=False
         ):
-            of = f"[{name}]" * (outputs.shape[1] > 1)
+            of = f"[{name}]" if outputs.shape[1] > 1 else ""
             columns["height" + of], columns["height_std" + of] = self._estimate(weights)
         if self.num_chains > 1 and posterior.n_draws >= 4 * self.num_chains:
             columns["r_hat"] = self._r_hat(torch.cat([posterior.centers, sigma, outputs.mT], -1))
@@ -97,18 +97,18 @@ class Lasting:
 
     def _quantiles(self, draws: Tensor, levels: list[float]) -> np.ndarray:
         values = np.where(self.present, draws.cpu().numpy(), np.nan)
-        found = np.nanquantile(values, levels, 0).reshape(len(levels), -1)
+        quantiles = np.nanquantile(values, levels, 0).reshape(len(levels), -1)
         # One draw says nothing of a spread.
-        return found if len(draws) > 1 else np.where(np.equal(levels, 0.5)[:, None], found, np.nan)
+        return quantiles if len(draws) > 1 else np.where(np.equal(levels, 0.5)[:, None], quantiles, np.nan)
 
     def _r_hat(self, draws: Tensor) -> np.ndarray:
         """The worst of each function's numbers (draws, k, j), and of whether it is there."""
         values = np.concatenate([draws.cpu().numpy(), self.present[..., None]], -1)
-        found = np.ones(values.shape[1:])
+        r_hats = np.ones(values.shape[1:])
         varying = values.min(0) < values.max(0)
         if varying.any():
-            found[varying] = r_hat_and_ess(values[:, varying].T.reshape(varying.sum(), self.num_chains, -1))[0]
-        return found.max(1)
+            r_hats[varying] = r_hat_and_ess(values[:, varying].T.reshape(varying.sum(), self.num_chains, -1))[0]
+        return r_hats.max(1)
 
 
 def along_basis(posterior: Posterior) -> dict[str, int]:
@@ -139,12 +139,12 @@ def _full_width(posterior: Posterior, column: int) -> np.ndarray | float:
     feature_map = posterior.family.feature_map(posterior.draw(0))
     if feature_map.gaussian_precision() is not None:
         return _FWHM
-    steps, found = torch.linspace(0, 8, 4001, dtype=torch.float64, device=posterior.device), []
+    steps, widths = torch.linspace(0, 8, 4001, dtype=torch.float64, device=posterior.device), []
     for k, (center, sigma) in enumerate(zip(posterior.centers[0], posterior.sigma[0], strict=True)):
         one = posterior.family.feature_map(posterior.family.select(posterior.draw(0), [k]))
         line = center.repeat(len(steps), 1)
         line[:, column] += sigma[column].sqrt() * steps
         values = one.values(line)[0].abs()
         below = (values < 0.5 * values[0]).nonzero()
-        found.append(2 * float(steps[below[0, 0]]) if len(below) else math.nan)
-    return np.array(found)
+        widths.append(2 * float(steps[below[0, 0]]) if len(below) else math.nan)
+    return np.array(widths)

@@ -65,7 +65,7 @@ def local_lengthscale_draws(posterior: Posterior, X: Tensor) -> Tensor:
         posterior.narrowest(lambda part: part.sigma.amin((0, 1)).sqrt()),
     )
 
-    found = []
+    by_group = []
     for feature_map, weights in groups:
         function: Callable[[Tensor], Tensor] = partial(feature_map.evaluate_outputs, weights)
         if posterior.background is not None:
@@ -77,8 +77,8 @@ def local_lengthscale_draws(posterior: Posterior, X: Tensor) -> Tensor:
             torch.cat([_along(function, rows, step, 3 * spread, outputs, negligible) for rows in X.split(size)], 1)
             for step, spread in zip(steps, posterior.spread, strict=True)
         ]
-        found.append(torch.stack(along, -1))
-    return torch.cat(found)
+        by_group.append(torch.stack(along, -1))
+    return torch.cat(by_group)
 
 
 def _with_background(
@@ -124,10 +124,10 @@ def _along(
         return (squares[1] / (_CRITICAL * (squares[0] + negligible)) + 1e-12).log()
 
     before = excess(X, step)
-    found, waiting = 2 * step.sum() * (-before / 2).exp(), before < 0
+    length, waiting = 2 * step.sum() * (-before / 2).exp(), before < 0
     while waiting.any() and step.sum() < longest:
         step, rows, now = _GROWTH * step, waiting.any(0), before.clone()
         now[:, rows] = excess(X[rows], step)
         back = torch.where(now < 0, (-now / 2).exp(), _GROWTH ** (now / (before - now)))
-        found, waiting, before = torch.where(waiting, 2 * step.sum() * back, found), waiting & (now < 0), now
-    return found
+        length, waiting, before = torch.where(waiting, 2 * step.sum() * back, length), waiting & (now < 0), now
+    return length

@@ -28,7 +28,7 @@ def recurring(center: np.ndarray, width: np.ndarray, height: np.ndarray, least: 
         nearest = order[np.unique(draws[order], return_index=True)[1]]
         return draws[nearest], places[nearest]
 
-    step, screen, found = max(1, len(points) // _SEEDS), max(1, len(points) // _SCREEN), []
+    step, screen, clusters = max(1, len(points) // _SEEDS), max(1, len(points) // _SCREEN), []
     seeds = points[::step][free[::step]]
     for bump in sorted(seeds, key=lambda seed: (-len(matches(seed, screen)[0]), -seed[-2])):
         if len(matches(bump, screen)[0]) * screen < 0.25 * least * len(points):
@@ -38,10 +38,12 @@ def recurring(center: np.ndarray, width: np.ndarray, height: np.ndarray, least: 
             # One draw's bump may lie at the edge of its kind.
             members = matches(np.median(points[members], 0)) if len(members[0]) else members
         if len(members[0]) >= max(1, least * len(points)):
-            found.append(members)
+            clusters.append(members)
             free[members] = False
 
-    places = np.full((len(points), len(found)), -1)
-    for k, (draws, own) in enumerate(sorted(found, key=lambda members: np.median(center[members][:, 0]))):
-        places[draws, k] = own
+    places = np.full((len(points), len(clusters)), -1)
+    for k, (draws, members_places) in enumerate(
+        sorted(clusters, key=lambda members: np.median(center[members][:, 0]))
+    ):
+        places[draws, k] = members_places
     return places

@@ -32,13 +32,13 @@ def read_levels(quantiles: ArrayLike) -> np.ndarray:
 
 def predictive_quantiles(posterior: Posterior, X: Tensor, levels: np.ndarray, log_exposure: Tensor) -> np.ndarray:
     """(n, levels), at rows (c, n, d) that each have c equally likely completions."""
-    posterior, found = posterior.thinned(MOST_DRAWS), [np.empty((0, len(levels)))]
+    posterior, by_chunk = posterior.thinned(MOST_DRAWS), [np.empty((0, len(levels)))]
     cost = len(X) * max(posterior.numbers_for_a_row, 30 * posterior.n_draws)
     for rows in row_chunks(X.shape[1], cost, posterior.device):
         offset = log_exposure[rows].to(posterior.spread)
         parts = [part for each in X for part in _observed(posterior, each[rows].to(offset), offset)]
-        found.append(mixture_quantiles(posterior.likelihood, parts, levels))
-    return np.concatenate(found)
+        by_chunk.append(mixture_quantiles(posterior.likelihood, parts, levels))
+    return np.concatenate(by_chunk)
 
 
 def mixture_quantiles(likelihood: Likelihood, parts: Sequence[Component], levels: np.ndarray) -> np.ndarray:
@@ -78,12 +78,12 @@ def _observed(posterior: Posterior, X: Tensor, log_exposure: Tensor) -> list[Com
 
 
 def _simulated(likelihood: Likelihood, parts: Sequence[Component], levels: np.ndarray) -> np.ndarray:
-    each, found = -(-_SIMULATED // sum(len(part.mean) for part in parts)), []
+    each, simulated = -(-_SIMULATED // sum(len(part.mean) for part in parts)), []
     with seeded(0):
         for rows in row_chunks(parts[0].mean.shape[1], _SIMULATED, parts[0].mean.device):
             draws = []
             for mean, variance, values in parts:
                 f = torch.normal(mean[:, rows].expand(each, -1, -1), variance[:, rows].sqrt().expand(each, -1, -1))
                 draws.append(likelihood.distribution(f, values).sample().flatten(0, 1))
-            found.append(np.quantile(torch.cat(draws).cpu().numpy(), levels, 0, method="inverted_cdf").T)
-    return np.concatenate(found)
+            simulated.append(np.quantile(torch.cat(draws).cpu().numpy(), levels, 0, method="inverted_cdf").T)
+    return np.concatenate(simulated)

@@ -90,9 +90,9 @@ class SampledFunction:
         change = sum((scale**0.5 * function(X) for function, scale in self.changes), X.new_zeros(len(X)))
         if not likelihood.has_counts:
             return self.draw.latent(X) + change
-        (own,), floor_variance = Predictive(self.draw).components(X), predictive.floor_variance(X)
-        normal = change / (predictive.scale * own.variance + floor_variance + 1e-300).sqrt()
-        mean, variance, _ = predictive.observed(own, floor_variance, 0.0)
+        (component,), floor_variance = Predictive(self.draw).components(X), predictive.floor_variance(X)
+        normal = change / (predictive.scale * component.variance + floor_variance + 1e-300).sqrt()
+        mean, variance, _ = predictive.observed(component, floor_variance, 0.0)
         return likelihood.from_standard(normal, mean, variance)[0]
 
 

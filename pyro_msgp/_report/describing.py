@@ -41,7 +41,7 @@ def in_words(posterior: Posterior, method: str) -> str:
         )
         parts = [f"{middle:.0f} basis function(s) (90% of the draws have {low:.0f} to {high:.0f})"]
     else:
-        kind = " rotated" * isinstance(posterior.family.rule, RotatedRule)
+        kind = " rotated" if isinstance(posterior.family.rule, RotatedRule) else ""
         parts = [f"{posterior.n_basis}{kind} basis function(s)" if posterior.n_basis else "No basis functions"]
     if (background := posterior.background) is not None:
         nu, count = getattr(background.kernel, "nu", None), background.n_neighbors
@@ -69,7 +69,7 @@ def noise_in_words(posterior: Posterior, rows: Tensor | None) -> str:
         return f"Gaussian, with a standard deviation that varies from {new.min():.3g} to {new.max():.3g}."
     text = f"Gaussian, with the standard deviation {fitted:.3g}."
     differs = not math.isclose(new[0], fitted, rel_tol=0.05)
-    return text + f" For a new row, the error bars take it as {new[0]:.3g}." * differs
+    return text + (f" For a new row, the error bars take it as {new[0]:.3g}." if differs else "")
 
 
 @torch.no_grad()
@@ -83,16 +83,16 @@ def shares_of_variance(posterior: Posterior, rows: Tensor) -> dict[str, float]:
     parts = parts - parts.mean(1, keepdim=True)
     if posterior.family.is_single:
         names[0] = "bases"
-    found = dict(zip(names, (parts * parts.sum(0)).mean(1).tolist(), strict=True))
-    found = {name: share for (name, share), part in zip(found.items(), parts, strict=True) if part.any()}
+    shares = dict(zip(names, (parts * parts.sum(0)).mean(1).tolist(), strict=True))
+    shares = {name: share for (name, share), part in zip(shares.items(), parts, strict=True) if part.any()}
     if posterior.likelihood.link == "identity" and NOISE_STD.name in posterior.draws:
         rest = posterior.in_chunks(lambda chunk: torch.stack(Predictive(posterior).moments(chunk)[1:]), rows).mean(
             1
         )
-        found |= dict(zip(("uncertainty", "noise"), rest.tolist(), strict=True))
-    total = sum(found.values())
+        shares |= dict(zip(("uncertainty", "noise"), rest.tolist(), strict=True))
+    total = sum(shares.values())
     return (
-        {name: share / total for name, share in found.items()} if len(found) > 1 and 0 < total < math.inf else {}
+        {name: share / total for name, share in shares.items()} if len(shares) > 1 and 0 < total < math.inf else {}
     )
 
 
@@ -104,8 +104,8 @@ def column_table(posterior: Posterior, rows: Tensor) -> "DataFrame":
     table = {"kind": [each.kind if each.places else "left out" for each in columns]}
     rows = with_independent_columns(posterior, rows)
     shares = importances(posterior, rows)
-    found = table | {"importance": shares, "scale": scales(posterior, rows, shares)}
-    return pandas.DataFrame(found, [each.name for each in columns]).sort_values(
+    entries = table | {"importance": shares, "scale": scales(posterior, rows, shares)}
+    return pandas.DataFrame(entries, [each.name for each in columns]).sort_values(
         "importance", ascending=False, kind="stable"
     )
 
@@ -114,12 +114,12 @@ def scores_by_leaving_out(log_likelihood: np.ndarray) -> Scores:
     """From (draws, n), by Pareto smoothed importance sampling."""
     if len(log_likelihood) < FEWEST:
         return NO_SCORES
-    found = [smoothed(-terms) for terms in log_likelihood.T]
-    densities = special.logsumexp(log_likelihood.T, 1, b=np.array([each.weights for each in found]))
+    ratios = [smoothed(-terms) for terms in log_likelihood.T]
+    densities = special.logsumexp(log_likelihood.T, 1, b=np.array([each.weights for each in ratios]))
     limit = pareto_limit(len(log_likelihood))
-    unsure = sum(each.pareto_k > limit for each in found)
+    unsure = sum(each.pareto_k > limit for each in ratios)
     how = "Each training row was left out in turn, by importance sampling (PSIS-LOO)."
-    how += f" That is unreliable for {unsure} row(s), whose Pareto k is above {limit:.2g}." * bool(unsure)
+    how += f" That is unreliable for {unsure} row(s), whose Pareto k is above {limit:.2g}." if unsure else ""
     return Scores({LOG_DENSITY: float(densities.mean())}, how)
 
 

@@ -31,19 +31,23 @@ def summary_html(title: str, diagnosis: Diagnosis, draws: Values, posteriors: Ma
 
 
 def _function_tables(name: str, posterior: Posterior) -> str:
-    which, posterior = " that are in most draws" * posterior.varies, Lasting.of(posterior, 1).posterior
-    own, m, d = posterior.draws, posterior.n_basis, posterior.n_features
+    which, posterior = (" that are in most draws" if posterior.varies else ""), Lasting.of(posterior, 1).posterior
+    draws, m, d = posterior.draws, posterior.n_basis, posterior.n_features
     names, one_output = posterior.feature_names or range(d), posterior.weights.ndim == 2
-    lengthscale = own[LENGTHSCALE.name].expand(-1, d)
+    lengthscale = draws[LENGTHSCALE.name].expand(-1, d)
     # The inputs along which the function changes fastest.
     features = sorted((median(lengthscale) / posterior.spread).argsort()[:_MAX_FEATURES].tolist())
     keys = [name for name, p in posterior.family.parameters.items() if p.shown and p.axes == CENTERS.axes]
-    header = ["basis", *["weight"] * one_output, *(f"{key}[{names[j]}]" for j in features for key in keys)]
+    header = [
+        "basis",
+        *(["weight"] if one_output else []),
+        *(f"{key}[{names[j]}]" for j in features for key in keys),
+    ]
     rows = [
         [
             str(i),
             *([_estimate(posterior.weights[:, i])] if one_output else []),
-            *(_estimate(own[key][:, i, j]) for j in features for key in keys),
+            *(_estimate(draws[key][:, i, j]) for j in features for key in keys),
         ]
         for i in range(min(m, _MAX_BASIS))
     ]

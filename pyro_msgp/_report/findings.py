@@ -94,14 +94,14 @@ def in_misfit(data: Dataset, unit: np.ndarray | None, continuous: bool, remedies
         nearest = spatial.KDTree(points).query(points, 2)[1]
         # Many are each other's nearest, so only half count as pairs.
         pairs["between neighboring rows"] = nearest[::2, 0], nearest[::2, 1]
-    found = []
+    findings = []
     # Under the Poisson likelihood, a run of zeros has residuals that follow the mean.
     values = ranks if continuous else stats.zscore(residuals.clip(-3, 3))
     correlation, count, where = max(
         ((values[a] * values[b]).mean(), len(a), where) for where, (a, b) in pairs.items()
     )
     if correlation > max(_CORRELATION, _SIGNIFICANT / math.sqrt(count)):
-        found.append(
+        findings.append(
             f"The residuals have structure {where} (correlation {correlation:.2f}), which is being taken for "
             f"noise. {remedies.structure}"
         )
@@ -114,20 +114,20 @@ def in_misfit(data: Dataset, unit: np.ndarray | None, continuous: bool, remedies
             and stats.kruskal(*fifths).pvalue < 1e-4 / len(orders)
         ):
             return [
-                *found,
+                *findings,
                 f"The residuals' spread changes {max(sizes) / min(sizes):.1f}-fold {where}, so the error bars "
                 f"are too narrow in some places and too wide in others. {remedies.spread}",
             ]
-    return found
+    return findings
 
 
 def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
     """Only under "evidence" do free widths describe the data, so only there does it matter what they are."""
     if posterior.objective != "evidence" or not function.widths.site.is_latent:
         return []
-    posterior, found, whose = posterior.thinned(_DRAWS), [], f" of {function.name!r}" * bool(function.name)
+    posterior, findings, whose = posterior.thinned(_DRAWS), [], _whose(function)
     if (ratio := float(cancelling(posterior, function.probes).median())) > CANCELLING:
-        found.append(
+        findings.append(
             f"Basis functions{whose} cancel each other: they are {ratio:.0f} times as large as their sum. "
             "Predictions "
             "among the data can be used, but single weights and widths mean nothing. Try fewer of them, or a "
@@ -136,12 +136,12 @@ def in_basis(function: FunctionPrior, posterior: Posterior) -> list[str]:
     for prefix, _, part in posterior.parts():
         bound, narrowest = part.family.rule.min_ratio, median(part.draws[SIGMA_RATIO.name]).amin(-1)
         if narrowest.min() < 1.01 * bound:
-            found.append(
+            findings.append(
                 f"Basis function {prefix}{int(narrowest.argmin())}{whose} is stuck at the lower bound of the "
                 "widths. Try a prior that allows a shorter lengthscale, or a Matérn kernel, which has no such "
                 "bound."
             )
-    return found
+    return findings
 
 
 def in_quadrature(function: FunctionPrior, posterior: Posterior) -> list[str]:
@@ -154,9 +154,7 @@ def in_quadrature(function: FunctionPrior, posterior: Posterior) -> list[str]:
         try:
             few.family.rule.check(fitted.kernel, fitted.basis)
         except ValueError as error:
-            return [
-                f"The fitted basis{f' of {function.name!r}' * bool(function.name)} has an inexact prior. {error}"
-            ]
+            return [f"The fitted basis{_whose(function)} has an inexact prior. {error}"]
     return []
 
 
@@ -179,7 +177,7 @@ def cancelling(posterior: Posterior, X: Tensor) -> Tensor:
 
 def at_bounds(density: LogDensity, draws: Values) -> list[str]:
     """Latent sites that pile up at an end of their prior. Zero, for a positive one, is no limit that was set."""
-    found = []
+    findings = []
     for name in density.blocks:
         support, values = elementwise(density.sites[name]["fn"].support), draws[name].double()
         ends = [
@@ -195,11 +193,11 @@ def at_bounds(density: LogDensity, draws: Values) -> list[str]:
             near, middle = (values - end).abs().quantile(values.new_tensor([0.05, 0.5]), 0)
             piled = near < 0.15 * middle if len(values) > 1 else middle < 0.1 * reach
             if ((middle < reach) & (piled | (middle < 0.01 * reach))).any():
-                found.append(
+                findings.append(
                     f"{name} is stuck at the {side} bound of its prior, which the data press against. Try a "
                     "prior that reaches further."
                 )
-    return found
+    return findings
 
 
 def held_at_a_point(density: LogDensity, draws: Values) -> list[str]:
@@ -218,18 +216,18 @@ def funnels(density: LogDensity, draws: Values, statistics: Mapping[str, np.ndar
     transitions = judge_transitions(statistics)
     if not (transitions.low_bfmi or transitions.divergences):
         return []
-    found = []
+    findings = []
     for name, scales in density.scaled_by().items():
         # A draw's rank among all, by the smallest of the scales.
         ranks = stats.rankdata(draws[scales[0]].reshape(len(draws[name]), -1).amin(1).cpu()) / len(draws[name])
         diverged = ranks[statistics["diverging"].ravel()]
         if transitions.low_bfmi or np.median(diverged) < 0.25:
-            found.append(
+            findings.append(
                 f"The scale of {name!r} depends on {' and '.join(map(repr, scales))}, which makes a funnel whose "
                 "neck the chains are likely to have missed. Sample it in standardized form: "
                 f"pyro.poutine.reparam(model, config={{{name!r}: pyro.infer.reparam.LocScaleReparam(0.0)}})."
             )
-    return found
+    return findings
 
 
 def in_other_units(density: LogDensity, function: FunctionPrior, posterior: Posterior, draws: Values) -> list[str]:
@@ -293,15 +291,15 @@ def mirror_modes(density: LogDensity, draws: Values) -> list[str]:
 
 def remarks_on(density: LogDensity, draws: Values) -> list[str]:
     """What a driver has settled from the data, and which widths the data have not."""
-    found = []
+    remarks = []
     for function in density.functions:
-        whose = f" of {function.name!r}" * bool(function.name)
+        whose = _whose(function)
         if function.is_rescaled:
             size = float(function.sites[VARIANCE.name].start.sqrt())
-            found.append(f"The default prior{whose} was scaled to a size of {size:.2g}, which the data ask for.")
+            remarks.append(f"The default prior{whose} was scaled to a size of {size:.2g}, which the data ask for.")
         if isinstance(function, AutoPrior) and function.least_lengthscale is not None:
             least = ", ".join(f"{each:.2g}" for each in function.least_lengthscale.tolist())
-            found.append(
+            remarks.append(
                 f"The lengthscale{whose} was kept above {least}, since a narrower function could rise at events "
                 "unseen by the rows that integrate it. For finer detail, put those rows closer together."
             )
@@ -309,8 +307,12 @@ def remarks_on(density: LogDensity, draws: Values) -> list[str]:
             if numbers := part.uninformed_widths(without_prefix(draws, function.prefix + part.prefix)):
                 which = "all basis functions" if len(numbers) == part.n_basis else f"basis functions {numbers}"
                 advice = " Fewer basis functions may do." if part.n_basis > 1 and not function.chosen_size else ""
-                found.append(
+                remarks.append(
                     f"The widths of {which}{whose} are little more than their prior: the data do not determine "
                     f"them, so do not quote them.{advice}"
                 )
-    return found
+    return remarks
+
+
+def _whose(function: FunctionPrior) -> str:
+    return f" of {function.name!r}" if function.name else ""

@@ -70,13 +70,13 @@ def shown_draws(result: FitRecord, draws: Values, lasting: bool = True) -> Value
             continue
         hidden |= {prefix + key for key in along_basis(posterior)}
         added[prefix + N_BASIS] = draws[prefix + N_BASIS].long()
-        if lasting and (found := result.lasting(name)).present.size:
-            own = {key: found.posterior.draws[key] for key in along_basis(posterior)}
-            added |= with_prefix(own | {PRESENT: torch.from_numpy(found.present).long()}, prefix)
+        if lasting and (matched := result.lasting(name)).present.size:
+            values = {key: matched.posterior.draws[key] for key in along_basis(posterior)}
+            added |= with_prefix(values | {PRESENT: torch.from_numpy(matched.present).long()}, prefix)
     if "" in result.posteriors and (background := result.posterior.background):
         count, kernel = len(draws[WEIGHTS.name]), background.kernel
-        own = {p.name: kernel.get_params()[p.name] for p in kernel.declared_parameters() if p.shown}
-        added |= {f"background.{name}": value.expand(count, *value.shape) for name, value in own.items()}
+        values = {p.name: kernel.get_params()[p.name] for p in kernel.declared_parameters() if p.shown}
+        added |= {f"background.{name}": value.expand(count, *value.shape) for name, value in values.items()}
     return {name: value for name, value in draws.items() if name not in hidden and value.numel()} | added
 
 
@@ -89,8 +89,8 @@ def axes_of(result: FitRecord, lasting: bool = True) -> dict[str, tuple[Axis, ..
         prefix = site_prefix(name)
         plates = axes.get(prefix + WEIGHTS.name, ()) if posterior.plates else ()
         axes |= {
-            prefix + key: plates + own
-            for key, own in parameter_axes(posterior).items()
+            prefix + key: plates + dims
+            for key, dims in parameter_axes(posterior).items()
             if prefix + key in result.draws
         }
         axes[f"{prefix}width_deviation"] = plates
@@ -109,9 +109,11 @@ def axes_of(result: FitRecord, lasting: bool = True) -> dict[str, tuple[Axis, ..
         if function.is_auto:
             axes[function.prefix + LOCAL_SCALE] = ("scale_row", few), ("feature", features)
     for name in result.varying if lasting else ():
-        found, prefix = result.lasting(name).posterior, site_prefix(name)
-        axes |= {prefix + key: own for key, own in parameter_axes(found).items() if key in along_basis(found)}
-        axes[prefix + PRESENT] = (("basis", range(found.n_basis)),)
+        matched, prefix = result.lasting(name).posterior, site_prefix(name)
+        axes |= {
+            prefix + key: dims for key, dims in parameter_axes(matched).items() if key in along_basis(matched)
+        }
+        axes[prefix + PRESENT] = (("basis", range(matched.n_basis)),)
     return axes
 
 

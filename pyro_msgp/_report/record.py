@@ -185,10 +185,10 @@ class FitRecord:
         }
         scored = [name for name, site in sites.items() if is_kept(site) and not is_deterministic(site)]
         factors = likelihood_factors(self.traced)
-        found = {
+        entries = {
             name: counted_entries(sites[name]) for name in scored if name in factors or not is_factor(sites[name])
         }
-        return {name: kept for name, kept in found.items() if kept is None or kept.any()}
+        return {name: kept for name, kept in entries.items() if kept is None or kept.any()}
 
     @cached_property
     def observations(self) -> Values:

@@ -127,8 +127,8 @@ class Result(FitRecord, Listed):
         It is an array (n, d) of posterior medians. ``return_std`` adds half their central 68% intervals.
         """
         posterior = self.function(name)
-        found = median_and_spread(posterior, posterior.read(X).detach()).cpu().numpy()
-        return tuple(found) if return_std else found[0]
+        estimates = median_and_spread(posterior, posterior.read(X).detach()).cpu().numpy()
+        return tuple(estimates) if return_std else estimates[0]
 
     def save(self, path: FilePath) -> None:
         """Write the draws and their diagnosis to one file at ``path``, which ``load`` reads.
@@ -147,7 +147,7 @@ class Result(FitRecord, Listed):
                 "saved, but cannot be plotted from the file.",
                 stacklevel=2,
             )
-        axes = {name: [(dim, list(places)) for dim, places in own] for name, own in axes_of(self).items()}
+        axes = {name: [(dim, list(places)) for dim, places in dims] for name, dims in axes_of(self).items()}
         fields = listed(self, RESULT) | {"diagnosis": self.judged()}
         fields["sites"] = {"latent": self.latent_names, "deterministic": self.deterministic_names, "axes": axes}
         kept = {name: tree for name, tree in posteriors.items() if name not in lost}

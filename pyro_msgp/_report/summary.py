@@ -79,14 +79,14 @@ class Summary:
 
     def _sections(self) -> "Iterator[tuple[str, str | DataFrame]]":
         again = ", ".join(f"{name}={_spelled(name, value)}" for name, value in self.arguments.items())
-        yield "Model", self.chosen + f"\nTo choose this yourself: {again}" * bool(again)
+        yield "Model", self.chosen + (f"\nTo choose this yourself: {again}" if again else "")
         if self.noise:
             yield "Noise", self.noise
         if self.shares:
             yield f"Shares of the variance of {self.measured_on}", _listed(self.shares, ".1%")
         for heading, table in {"Columns": self.columns, "Peaks": self.peaks}.items():
             if table is not None and len(table):
-                cut = f" (the first {_MOST_ROWS} of {len(table)})" * (len(table) > _MOST_ROWS)
+                cut = f" (the first {_MOST_ROWS} of {len(table)})" if len(table) > _MOST_ROWS else ""
                 yield heading + cut, table.head(_MOST_ROWS)
         if self.columns is not None:
             yield "How to read the columns", _COLUMNS.format(self.measured_on)

@@ -50,8 +50,6 @@ class GramRule(ABC, Generic[K, B]):
     """If not, ``sigma`` is always lengthscale²."""
     follows_kernel = False
     """Whether far from its center a basis function behaves like the kernel. If not, it falls to nothing."""
-    holds_kernel = False
-    """Whether the kernel is Gaussian, and at its width a basis function is a copy of it."""
     is_numerical = False
     """Whether ``check`` can fail for widths that ``widths`` gave, as when a sum has not converged."""
     may_fail = False

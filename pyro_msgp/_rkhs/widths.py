@@ -62,7 +62,9 @@ class Widths:
         """``scales.given`` holds the centers. Inference starts from the widths of the ``given`` basis, if any."""
         rule, sigma, prior = family.rule, priors.get(SIGMA.name), priors.get(LOG_WIDTH.name)
         tied = tied or not rule.has_widths
-        sources = [f"priors[{p.name!r}]" for p in (SIGMA, LOG_WIDTH) if p.name in priors] + ["basis='tied'"] * tied
+        sources = [f"priors[{p.name!r}]" for p in (SIGMA, LOG_WIDTH) if p.name in priors] + (
+            ["basis='tied'"] if tied else []
+        )
         if len(sources) > 1:
             raise ValueError(f"{' and '.join(sources)} each set the widths; give only one.")
         if sigma is not None and rule.widths_parameter is not SIGMA:

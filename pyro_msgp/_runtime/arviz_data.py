@@ -72,7 +72,7 @@ def labelled(
         while legal in dims or (legal != name and legal in [*sites, *renamed.values()]):
             legal += "_"
         renamed |= {name: legal} if legal != name else {}
-    found: dict[str, dict[str, Variable]] = {group: {} for group in groups}
+    variables: dict[str, dict[str, Variable]] = {group: {} for group in groups}
     for group, arrays in groups.items():
         leading = [] if group in ("observed_data", EVERY_BASIS) else ["chain", "draw"]
         for name, array in arrays.items():
@@ -85,8 +85,8 @@ def labelled(
             else:
                 labels = [(f"{name}_dim_{k}", range(size)) for k, size in enumerate(shape)]
             coords |= {legal_name(dim): np.asarray(values) for dim, values in labels}
-            found[group][name] = Variable(array, coords)
-    return found, renamed
+            variables[group][name] = Variable(array, coords)
+    return variables, renamed
 
 
 def legal_name(name: str) -> str:

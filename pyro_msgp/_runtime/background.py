@@ -77,11 +77,11 @@ class BackgroundFormulas:
             knots, steps, ends, unit, warp, effect = (
                 kernel[name][..., numbers] for name in ("knots", "steps", "ends", "unit", "warp", "effect")
             )
-            own = x.take(numbers, 1)
-            plain = (own - knots[len(knots) // 2]) / unit
-            below = np.maximum((own.reshape((-1, 1, len(numbers))) - knots) / steps, -500)
+            numeric = x.take(numbers, 1)
+            plain = (numeric - knots[len(knots) // 2]) / unit
+            below = np.maximum((numeric.reshape((-1, 1, len(numbers))) - knots) / steps, -500)
             rank = (1 / (1 + np.exp(0 - below))).sum(1) / len(knots)
-            beyond = (np.maximum(own - ends[1], 0) - np.maximum(ends[0] - own, 0)) / unit
+            beyond = (np.maximum(numeric - ends[1], 0) - np.maximum(ends[0] - numeric, 0)) / unit
             z = z + ((1 - warp) * plain + warp * (math.sqrt(12) * (rank - 0.5) + beyond)) @ select[numbers]
             if kernel["has_curves"]:
                 k = np.arange(1.0, HARMONICS + 1)[:, None]
@@ -121,11 +121,13 @@ class BackgroundFormulas:
         )
 
     def _covariance(self, index: np.ndarray, points: list[np.ndarray]) -> np.ndarray:
-        found, diagonal = self._between(points, points), np.arange(index.shape[-1])
+        covariance, diagonal = self._between(points, points), np.arange(index.shape[-1])
         if self.groups is not None:
-            found += self.shared * (self.groups[index][..., None] == self.groups[index][..., None, :])
-        found[..., diagonal, diagonal] = (1 + JITTER) * found[..., diagonal, diagonal] + self.noise[index]
-        return found
+            covariance += self.shared * (self.groups[index][..., None] == self.groups[index][..., None, :])
+        covariance[..., diagonal, diagonal] = (1 + JITTER) * covariance[..., diagonal, diagonal] + self.noise[
+            index
+        ]
+        return covariance
 
     @cached_property
     def _rows(self) -> list[np.ndarray]:

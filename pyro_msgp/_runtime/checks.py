@@ -34,8 +34,8 @@ def as_table(table: object) -> Any:
     # Plain arrays, which a deployed predictor mostly gets, need not wait for this import.
     import narwhals
 
-    found: object = narwhals.from_native(cast(Any, table), eager_only=True, allow_series=True, pass_through=True)
-    return found if isinstance(found, narwhals.DataFrame | narwhals.Series) else None
+    frame: object = narwhals.from_native(cast(Any, table), eager_only=True, allow_series=True, pass_through=True)
+    return frame if isinstance(frame, narwhals.DataFrame | narwhals.Series) else None
 
 
 def column_names(table: object) -> Names:
@@ -47,8 +47,10 @@ def column_names(table: object) -> Names:
 def column_order(frame: Any, names: Names, what: str) -> Sequence[int]:
     """Where the columns of these ``names`` are. If only one side has names, they are taken in order."""
     given, numbers = column_names(frame), tuple(map(str, range(frame.shape[1])))
-    found, wanted = given or numbers, names or numbers
-    return _align(found, wanted, what) if (given and names) or set(found) == set(wanted) else range(len(found))
+    present, wanted = given or numbers, names or numbers
+    return (
+        _align(present, wanted, what) if (given and names) or set(present) == set(wanted) else range(len(present))
+    )
 
 
 def loosely(label: str) -> str:
@@ -62,8 +64,8 @@ def find_column(column: int | str, names: Names, n_features: int) -> int:
             raise ValueError(f"The kernel is on column {column} (counting from 0), but X has only {n_features}.")
         return int(column) % n_features
     for spell in (str, loosely):
-        if len(found := [j for j, name in enumerate(names or ()) if spell(name) == spell(column)]) == 1:
-            return found[0]
+        if len(matches := [j for j, name in enumerate(names or ()) if spell(name) == spell(column)]) == 1:
+            return matches[0]
     have = f"the columns are {list(names)}" if names else "these rows have no column names"
     raise ValueError(f"The kernel is on the column {column!r}, but {have}.")
 
@@ -115,7 +117,7 @@ def require_finite(values: np.ndarray, what: str, names: Names = None) -> None:
         place += f", column {names[column[0]] if names else column[0]!r}"
     value = "NaN" if np.isnan(values[tuple(bad[0])]) else "inf"
     rows = [str(each) for each in np.unique(bad[:, 0])[:9]]
-    listed = f" (rows {', '.join(rows[:8])}{', ...' * (len(rows) > 8)})"
+    listed = f" (rows {', '.join(rows[:8])}{', ...' if len(rows) > 8 else ''})"
     others = f", and in {len(bad) - 1} more places{listed}" if len(bad) > 1 else ""
     raise ValueError(f"{what} has {value} in {place} (counting from 0){others}. Drop or fill those rows.")
 

@@ -38,12 +38,12 @@ def columns_of(X: ArrayLike, names: Names, count: int | None, who: str) -> list[
 
 def kind_of(values: pd.Series, what: str) -> str:
     """The kind that its type declares."""
-    found = pd.api.types.infer_dtype(values.dropna())
-    if found == "mixed" and all(isinstance(each, str | Real) for each in values.dropna()):
+    inferred = pd.api.types.infer_dtype(values.dropna())
+    if inferred == "mixed" and all(isinstance(each, str | Real) for each in values.dropna()):
         return TEXT
-    if found not in _KINDS:
-        raise ValueError(f"{what} holds {found} values. Give numbers, text, categories, booleans or dates.")
-    return _KINDS[found]
+    if inferred not in _KINDS:
+        raise ValueError(f"{what} holds {inferred} values. Give numbers, text, categories, booleans or dates.")
+    return _KINDS[inferred]
 
 
 def labels_of(values: pd.Series) -> np.ndarray:

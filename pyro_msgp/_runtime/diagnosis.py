@@ -137,12 +137,12 @@ def judge(data: InferenceData) -> Diagnosis:
     attrs = data["posterior"].attrs
     if attrs.get("method") in ("map", "svi"):
         test = GuideTest(**json.loads(attrs["guide_test"])) if "guide_test" in attrs else None
-        found = judge_optimizer(attrs["method"], attrs.get("converged"), test)
+        diagnosis = judge_optimizer(attrs["method"], attrs.get("converged"), test)
     else:
         groups = {name: _group(data, name) for name in ("posterior", "predictions", "sample_stats")}
-        found = judge_chains(groups, json.loads(attrs.get("unchecked", "[]")))
+        diagnosis = judge_chains(groups, json.loads(attrs.get("unchecked", "[]")))
     findings, remarks = (json.loads(attrs.get(name, "[]")) for name in ("findings", "remarks"))
-    return found.with_findings(findings).with_remarks(remarks)
+    return diagnosis.with_findings(findings).with_remarks(remarks)
 
 
 def judge_chains(groups: Mapping[str, dict[str, Variable]], unchecked: Collection[str] = ()) -> Diagnosis:
@@ -216,7 +216,7 @@ def judge_transitions(stats: Mapping[str, np.ndarray]) -> Transitions:
         divergences, share = int(stats["diverging"].sum()), stats["diverging"].mean()
         ok = share < MAX_DIVERGING
         lines.append(
-            f"  Divergences: {divergences} ({share:.1%}){': TOO MANY' * (not ok)}."
+            f"  Divergences: {divergences} ({share:.1%}){'' if ok else ': TOO MANY'}."
             if share
             else "  No divergences."
         )
@@ -271,7 +271,7 @@ def _jump_advice(failed: list[str]) -> list[str]:
             "In some places the chains explain the data differently. Their mean is still a fair fit, but "
             "their spread there is a rough one. Raise num_warmup and num_samples."
         ]
-    return ["You can use the predictions. For the rest, raise num_samples."] * bool(failed)
+    return ["You can use the predictions. For the rest, raise num_samples."] if failed else []
 
 
 def _advice(

@@ -113,11 +113,11 @@ class Encoding:
 
     def apply(self, function: Combine, x: np.ndarray, combine: Combine = mean_of) -> np.ndarray:
         """A function of rows, which are its result's first dimension. It is ``combine``d over any completions."""
-        found = function(self.filled(x))
+        results = function(self.filled(x))
         for rows, completions in self.completions(x):
             values = function(completions.reshape(-1, x.shape[1]))
-            found[rows] = combine(values.reshape(*completions.shape[:2], *values.shape[1:]))
-        return found
+            results[rows] = combine(values.reshape(*completions.shape[:2], *values.shape[1:]))
+        return results
 
     def completions(self, x: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Some rows' numbers at a time, with their completions (completions, rows, columns)."""
@@ -125,14 +125,14 @@ class Encoding:
         for start in range(0, len(incomplete), 1024):
             rows = incomplete[start : start + 1024]
             patterns, which = np.unique(np.isnan(x[rows]), axis=0, return_inverse=True)
-            found = np.empty((COMPLETIONS, len(rows), x.shape[1]))
+            completions = np.empty((COMPLETIONS, len(rows), x.shape[1]))
             for k, unknown in enumerate(patterns):
-                found[:, which.ravel() == k] = self._complete(x[rows[which.ravel() == k]], unknown)
-            yield rows, found
+                completions[:, which.ravel() == k] = self._complete(x[rows[which.ravel() == k]], unknown)
+            yield rows, completions
 
     def _complete(self, x: np.ndarray, unknown: np.ndarray) -> np.ndarray:
         """Levels are taken by their shares, and numbers from a normal, given the entries that are known."""
-        found, numbers, normals = np.repeat(x[None], COMPLETIONS, 0), [], []
+        completed, numbers, normals = np.repeat(x[None], COMPLETIONS, 0), [], []
         gaps = [(column, at) for column, at in zip(self.columns, self.places, strict=True) if unknown[at].any()]
         for k, (column, at) in enumerate(gaps):
             at = at if column["kind"] == CATEGORY else at[:1]
@@ -141,7 +141,7 @@ class Encoding:
             ) / COMPLETIONS
             if "shares" in column:
                 codes = codes_of(column) if column["kind"] == CATEGORY else self.bounds[:, at]
-                found[..., at] = codes[np.searchsorted(np.cumsum(column["shares"]), quantiles)][:, None]
+                completed[..., at] = codes[np.searchsorted(np.cumsum(column["shares"]), quantiles)][:, None]
             else:
                 numbers += at
                 normals.append([NormalDist().inv_cdf(each) for each in quantiles])
@@ -151,8 +151,8 @@ class Encoding:
             left = within[numbers][:, numbers] - within[numbers][:, known] @ slopes
             z = (x[:, known] - self.mean[known]) / self.std[known] @ slopes
             z = z + (np.linalg.cholesky(left) @ normals).T[:, None]
-            found[..., numbers] = (self.mean[numbers] + self.std[numbers] * z).clip(*self.bounds[:, numbers])
-        return found
+            completed[..., numbers] = (self.mean[numbers] + self.std[numbers] * z).clip(*self.bounds[:, numbers])
+        return completed
 
 
 def codes_of(column: dict[str, Any]) -> np.ndarray:
@@ -197,11 +197,11 @@ def _indicators(labels: np.ndarray, column: dict[str, Any], what: str) -> np.nda
     places = {level: k for k, level in enumerate(column["levels"])}
     # Single letters are often codes, in which case counts.
     loose = {loosely(level): k for level, k in places.items() if alike[loosely(level)] == 1 and len(level) > 1}
-    found = np.array([places.get(each, loose.get(loosely(each), -1)) for each in labels], int)
-    if (unseen := sorted(set(labels[found < 0]) - {""})) and not column["left_out"]:
+    numbers = np.array([places.get(each, loose.get(loosely(each), -1)) for each in labels], int)
+    if (unseen := sorted(set(labels[numbers < 0]) - {""})) and not column["left_out"]:
         warnings.warn(
             f"{what} has {unseen[:5]}, which the fit did not see. Those rows are averaged over the known levels, "
             "and get wider error bars.",
             stacklevel=6,
         )
-    return np.concatenate([codes_of(column), np.full((1, width_of(column)), np.nan)])[found]
+    return np.concatenate([codes_of(column), np.full((1, width_of(column)), np.nan)])[numbers]

@@ -92,8 +92,8 @@ def _checksum(header: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
 
 
 def _check_header(name: str, header: dict[str, str], kind: str) -> None:
-    found = header.get("pyro_msgp")
-    if found is None:
+    stored_kind = header.get("pyro_msgp")
+    if stored_kind is None:
         raise ValueError(f"{name} is a safetensors file, but was not saved by pyro_msgp.")
     if not header["format"].isdecimal():
         raise ValueError(f"{name} is damaged: its format is not a number.")
@@ -102,8 +102,8 @@ def _check_header(name: str, header: dict[str, str], kind: str) -> None:
             f"{name} has format version {header['format']}, from a newer pyro_msgp; this one reads up to "
             f"{FORMAT_VERSION}. Upgrade to open it."
         )
-    if found != kind:
-        raise ValueError(f"{name} holds a {found}, not a {kind}. Open it with {_LOADERS[found]}.")
+    if stored_kind != kind:
+        raise ValueError(f"{name} holds a {stored_kind}, not a {kind}. Open it with {_LOADERS[stored_kind]}.")
 
 
 def as_python(value: object) -> object:

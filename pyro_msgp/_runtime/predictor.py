@@ -91,10 +91,10 @@ class Predictor:
         def slopes(rows: np.ndarray) -> np.ndarray:
             return np.stack([function(rows + 1j * step).imag for step in np.diag(steps)], -1) / steps
 
-        found = self._in_chunks(slopes, x)
+        gradients = self._in_chunks(slopes, x)
         if return_std:
-            return found[:, 0], found[:, 1]
-        return found[:, 0] if found.shape[1] == 1 else found
+            return gradients[:, 0], gradients[:, 1]
+        return gradients[:, 0] if gradients.shape[1] == 1 else gradients
 
     def save(self, path: FilePath) -> None:
         """Write one file at ``path``, which ``load_predictor`` reads."""

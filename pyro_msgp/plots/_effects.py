@@ -68,14 +68,14 @@ def plot_effect(
 
 
 def _find(posterior: Posterior, given: int | str | Sequence[int | str]) -> list[Column]:
-    own, keys = own_columns(posterior), np.ravel(np.array(given, object)).tolist()
+    columns, keys = own_columns(posterior), np.ravel(np.array(given, object)).tolist()
     known: dict[int | str, Column] = {
-        key: each for j, each in enumerate(own) if each.places for key in (each.name, j)
+        key: each for j, each in enumerate(columns) if each.places for key in (each.name, j)
     }
     if not (
         0 < len(keys) <= 2 and set(keys) <= set(known) and len({known[key].name for key in keys}) == len(keys)
     ):
-        names = [each.name for each in own if each.places]
+        names = [each.name for each in columns if each.places]
         raise ValueError(f"columns must be one or two of {names}, by name or by number; got {given!r}.")
     return [known[key] for key in keys]
 

@@ -61,7 +61,9 @@ def plot_fit(
         ax.plot(
             as_array(rows[:, 0]), as_array(read_targets(y, rows)), ".", color="0.35", markersize=3, label="data"
         )
-    bands = [(True, 0.15, "±2 sd, with noise")] * (NOISE_STD.name in posterior.draws) + [(False, 0.35, "±2 sd")]
+    bands = ([(True, 0.15, "±2 sd, with noise")] if NOISE_STD.name in posterior.draws else []) + [
+        (False, 0.35, "±2 sd")
+    ]
     for include_noise, alpha, label in bands:
         reach = (
             2
@@ -115,12 +117,12 @@ def plot_surface(
     grid = torch.cartesian_prod(*sides)
     mean = posterior.in_chunks(Predictive(posterior).mean, grid)
     if several := mean.ndim > 1:
-        found = (
+        surface = (
             np.searchsorted(fit.classes_, fit.predict(grid))
             if hasattr(fit, "classes_") and hasattr(fit, "predict")
             else None
         )
-        mean = mean.argmax(0) if found is None else torch.from_numpy(found)
+        mean = mean.argmax(0) if surface is None else torch.from_numpy(surface)
     mean = mean.reshape(100, 100)
     ax = ax or new_axes()
     image = ax.pcolormesh(as_array(sides[0]), as_array(sides[1]), as_array(mean.T), **style)
@@ -215,10 +217,10 @@ def plot_basis(
     draws, weights = posterior.draws, posterior.weights
     ax = ax or new_axes()
     for i in range(weights.shape[1]):
-        own = posterior.family.select(draws, [i], dim=1)
-        cut = own[CENTERS.name].repeat(1, len(grid), 1)
+        single = posterior.family.select(draws, [i], dim=1)
+        cut = single[CENTERS.name].repeat(1, len(grid), 1)
         cut[..., column] = grid
-        values = posterior.family.feature_map(own).basis(cut)[..., 0]
+        values = posterior.family.feature_map(single).basis(cut)[..., 0]
         low, median, high = np.quantile(as_array(weights[:, i, None] * values), _INTERVAL, 0)
         (line,) = ax.plot(as_array(grid), median, label=str(i))
         ax.fill_between(as_array(grid), low, high, color=line.get_color(), alpha=0.15, linewidth=0)

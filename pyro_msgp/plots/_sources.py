@@ -35,8 +35,8 @@ def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
     prefix, family = site_prefix(name).replace("/", "."), Family.described(families[name])
     draws = {key: torch.tensor(value.values, device="cpu").flatten(0, 1) for key, value in variables.items()}
     for each in families:
-        if (own := site_prefix(each).replace("/", ".")) + N_BASIS in draws and EVERY_BASIS in fit:
-            draws |= _padded(fit, own, draws[own + N_BASIS])
+        if (its_prefix := site_prefix(each).replace("/", ".")) + N_BASIS in draws and EVERY_BASIS in fit:
+            draws |= _padded(fit, its_prefix, draws[its_prefix + N_BASIS])
     if not name and any(key.startswith("background.") for key in draws):
         raise ValueError("ArviZ data cannot rebuild a background. Pass the estimator itself.")
     if draws[prefix + CENTERS.name].ndim > 3:
@@ -55,7 +55,7 @@ def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
 
 def _padded(data: InferenceData, prefix: str, counts: Tensor) -> Values:
     """Every basis function of every draw, as the sampler gave them. Any will do as padding, with no weight."""
-    start, found = f"{prefix}every_", {}
+    start, arrays = f"{prefix}every_", {}
     used = torch.arange(max(1, int(counts.max())), device="cpu") < counts[:, None]
     for key, variable in data[EVERY_BASIS].data_vars.items():
         if key.startswith(start):
@@ -64,21 +64,21 @@ def _padded(data: InferenceData, prefix: str, counts: Tensor) -> Values:
             if len(every) and name != WEIGHTS.name:
                 padded[:] = every[0]
             padded[used] = every
-            found[prefix + name] = padded.movedim(1, -1) if name == WEIGHTS.name else padded
-    return found
+            arrays[prefix + name] = padded.movedim(1, -1) if name == WEIGHTS.name else padded
+    return arrays
 
 
 def basis_of(fit: InferenceData, name: str | None) -> Lasting:
     """One set of basis functions, each under its own index. In a sum, ``name`` may be a part's label."""
     result = find_result(fit)
-    found: dict[str, Posterior] = {}
+    parts: dict[str, Posterior] = {}
     for function, posterior in result.each_function().items() if result else ():
-        found |= {
+        parts |= {
             (site_prefix(function) + prefix).removesuffix("."): part for prefix, _, part in posterior.parts()
         }
-    posterior = found[name] if name in found else posterior_of(fit, name)
+    posterior = parts[name] if name in parts else posterior_of(fit, name)
     if len(posterior.parts()) != 1:
-        raise ValueError(f"Say which part of the sum to plot: name must be one of {list(found)}.")
+        raise ValueError(f"Say which part of the sum to plot: name must be one of {list(parts)}.")
     return Lasting.of(posterior.parts()[0][2], 1)
 
 
@@ -111,8 +111,8 @@ def _prior_of(fit: InferenceData, name: str | None) -> dict[str, np.ndarray]:
             # The functions of a plate have one prior.
             function = _choose(name, result.each_function(), fit)
             prefix = site_prefix(function if function in result.posteriors else function.rpartition("[")[0])
-    own = {key: draws[prefix + key] for key in (SIGMA.name, SIGMA_RATIO.name) if prefix + key in draws}
-    return {key: each.reshape(-1, *each.shape[-2:]) for key, each in own.items()}
+    widths = {key: draws[prefix + key] for key in (SIGMA.name, SIGMA_RATIO.name) if prefix + key in draws}
+    return {key: each.reshape(-1, *each.shape[-2:]) for key, each in widths.items()}
 
 
 def _choose(name: str | None, names: Collection[str], fit: object) -> str:

@@ -2,6 +2,7 @@
 
 import pyro
 import pyro.distributions as dist
+import pyro.infer.autoguide
 import pytest
 import torch
 from pyro import poutine
@@ -9,7 +10,7 @@ from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoMultivariateNormal, AutoNormal
 from support import Dense, assert_moments, held_values, log_joint, slow, tensor, wave
 
-from pyro_msgp import MultiscaleFunction, MultiscaleModel, diagnose, to_arviz
+from pyro_msgp import MultiscaleFunction, MultiscaleModel, diagnose, log_density, to_arviz
 
 X, y = wave(n=80)
 NEW = torch.linspace(-1.8, 1.8, 7, dtype=torch.float64)[:, None]
@@ -143,3 +144,31 @@ def test_conditioning_on_obs_is_passing_y():
     trace = poutine.trace(model).get_trace(X, y)
     values = {name: trace.nodes[name]["value"] for name in [*trace.stochastic_nodes, "obs"] if name != "data"}
     torch.testing.assert_close(log_joint(model, values, X), trace.log_prob_sum())
+
+
+@pytest.mark.parametrize("collapsed", [True, False])
+def test_calling_a_model_does_not_change_its_priors(collapsed):
+    X, y = wave(30)
+    model, y = MultiscaleModel(X, 2, collapsed=collapsed), 5000 + 1000 * y
+
+    def prior_draw():
+        torch.manual_seed(1)
+        return poutine.trace(model).get_trace(X).nodes["obs"]["value"]
+
+    def noise_start(each):
+        density = log_density(each, X, y)
+        return density.values(density.start)["noise_std"]
+
+    before = prior_draw()
+    model(X, y)
+    # Inference is scaled to the targets all the same.
+    assert noise_start(model) == noise_start(MultiscaleModel(X, 2, y=y, collapsed=collapsed)) > 10
+    assert torch.equal(prior_draw(), before)
+
+
+def test_a_messenger_guide_predicts_in_the_units_of_the_targets_that_it_was_fitted_to():
+    X, y = wave(30)
+    y = 5000 + 1000 * y
+    guide = pyro.infer.autoguide.AutoNormalMessenger(MultiscaleModel(X, 2, collapsed=False), init_scale=0.01)
+    guide(X, y)
+    assert abs(guide(X[:5])["intercept"] - y.mean()) < 1000

@@ -96,11 +96,11 @@ class Rest:
                 f"The number of basis functions is sampled on the CPU, and the model is on {density.device}."
             )
 
-        own = [name for name in density.blocks if FREE_VALUES in density.sites[name]["infer"]]
-        held = density.holding([*own, *density.hyperparameters()])
+        free_sites = [name for name in density.blocks if FREE_VALUES in density.sites[name]["infer"]]
+        held = density.holding([*free_sites, *density.hyperparameters()])
         z = Maximizer(held, 200, 0.1, patience=math.inf, window=5).run([density.start]).point
         others = np.setdiff1d(
-            np.arange(len(z)), np.r_[(slice(0, 0), *(density.blocks[name].part for name in own))]
+            np.arange(len(z)), np.r_[(slice(0, 0), *(density.blocks[name].part for name in free_sites))]
         )
         compiled, with_gradient, value_only = _programs(density, z, engine)
 
@@ -147,12 +147,12 @@ class Rest:
             raise ValueError(cannot_take(prior, reason)) from None
         function = Function(prior, space, programs, places, averaging, [])
         steps, taken = np.sqrt(np.square(scale).sum(1)) if scale.ndim == 2 else scale, set[int]()
-        for own in places:
-            found = linear_numbers(
-                lambda point: self.with_gradient(point)[1], z, own, function.size, self.others, steps
+        for place in places:
+            linear = linear_numbers(
+                lambda point: self.with_gradient(point)[1], z, place, function.size, self.others, steps
             )
-            function.linear.append([each for each in found if each.place not in taken])
-            taken |= {each.place for each in found}
+            function.linear.append([each for each in linear if each.place not in taken])
+            taken |= {each.place for each in linear}
         return function
 
     def chains(self, run: Run) -> list["ModelChain"]:
@@ -164,18 +164,18 @@ class Rest:
         """Of the latent sites, with the statistics of each (chains, draws). It raises ``NotCompilable``."""
         if self.compiled:
             self.compiled.check(torch.from_numpy(point) for chain in kept.chains for point in chain.visited)
-        rows = np.stack([chain.rows[own] for chain, own in zip(kept.chains, kept.rows, strict=True)])
+        rows = np.stack([chain.rows[of_chain] for chain, of_chain in zip(kept.chains, kept.rows, strict=True)])
         latent, stats = self._other_sites(rows), dict[str, np.ndarray]()
         if len(self.others):
             # The energy says nothing of a chain in which NUTS moves only a part.
             stats = {name: rows[..., k].astype(kind) for k, (name, kind) in enumerate(STATISTICS.items())}
             del stats["energy"]
         for k, function in enumerate(self.functions):
-            found = kept.draws(k)
-            function.space.check_draws(function.programs, found.shared, found.own)
-            latent |= with_prefix(function.space.draws(found), function.prior.prefix)
-            own = {name: values for name, values in found.stats.items() if name != "n_basis"}
-            stats |= with_prefix(own, function.prior.prefix)
+            draws = kept.draws(k)
+            function.space.check_draws(function.programs, draws.shared, draws.own)
+            latent |= with_prefix(function.space.draws(draws), function.prior.prefix)
+            of_chain = {name: values for name, values in draws.stats.items() if name != "n_basis"}
+            stats |= with_prefix(of_chain, function.prior.prefix)
         return latent, stats
 
     def _other_sites(self, rows: np.ndarray) -> Values:
@@ -183,9 +183,9 @@ class Rest:
         start, places = torch.from_numpy(self.settings.mode), torch.from_numpy(self.others)
 
         def values(draw: Values) -> Values:
-            found = density.values(start.index_put((places,), draw["z"]))
+            of_sites = density.values(start.index_put((places,), draw["z"]))
             return {
-                name: value for name, value in found.items() if FREE_VALUES not in density.sites[name]["infer"]
+                name: value for name, value in of_sites.items() if FREE_VALUES not in density.sites[name]["infer"]
             }
 
         return over_draws(density, values, {"z": numbers}, len(numbers)) if len(places) else {}
@@ -273,8 +273,8 @@ def _with_free_values(
     substitutes = {**bound.substitutes, **{each.function.key: each for each in free}}
     density = LogDensity.of(replace(bound, substitutes=substitutes), init, jacobian=True)  # type: ignore[arg-type]
     # Chains start with no basis function, so a possible start is sought with the values held at zero.
-    own = [name for name in density.blocks if FREE_VALUES in density.sites[name]["infer"]]
-    return in_own_units(with_possible_start(density.holding(own)).holding([])), free
+    free_sites = [name for name in density.blocks if FREE_VALUES in density.sites[name]["infer"]]
+    return in_own_units(with_possible_start(density.holding(free_sites)).holding([])), free
 
 
 def _programs(density: LogDensity, z: Tensor, engine: str) -> tuple[Compiled | None, Program, Program]:

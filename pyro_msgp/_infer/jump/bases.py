@@ -85,9 +85,9 @@ class Bases(Space):
     def values(self, shared: Tensor, own: Tensor) -> Values:
         """What the family needs, for shared numbers (..., h) and functions (..., m, n_own)."""
         d, point = self.function.n_features, self._unwhitened(own)
-        found = self.shared.values(shared)
-        found |= {name: value.squeeze(own.ndim - 1) for name, value in self.shape.values(point[..., d:]).items()}
-        values = self.function.filled(found) | found | {CENTERS.name: point[..., :d]}
+        whole = self.shared.values(shared)
+        whole |= {name: value.squeeze(own.ndim - 1) for name, value in self.shape.values(point[..., d:]).items()}
+        values = self.function.filled(whole) | whole | {CENTERS.name: point[..., :d]}
         if self.noise:
             values.setdefault(NOISE_STD.name, self.noise.start)
         declared = self.family.parameters
@@ -101,8 +101,12 @@ class Bases(Space):
     def describe_shared(self, shared: Tensor) -> list[Tensor]:
         values = self.values(shared, shared.new_zeros(1, self.n_own))
         factor = self.family.rule.unnormalized(self.family.kernel_at(values), self.function.n_features)[1]
-        found = [self.shared.log_prior(shared, {}), values[VARIANCE.name] / factor]
-        return found if self.precisions is None else [*found, values[NOISE_STD.name].square(), self.precisions]
+        described = [self.shared.log_prior(shared, {}), values[VARIANCE.name] / factor]
+        return (
+            described
+            if self.precisions is None
+            else [*described, values[NOISE_STD.name].square(), self.precisions]
+        )
 
     def describe_own(self, shared: Tensor, own: Tensor) -> list[Tensor]:
         values, d = self.values(shared, own[None]), self.function.n_features
@@ -140,8 +144,10 @@ class Bases(Space):
 
     def _unit_variance(self, shared: Tensor, own: Tensor) -> FeatureMap:
         """Without the kernel's factors that are the same for every function; ``describe_shared`` has those."""
-        found = self.family.feature_map(self.values(shared, own) | {VARIANCE.name: shared.new_ones(())})
-        return FeatureMap(self.family.rule.unnormalized(found.kernel, self.function.n_features)[0], found.basis)
+        feature_map = self.family.feature_map(self.values(shared, own) | {VARIANCE.name: shared.new_ones(())})
+        return FeatureMap(
+            self.family.rule.unnormalized(feature_map.kernel, self.function.n_features)[0], feature_map.basis
+        )
 
     def _unwhitened(self, own: Tensor) -> Tensor:
         # A sum of columns, since native code then runs along a batch.
@@ -159,7 +165,7 @@ class Bases(Space):
 
     def _prior_moments(self) -> tuple[Tensor, Tensor]:
         """The mean of a function's numbers under their prior, and a root of their covariance."""
-        values = self.function.filled(found := self.shared.values(self.start)) | found
+        values = self.function.filled(shared := self.shared.values(self.start)) | shared
         priors = self.shape.priors | self.widths.priors_given(self.family.kernel_at(values), values)
         with seeded(0):
             centers = self.centers_prior.sample(torch.Size([1000]))
@@ -191,13 +197,13 @@ class Bases(Space):
         axes, d = self.shared.axes(LENGTHSCALE.name), self.function.n_features
         if len(axes) and self.widths.site.is_latent:
             inputs = torch.eye(d, dtype=axes.dtype, device=axes.device) if len(axes) > 1 else axes.new_ones(1, d)
-            pairs = [*zip(axes, inputs, strict=True)] + [(axes.sum(0), inputs.sum(0))] * (len(axes) > 1)
+            pairs = [*zip(axes, inputs, strict=True)] + ([(axes.sum(0), inputs.sum(0))] if len(axes) > 1 else [])
             for axis, chosen in pairs:
-                own = self._widening(-2 * chosen)
+                widening = self._widening(-2 * chosen)
                 axis = axis - chosen.sum() * self.shared.axes(VARIANCE.name).sum(0)
                 for p in self.widths.hyperparameters[:1]:
                     shifts.append(
-                        Shift(axis - 2 * chosen.mean() * self.shared.axes(p.name).sum(0), own, waits=True)
+                        Shift(axis - 2 * chosen.mean() * self.shared.axes(p.name).sum(0), widening, waits=True)
                     )
-                shifts.append(Shift(axis, own, waits=True))
+                shifts.append(Shift(axis, widening, waits=True))
         return shifts

@@ -148,7 +148,7 @@ def run_chains(
             else:
                 finished = side_by_side(runs, progress, workers, bar)
             kept, made = _kept(chains, num_warmup, num_samples, not finished)
-            found = collect(kept)
+            collected = collect(kept)
             if made < wanted and finished:
                 warnings.warn(
                     f"time_limit ended the run at {made} draws of each chain after the warm-up, so its seed will "
@@ -159,9 +159,9 @@ def run_chains(
                 made < wanted
                 or not (run.may_grow and judge)
                 or growth == LONGEST
-                or (diagnosis := judge(found)).ok
+                or (diagnosis := judge(collected)).ok
             ):
-                return found
+                return collected
             bar.set_postfix_str(f"going on: {diagnosis.nearness}")
             growth *= 2
 

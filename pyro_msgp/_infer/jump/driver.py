@@ -114,20 +114,20 @@ def with_chosen_sizes(
 ) -> tuple[BoundModel, Values]:
     """For MAP and SVI: the model with the likeliest number of basis functions from a short run, and a start."""
     settings = Settings(np.zeros(0), np.zeros(0), SHORT.num_warmup, SHORT.num_samples, 0.8, 8)
-    found = run_jumps(bound, priors, Run(SHORT, seed, None, verbose, SHORT_VISITS), settings, "auto", {})
-    if found.interrupted:
+    result = run_jumps(bound, priors, Run(SHORT, seed, None, verbose, SHORT_VISITS), settings, "auto", {})
+    if result.interrupted:
         raise KeyboardInterrupt
-    assert found.density is not None
-    substitutes, index = dict(found.density.bound.substitutes), 0
+    assert result.density is not None
+    substitutes, index = dict(result.density.bound.substitutes), 0
     start: Values = {}
-    for function in found.density.functions:
+    for function in result.density.functions:
         if isinstance(function, AutoPrior):
-            posterior = found.posteriors[function.name]
+            posterior = result.posteriors[function.name]
             index, count = posterior.typical_draw()
             # A function needs a basis, even if the data ask for none.
             draw = function.family.select(posterior.draw(index), list(range(max(1, count))))
-            substitutes[function.key], own = function.unscoped.sized(draw)
-            start |= with_prefix(own, function.prefix)
+            substitutes[function.key], its_start = function.unscoped.sized(draw)
+            start |= with_prefix(its_start, function.prefix)
     bound = replace(bound, substitutes=substitutes)
-    others = {name: found.draws[name][index] for name in LogDensity.of(bound).blocks if name in found.draws}
+    others = {name: result.draws[name][index] for name in LogDensity.of(bound).blocks if name in result.draws}
     return bound, others | start

@@ -183,7 +183,7 @@ def add_column(factor: Factor, first: int, position: int, entries: Floats) -> No
 
 def gain(chain: Chain, position: int) -> float:
     """What the column at this position adds to the log evidence of those before it, plus its log prior."""
-    found = slot_at(chain, position).log_prior
+    nats = slot_at(chain, position).log_prior
     for k in range(chain.n_outputs):
         output = chain.outputs[k]
         if position < chain.n_fixed:
@@ -191,21 +191,21 @@ def gain(chain: Chain, position: int) -> float:
         else:
             before = chain.prior.upper[position][position] / sqrt(chain.variance)
         pull = output.pull[position]
-        found += log(before * output.factor.inverses[position]) + 0.5 * pull * pull
-    return found
+        nats += log(before * output.factor.inverses[position]) + 0.5 * pull * pull
+    return nats
 
 
 def score(chain: Chain) -> float:
     """The log evidence, plus the log priors of the functions."""
     noise = chain.noise
-    found = (
+    log_score = (
         -0.5
         * chain.inverse_temperature
         * (noise.squares / noise.variance + noise.mass * log(noise.variance) - noise.log_shares)
     )
     for position in range(chain.count):
-        found += gain(chain, position)
-    return found
+        log_score += gain(chain, position)
+    return log_score
 
 
 def refactor(chain: Chain) -> None:
@@ -281,7 +281,7 @@ def scaled(count: int, factor: float, values: Floats, out: Floats) -> None:
 
 @in_any_order
 def total(count: int, values: Floats) -> float:
-    found = 0.0
+    summed = 0.0
     for i in range(count):
-        found += values[i]
-    return found
+        summed += values[i]
+    return summed

@@ -98,12 +98,12 @@ def jump(chain: Chain) -> None:
 
 def birth(chain: Chain) -> None:
     end, m, random = chain.count, chain.count - chain.n_fixed, chain.random
-    own, near = slot_at(chain, end).own, m > 0 and uniform(random) < _NEAR
+    numbers, near = slot_at(chain, end).own, m > 0 and uniform(random) < _NEAR
     parent = slot_at(chain, chain.n_fixed + below(random, m))
     for j in range(chain.n_own):
-        own[j] = normal(random)
+        numbers[j] = normal(random)
         if near:
-            own[j] = parent.own[j] + own[j] * unit(chain, parent, j, _NEAR_REACH)
+            numbers[j] = parent.own[j] + numbers[j] * unit(chain, parent, j, _NEAR_REACH)
     if describe(chain, end):
         measure(chain, end)
         extend(chain, end)
@@ -119,11 +119,11 @@ def death(chain: Chain) -> None:
 
 def log_odds_of_birth(chain: Chain, position: int) -> float:
     """The gain in log posterior from the function at this position, less the log density of proposing it."""
-    own, m, beside = slot_at(chain, position).own, position - chain.n_fixed, 0.0
+    numbers, m, beside = slot_at(chain, position).own, position - chain.n_fixed, 0.0
     for k in range(chain.n_fixed, position):
         parent = slot_at(chain, k)
-        beside += nearness(chain, parent, parent.own, own) / m
-    density = (1 - _NEAR if m else 1.0) * exp(-0.5 * dot(chain.n_own, own, own)) + _NEAR * beside
+        beside += nearness(chain, parent, parent.own, numbers) / m
+    density = (1 - _NEAR if m else 1.0) * exp(-0.5 * dot(chain.n_own, numbers, numbers)) + _NEAR * beside
     return gain(chain, position) + log_odds_of_one_more(chain, m, density)
 
 

@@ -36,7 +36,7 @@ def linear_numbers(
 ) -> list[Linear]:
     """For one output, whose values are at ``places`` and of about this ``size``. ``others`` have typical
     ``steps``."""
-    random, found = np.random.default_rng(0), []
+    random, linear = np.random.default_rng(0), []
     elsewhere = z.copy()
     elsewhere[others] += steps * random.standard_normal(len(others))
     signs = random.choice([-1.0, 1.0], len(places))
@@ -49,8 +49,8 @@ def linear_numbers(
         if 0.5 * abs(coupling[place]) < abs(column**2 @ here) < 1.05 * abs(coupling[place]):
             again = _ratio(-_change(gradient, elsewhere, place, step)[places] / step, there)
             if np.abs(again - column) @ np.abs(here) < 0.01 * np.abs(column) @ np.abs(here):
-                found.append(Linear(int(place), column, float(step)))
-    return sorted(found, key=lambda each: -np.count_nonzero(each.column))[:_MOST_LINEAR]
+                linear.append(Linear(int(place), column, float(step)))
+    return sorted(linear, key=lambda each: -np.count_nonzero(each.column))[:_MOST_LINEAR]
 
 
 class StandIn:
@@ -63,8 +63,8 @@ class StandIn:
             linear,
             size,
         )
-        for output, own, numbers in zip(self.outputs, self.places, linear, strict=True):
-            output.places[:] = own
+        for output, place, numbers in zip(self.outputs, self.places, linear, strict=True):
+            output.places[:] = place
             for j, number in enumerate(numbers):
                 output.fixed_places[j], output.fixed[j] = number.place, number.column[walker.order]
         self.moved = np.array([*self.places.ravel(), *(number.place for each in linear for number in each)])

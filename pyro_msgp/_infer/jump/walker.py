@@ -155,18 +155,22 @@ def draws_of(walkers: list[Walker], kept: list[slice]) -> Draws:
     statistics = stacked("statistics")
     count = statistics[:, moves.N_BASIS, None]
     m = max(1, int(count.max()))
-    own = stacked("own", m * chain.n_own).view(len(count), m, -1)
+    numbers = stacked("own", m * chain.n_own).view(len(count), m, -1)
     weights = stacked("weights", m * chain.n_outputs).view(len(count), m, -1)
-    if not all(each.isfinite().all() for each in (statistics, own, weights)):
+    if not all(each.isfinite().all() for each in (statistics, numbers, weights)):
         raise ValueError(
             "The sampler met numbers that are not finite. Check the priors for values far from the data's scale."
         )
     used = torch.arange(m, device="cpu") < count
-    order = torch.where(used, own[..., 0], torch.inf).argsort(dim=1, stable=True)[..., None]
-    own, weights = own.take_along_dim(order, 1), (weights * used[..., None]).take_along_dim(order, 1)
+    order = torch.where(used, numbers[..., 0], torch.inf).argsort(dim=1, stable=True)[..., None]
+    numbers, weights = numbers.take_along_dim(order, 1), (weights * used[..., None]).take_along_dim(order, 1)
     stats = {name: statistics[:, k].reshape(len(walkers), -1).numpy() for k, name in enumerate(moves.STATISTICS)}
     return Draws(
-        stacked("shared"), torch.where(used[..., None], own, own[:, :1]), weights.mT, stacked("fixed"), stats
+        stacked("shared"),
+        torch.where(used[..., None], numbers, numbers[:, :1]),
+        weights.mT,
+        stacked("fixed"),
+        stats,
     )
 
 

@@ -65,7 +65,7 @@ def excess_at_trial(chain: Chain, count: int) -> float:
 @in_any_order
 def give_values(chain: Chain, output: Output, count: int) -> float:
     """It returns the stand-in's log density."""
-    values, rows, level, found = chain.by_row, chain.n_rows, 0.0, 0.0
+    values, rows, level, log_density = chain.by_row, chain.n_rows, 0.0, 0.0
     for position in range(chain.n_fixed, count):
         level -= output.trial[position] * slot_at(chain, position).mean
     for i in range(rows):
@@ -79,12 +79,12 @@ def give_values(chain: Chain, output: Output, count: int) -> float:
     for j in range(0 if chain.has_own_fixed else chain.n_fixed):
         weight = output.trial[j]
         add(rows, weight, output.fixed[j], values)
-        found += weight * (output.fixed_shifts[j] - 0.5 * output.fixed_precisions[j] * weight)
+        log_density += weight * (output.fixed_shifts[j] - 0.5 * output.fixed_precisions[j] * weight)
         if output.fixed_places[j] >= 0:
             chain.model.point[output.fixed_places[j]] = output.fixed_origins[j] + weight
     for i in range(rows):
-        found += values[i] * (output.shifts[i] - 0.5 * output.precisions[i] * values[i])
-    return found
+        log_density += values[i] * (output.shifts[i] - 0.5 * output.precisions[i] * values[i])
+    return log_density
 
 
 def stir_weights(chain: Chain, share: float) -> None:

@@ -5,7 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from jump.test_sampler import PRIORS, X, assert_shares, covariances
+from infer.jump.test_sampler import PRIORS, X, assert_shares, covariances
 from matplotlib.figure import Figure
 from pyro.infer import Predictive
 from scipy import special, stats

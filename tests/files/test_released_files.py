@@ -1,15 +1,16 @@
 """Files that releases have written, which every later release must open. Never change or remove one.
 
-For a new format version, run `python -m estimators.test_released_files` in tests: it adds a folder.
+For a new format version, run `python -m files.test_released_files` in tests: it adds a folder.
 """
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from jump.test_any_model import WIDE, Y, poisson, sample
+from infer.jump.test_any_model import WIDE, Y, poisson, sample
 from kinds import KINDS, NAMES, NEW, X, fitted, outputs, targets
 from sklearn.base import clone
 from support import bumps
@@ -108,6 +109,14 @@ def test_a_released_file_opens_whole(record, tmp_path):
         np.testing.assert_allclose(outputs(predictor, model), expected["model"]["outputs"], rtol=1e-6)
 
 
+@pytest.mark.parametrize("kind", ["map", "jump", "calibrated", "background", "background_and_bases"])
+def test_an_upgrade_finds_the_choice_that_a_fit_now_records(kind):
+    old, new = (load(FOLDER / f"format_{number}" / f"{kind}.safetensors") for number in (4, 5))
+    recorded = asdict(new._recipe.choice)
+    for name, value in asdict(old._recipe.choice).items():
+        assert value == (pytest.approx(recorded[name], rel=0.01) if type(value) is float else recorded[name])
+
+
 TABLE = pd.DataFrame(
     {"kind": list("abc") * 10, "day": pd.date_range("2020", periods=30), "x": np.arange(30.0) % 7}
 )
@@ -172,3 +181,6 @@ if __name__ == "__main__":
             model.save(path.with_suffix(".safetensors"))
             if kind in PREDICTORS:
                 model.to_predictor().save(path.with_suffix(".predictor.safetensors"))
+            if isinstance(model, MultiscaleRegressor):
+                SPREADS[f"{folder.name}/{kind}"] = spreads_of(model)
+    (FOLDER / "spreads.json").write_text(json.dumps(SPREADS) + "\n", "utf-8")

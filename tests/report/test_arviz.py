@@ -175,7 +175,7 @@ class TestToArviz:
             to_arviz(guide)
 
     def test_pointwise_groups_have_a_limit(self, two_functions, monkeypatch):
-        monkeypatch.setattr("pyro_msgp._report.result.MAX_POINTWISE", 100)
+        monkeypatch.setattr("pyro_msgp._report.arviz.MAX_POINTWISE", 100)
         with pytest.warns(UserWarning, match="left out"):
             data = to_arviz(two_functions)
         assert [group for group in GROUPS if group in data] == [
