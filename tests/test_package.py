@@ -90,8 +90,10 @@ def test_imports_go_one_way():
 
 def test_only_the_families_spell_their_parameters():
     names = {"log_width", "sigma", "sigma_ratio", "covariance", "lengthscale", "variance", "period", "LOG_WIDTH"}
-    # The runtime reads files and ArviZ data, whose names are fixed; the demo is a user.
-    for path in (path for path in TREES if folder_of(path) not in ("_rkhs", "_families", "_runtime", "_demo.py")):
+    # The names in files and ArviZ data are fixed, and the demo is a user.
+    for path in (
+        path for path in TREES if folder_of(path) not in ("_rkhs", "_families", "_runtime", "_files", "_demo.py")
+    ):
         nodes = list(ast.walk(TREES[path]))
         used = {n.value for n in nodes if isinstance(n, ast.Constant)} | {
             n.name for n in nodes if isinstance(n, ast.alias)
@@ -111,7 +113,7 @@ def test_other_folders_use_only_the_declared_interface_of_kernels_and_bases():
 
 def test_only_the_list_of_terms_knows_the_classes_of_a_sum():
     knowing = {path.name for path in TREES if re.search(r"Sum(Kernel|Family|Basis)", path.read_text("utf-8"))}
-    assert knowing == {"kernel.py", "sums.py", "catalog.py", "parts.py", "codec.py"}
+    assert knowing == {"kernel.py", "sums.py", "catalog.py", "parts.py", "codec.py", "upgrades.py"}
 
 
 def test_one_file_knows_about_processes():

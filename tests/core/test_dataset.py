@@ -30,6 +30,7 @@ class LargestNewTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("objective", ["evidence", "fitc", "vfe", "tight"])
+@pytest.mark.medium
 def test_a_mapped_file_is_read_in_pieces(objective, tmp_path, monkeypatch):
     X, y = (a.float().numpy() for a in wave(300_000))
     np.save(tmp_path / "X.npy", X), np.save(tmp_path / "y.npy", y)
@@ -70,6 +71,7 @@ def test_autograd_keeps_nothing_that_grows_with_the_rows(objective, monkeypatch)
     assert kept(25_000) == kept(50_000) < 1000
 
 
+@pytest.mark.medium
 def test_float32_results():
     regressor = fit_briefly(MultiscaleRegressor, *wave(), 3, dtype=torch.float32)
     results = [*regressor.predict([[0.0]], True), regressor.centers_, regressor.sample_y([[0.0]])]

@@ -69,6 +69,7 @@ def test_the_log_density(options, device):
         slow(ms.run_nuts, BRIEF["nuts"] | {"max_tree_depth": 1}),
     ],
 )
+@pytest.mark.medium
 def test_a_model_of_ones_own_with_a_prior_on_the_cpu(run, options, device):
     f = ms.MultiscaleFunction("f", X.to(device), 1, priors={"centers": X[:1]}, basis="tied")
 

@@ -242,6 +242,7 @@ def test_no_noise(case):
 
 
 @pytest.mark.parametrize("case", [REGRESSORS[0], *map(slow, REGRESSORS[1:])])
+@pytest.mark.medium
 def test_a_straight_line(case):
     rows = np.linspace(-5, 5, 300)[:, None]
     model = fit_well(case, rows, 2 * rows[:, 0] + np.random.default_rng(0).normal(0, 0.1, 300), 10)
@@ -300,6 +301,7 @@ def test_the_samplers_metric_allows_for_time_stamps():
     torch.testing.assert_close(covariance(1.7e12), covariance(0), rtol=0.2, atol=0)
 
 
+@pytest.mark.medium
 def test_a_start_that_the_grid_cannot_resolve_is_passed_over():
     rows = np.linspace(0, 1, 2000)[:, None]
     values = np.sqrt(rows * (1 - rows))[:, 0] * np.sin(2.1 * np.pi / (rows[:, 0] + 0.05))

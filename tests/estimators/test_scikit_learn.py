@@ -60,6 +60,7 @@ def tables(draw):
 @pytest.mark.parametrize("kind", [ESTIMATORS[0], *map(slow, ESTIMATORS[1:])])
 @settings(max_examples=8, deadline=None, derandomize=True, database=None)
 @given(table=tables(), basis=st.sampled_from(["axis", "rotated", "tied"]))
+@pytest.mark.medium
 def test_any_small_table_gives_finite_predictions(kind, table, basis):
     X, y = table
     estimator = kind(4, basis=basis, max_iter=4, random_state=0, verbose=False)

@@ -186,6 +186,7 @@ def test_check_pair_passes_a_right_pair(kernel):
     assert check_pair(kernel, GaussianBasis)["grid"] < 1e-6
 
 
+@pytest.mark.medium
 def test_what_is_wrong_or_cannot_be_resolved_is_named():
     class Heavy(SpectralKernel):
         def spectral_density(self, omega):

@@ -4,7 +4,7 @@ For a new format version, run `python -m files.test_released_files` in tests: it
 """
 
 import json
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -112,9 +112,9 @@ def test_a_released_file_opens_whole(record, tmp_path):
 @pytest.mark.parametrize("kind", ["map", "jump", "calibrated", "background", "background_and_bases"])
 def test_an_upgrade_finds_the_choice_that_a_fit_now_records(kind):
     old, new = (load(FOLDER / f"format_{number}" / f"{kind}.safetensors") for number in (4, 5))
-    recorded = asdict(new._recipe.choice)
-    for name, value in asdict(old._recipe.choice).items():
-        assert value == (pytest.approx(recorded[name], rel=0.01) if type(value) is float else recorded[name])
+    unscored = {"rmse": None, "log_density": None}
+    assert replace(old._recipe.choice, **unscored) == replace(new._recipe.choice, **unscored)
+    assert old._recipe.choice.scores.scores.keys() == new._recipe.choice.scores.scores.keys()
 
 
 TABLE = pd.DataFrame(

@@ -252,6 +252,7 @@ class TestOrdinaryData:
             model.log_predictive_density(self.X, self.noise), model.log_predictive_density(self.X, self.noise, 0.5)
         )
 
+    @pytest.mark.medium
     def test_update_learns_a_new_region_also_after_bases_alone(self):
         def f(X):
             return np.exp(-20 * X[:, 0] ** 2) + np.exp(-20 * (X[:, 0] - 7) ** 2)
@@ -273,6 +274,7 @@ class TestOrdinaryData:
         assert rmse(fit(X, y).predict(X), effect[shop]) < 0.85 * rmse(y.reshape(100, 3).mean(1), effect)
 
     @pytest.mark.parametrize("present", ["yes", 1.5])
+    @pytest.mark.medium
     def test_a_blank_carries_information(self, present):
         member = np.arange(150) % 2
         X = pd.DataFrame({"x": self.X[:, 0], "member": [present if each else None for each in member]})

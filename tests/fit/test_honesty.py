@@ -22,6 +22,7 @@ def coverage(model, X, y):
 
 
 @pytest.mark.parametrize(("seed", "n_basis"), [(0, 8), slow(2, None), slow(3, None)])
+@pytest.mark.medium
 def test_a_rare_class_keeps_its_share(seed, n_basis):
     rng = np.random.default_rng(seed)
     X, y = rng.normal(size=(1400, 5)), rng.random(1400) < 0.03
@@ -69,6 +70,7 @@ def test_groups_are_held_out_whole():
     assert coverage(model, X[180:], y[180:]) > 0.85
 
 
+@pytest.mark.medium
 def test_copies_of_rows_and_weights_of_zero_change_nothing():
     X, y = (each.numpy() for each in wave(60))
     expected = fit(X, y, 3, max_iter=15).predict(X, True)

@@ -52,6 +52,7 @@ def test_every_fifth_is_covered(fit, inference):
     assert not any("spread" in each for each in model.diagnose().findings)
 
 
+@pytest.mark.medium
 def test_constant_noise_is_left_constant():
     data = rows(400, std=lambda x: 0.2)
     one, other = (regressor(noise=each).fit(*data) for each in ("varying", "constant"))
@@ -59,6 +60,7 @@ def test_constant_noise_is_left_constant():
     np.testing.assert_array_equal(one.predict(data[0], True), other.predict(data[0], True))
 
 
+@pytest.mark.medium
 def test_known_noise_is_not_counted_twice():
     X, y = rows(500)
     known = np.where(np.arange(500) % 2, 0.5, 0)

@@ -369,6 +369,7 @@ class TestChains:
 
     @pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
     @pytest.mark.parametrize(("engine", "n_jobs"), [("native", 2), slow("torch", 1), slow("torch", 2)])
+    @pytest.mark.medium
     def test_an_interrupt_keeps_the_draws(self, engine, n_jobs, tmp_path):
         script = f"""
             import signal, pyro, pyro.distributions as dist

@@ -67,6 +67,7 @@ def test_the_same_for_a_guide_that_the_user_has_built(kind):
     assert_right({name: torch.tensor(posterior[name].values) for name in ("mu", "s")})
 
 
+@pytest.mark.medium
 def test_a_site_that_is_one_point_fails():
     def guide(y):
         pyro.sample("mu", dist.Normal(pyro.param("loc", y.mean()), 0.2))
@@ -88,6 +89,7 @@ def test_ratios_that_hardly_vary_pass_whatever_their_tail():
 
 
 @pytest.mark.parametrize("kind", [autoguide.AutoNormal, autoguide.AutoMultivariateNormal])
+@pytest.mark.medium
 def test_a_guide_is_read_in_batches_which_agree_with_single_draws(kind, monkeypatch):
     X, calls = torch.linspace(-2, 2, 30).double()[:, None], []
     f = ms.MultiscaleFunction("f", X, 2)

@@ -38,6 +38,7 @@ def test_pareto_smoothing_is_arvizs(shape):
 
 
 @pytest.mark.parametrize(("level", "spread"), [(5000.0, 100.0), (3e-4, 1e-4)])
+@pytest.mark.medium
 def test_a_parameter_is_found_at_any_scale(level, spread):
     values = level + spread * randn(50)
 

@@ -40,6 +40,7 @@ class TestBands:
 
         return model
 
+    @pytest.mark.medium
     def test_a_learned_lag_adds_nothing_at_the_rows_also_for_a_loaded_result(self, tmp_path):
         model = self.lagged()
         result = nuts(model, self.X, self.y)
@@ -64,6 +65,7 @@ class TestBands:
         assert predictive(self.X + 1000)["v"].std() > 0.5
 
     @pytest.mark.parametrize("n_basis", [6, pytest.param("auto", marks=pytest.mark.medium)])
+    @pytest.mark.medium
     def test_in_a_gap_it_is_near_the_exact_gps_and_arviz_has_the_same(self, n_basis):
         rng = np.random.default_rng(1)
         X, new = tensor(np.r_[rng.uniform(0, 4, 60), rng.uniform(6, 10, 60)][:, None]), tensor([[5.0], [30.0]])
@@ -86,6 +88,7 @@ X = torch.linspace(-3, 3, 40).double()[:, None]
 Y = torch.exp(-2 * X[:, 0] ** 2) + torch.tensor(np.random.default_rng(0).normal(0, 0.1, 40))
 
 
+@pytest.mark.medium
 def test_a_factor_in_a_plate_is_a_likelihood_unless_it_is_a_prior():
     f = ms.MultiscaleFunction("f", X, 1)
 
@@ -107,6 +110,7 @@ def test_a_factor_in_a_plate_is_a_likelihood_unless_it_is_a_prior():
 
 
 @pytest.mark.parametrize("n_basis", [1, "auto", "model"])
+@pytest.mark.medium
 def test_a_loaded_result_takes_its_model_again(n_basis, tmp_path):
     def build():
         if n_basis == "model":

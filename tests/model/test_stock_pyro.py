@@ -48,6 +48,7 @@ def train(model, guide, *args, steps=250, elbo=None):
 
 @pytest.mark.parametrize("guide_type", [slow(AutoDelta), slow(AutoNormal), AutoMultivariateNormal])
 @pytest.mark.parametrize("kind", [slow(kind) if kind == "explicit" else kind for kind in MODELS])
+@pytest.mark.medium
 def test_autoguides_and_predictive(kind, guide_type):
     model = MODELS[kind](RAW)
     guide = guide_type(model)
@@ -160,7 +161,7 @@ def test_calling_a_model_does_not_change_its_priors(collapsed):
         return density.values(density.start)["noise_std"]
 
     before = prior_draw()
-    model(X, y)
+    poutine.trace(model).get_trace(X, y)
     # Inference is scaled to the targets all the same.
     assert noise_start(model) == noise_start(MultiscaleModel(X, 2, y=y, collapsed=collapsed)) > 10
     assert torch.equal(prior_draw(), before)

@@ -1,9 +1,9 @@
 """Records as numba sees them, and the cache of machine code."""
 
 import os
-import runpy
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -44,9 +44,10 @@ def outcome(function):
 
 
 @pytest.fixture
-def program(tmp_path):
-    (tmp_path / "program.py").write_text(PROGRAM)
-    return runpy.run_path(tmp_path / "program.py", run_name="program")
+def program(tmp_path, monkeypatch):
+    (tmp_path / "native_program.py").write_text(PROGRAM)
+    monkeypatch.syspath_prepend(tmp_path)
+    return vars(import_module("native_program"))
 
 
 def test_machine_code_reads_and_writes_records_as_python_does(program):

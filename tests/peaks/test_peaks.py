@@ -135,6 +135,7 @@ def test_a_tailing_peak_is_one_row_even_if_its_shape_is_not_ours():
     assert 0 < found.misfit_ < 0.045
 
 
+@pytest.mark.medium
 def test_two_peaks_without_noise_are_two():
     found = fit(x, bump(480, 10, 12) + bump(600, 5, 25), "auto").peaks_
     np.testing.assert_allclose(found[["center", "height", "fwhm"]], [[480, 10, 12], [600, 5, 25]], rtol=1e-3)

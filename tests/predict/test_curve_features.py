@@ -37,6 +37,7 @@ def test_three_bumps_are_three_rows_also_when_loaded(settings, tmp_path):
     assert len(model.feature_table([[996.0], [1010.0]])) == 1
 
 
+@pytest.mark.medium
 def test_a_wave_has_its_troughs_and_noise_has_nothing():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 4.4 * np.pi, (200, 1))
@@ -81,6 +82,7 @@ def test_a_link_gives_the_width_of_the_rate_and_not_of_its_logarithm():
     assert result.basis_table().columns.name == result.feature_table().columns.name == "on the scale of 'f'"
 
 
+@pytest.mark.medium
 def test_counts_name_their_scale_and_two_inputs_are_refused():
     X, y = bumps(80)
     model = ms.MultiscaleRegressor(3, likelihood="poisson", objective="evidence", random_state=0)

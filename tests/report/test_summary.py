@@ -56,6 +56,7 @@ def test_users_text_stays_text(model):
 
 
 @pytest.mark.parametrize("settings", [{}, {"n_basis": 3}])
+@pytest.mark.medium
 def test_its_arguments_repeat_the_fit(settings):
     first = ms.MultiscaleRegressor(**QUIET, **settings).fit(X[[AGE, "day"]], y - X["town"].map(EFFECTS))
     arguments = first.summary().arguments
@@ -65,6 +66,7 @@ def test_its_arguments_repeat_the_fit(settings):
 
 
 @pytest.mark.parametrize("kind", [slow(kind) if kind.endswith("_jump") else kind for kind in KINDS])
+@pytest.mark.medium
 def test_every_kind_of_fit_has_one_also_when_loaded(kind, tmp_path):
     fitted(kind).save(tmp_path / "model")
     loaded = ms.load(tmp_path / "model")
@@ -140,6 +142,7 @@ class TestQuantiles:
             found = fit.predict_quantiles(x[:1], LEVELS, exposure=exposure)[0]
             assert found.tolist() == np.searchsorted(chances.cumsum(), LEVELS).tolist()
 
+    @pytest.mark.medium
     def test_a_likelihood_of_ones_own(self):
         x = X[[AGE]][:150]
         times = np.random.default_rng(0).exponential(np.exp(np.sin(x[AGE] / 10)))
