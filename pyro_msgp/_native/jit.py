@@ -15,28 +15,33 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from .marks import NotCompilable, SciPyFunction
 from .records import Record, address_of
 
 _LOCK = threading.Lock()
-_COMPILED: dict[Callable[..., None], Any] = {}
-"""numba's objects, which own the code."""
 
 
-def address(function: Callable[..., None]) -> int:
-    """Where the machine code of a function of arrays and records starts. It raises ``NotCompilable``."""
-    with _LOCK, _unless_unavailable():
-        if function not in _COMPILED:
-            _COMPILED[function] = _compiled(function)
-        return _COMPILED[function].address
+class _Entry(NamedTuple):
+    owner: Any
+    """numba's object, which holds the code."""
+    from_c: int
+    within: int
+
+
+_COMPILED: dict[Callable[..., None], _Entry] = {}
+
+
+def address(kernel: Callable[..., None]) -> int:
+    """Where the machine code of a kernel starts, for ``call``. It raises ``NotCompilable``."""
+    return _entry(kernel).within
 
 
 def native(function: Callable[..., None]) -> Callable[..., None]:
     """``function`` as machine code that runs without the interpreter's lock."""
     kinds = _argument_kinds(function)
-    compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(kinds))(address(function))
+    compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(kinds))(_entry(function).from_c)
 
     def run(*values: object) -> None:
         compiled(
@@ -54,8 +59,18 @@ def cache_folder() -> Path:
     return Path(numba.config.CACHE_DIR or platformdirs.user_cache_dir(), "pyro_msgp", versions)
 
 
+def _entry(function: Callable[..., None]) -> _Entry:
+    with _LOCK, _unless_unavailable():
+        if function not in _COMPILED:
+            # Loading numba would slow the import of the package.
+            from . import extension
+
+            compiled = _compiled(function)
+            _COMPILED[function] = _Entry(compiled, compiled.address, extension.address_within(compiled))
+        return _COMPILED[function]
+
+
 def _compiled(function: Any) -> Any:
-    # Loading numba would slow the import of the package.
     from . import extension
 
     kinds, used = list(_argument_kinds(function).values()), _used_by(function, {})

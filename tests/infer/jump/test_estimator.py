@@ -96,7 +96,7 @@ def test_it_hands_its_basis_to_a_model_of_ones_own(fitted):
             {"kernel": ms.PeriodicKernel(0.5, period=np.pi), "basis": "wrapped", "num_warmup": 8, "num_samples": 8}
         ),
     ],
-    ids=["rotated", "matern", "tied", "sections", "sigma", "periodic"],
+    ids=["rotated", "matern", "tied", "sections", "rational", "sigma", "periodic"],
 )
 def test_other_pairs_and_priors(options):
     d = 1 + (options.get("basis") == "rotated")
