@@ -13,6 +13,7 @@ from support import CENTERS, SIGMA, bump_signal, bumps, fit_briefly, short_run, 
 
 import pyro_msgp as ms
 from pyro_msgp import plots
+from pyro_msgp._report.judging import convergence_of
 from pyro_msgp._runtime.arviz_data import import_arviz
 
 ROWS, ZERO = tensor(X), tensor(0.0)
@@ -274,7 +275,7 @@ def test_a_run_that_fails_goes_on_unless_its_length_is_given(monkeypatch):
     monkeypatch.setattr("pyro_msgp._infer.jump.chains.NUM_SAMPLES", 20)
     monkeypatch.setattr("pyro_msgp._infer.jump.chains.NUM_WARMUP", 10)
     lengths = []
-    judge = ms._infer.result.Result.convergence
+    judge = convergence_of
     monkeypatch.setattr(
         "pyro_msgp._infer.jump.chains.Kept.draws",
         lambda kept, k, draws=ms._infer.jump.chains.Kept.draws: (
