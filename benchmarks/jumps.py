@@ -4,7 +4,7 @@ import warnings
 
 import joblib
 import numpy as np
-from common import header, options, row
+from common import header, options, row, timed
 from functions import bump
 
 
@@ -35,6 +35,64 @@ def table(chosen):
     row(len(found), f"{found[:, 0].mean():.0%}", int(found[:, 1].sum()), f"{found[:, 2].mean():.1%}")
 
 
+def on_a_rough_field(seed, background="auto"):
+    """Up to three bumps on a Matérn ½ field. It counts the bumps, those that are one row, those whose interval
+    covers, and the false rows; and gives whether the run passes, and its seconds."""
+    from pyro_msgp import MultiscaleRegressor
+
+    rng, count = np.random.default_rng(seed), seed % 4
+    x = rng.uniform(0, 12, 300)
+    field = (
+        0.5
+        * np.linalg.cholesky(np.exp(-np.abs(x[:, None] - x) / 2) + 1e-9 * np.eye(len(x)))
+        @ rng.normal(size=len(x))
+    )
+    centers = rng.permutation([2.0, 6.0, 10.0])[:count] + rng.uniform(-0.5, 0.5, count)
+    stds, heights = (
+        np.exp(rng.uniform(*np.log([0.08, 0.3]), count)),
+        rng.choice([-1, 1], count) * rng.uniform(2, 3, count),
+    )
+    y = field + np.exp(-0.5 * ((x[:, None] - centers) / stds) ** 2) @ heights + rng.normal(0, 0.1, len(x))
+    with warnings.catch_warnings(action="ignore"):
+        model = MultiscaleRegressor(
+            inference="jump", background=background, random_state=seed, n_jobs=1, verbose=False
+        )
+        seconds = timed(model.fit, x[:, None], y)[1]
+    table = model.basis_table()
+    near = np.abs(table["center"].to_numpy() - centers[:, None]) < 2 * stds[:, None]
+    covers = (table["sigma_5%"].to_numpy() < stds[:, None] ** 2) & (
+        stds[:, None] ** 2 < table["sigma_95%"].to_numpy()
+    )
+    is_one, n_false = near.sum(1) == 1, ((table["probability"] > 0.8) & ~near.any(0)).sum()
+    return count, is_one.sum(), (near & covers)[is_one].sum(), n_false, model.diagnose().ok, seconds
+
+
+def rough(chosen):
+    header(
+        "background",
+        "data sets",
+        "bumps that are one row",
+        "their 90% intervals that cover",
+        "false rows above 0.8",
+        "pass",
+        "seconds",
+    )
+    for background, count in (("auto", 50), (None, 8)):
+        runs = joblib.Parallel(-1)(
+            joblib.delayed(on_a_rough_field)(seed, background) for seed in range(100, 100 + count)
+        )
+        bumps, one, covered, false, passed, seconds = np.sum(runs, 0)
+        row(
+            background,
+            count,
+            f"{one / bumps:.0%}",
+            f"{covered / one:.0%}",
+            int(false),
+            f"{passed / count:.0%}",
+            f"{seconds / count:.0f}",
+        )
+
+
 def own(chosen):
     from against_hsgp import compare
 
@@ -42,7 +100,7 @@ def own(chosen):
 
 
 if __name__ == "__main__":
-    parts = {"own": own, "table": table}
+    parts = {"own": own, "table": table, "rough": rough}
     chosen = options(__doc__, list(parts))
     for part in chosen.only:
         parts[part](chosen)

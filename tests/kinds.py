@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyro.distributions as dist
 from sklearn.svm import SVC
-from support import MaternBySpectrum, fit_briefly, short_run
+from support import BRIEF, MaternBySpectrum, fit_briefly, short_run
 
 import pyro_msgp as ms
 
@@ -30,6 +30,16 @@ _BAYESIAN = {
     "svi": (ms.MultiscaleRegressor, y, {"inference": "svi", "basis": "rotated", "objective": "vfe"}),
     "nuts": (ms.MultiscaleRegressor, y, {"inference": "nuts", "num_chains": 2, "n_jobs": 1}),
     "jump": (ms.MultiscaleRegressor, y, {"inference": "jump"}),
+    "sines_nuts": (
+        ms.MultiscaleRegressor,
+        y,
+        {"inference": "nuts", "background": ms.RadialMaternKernel(_SCALES), "n_jobs": 1},
+    ),
+    "sines_counts": (
+        ms.MultiscaleRegressor,
+        np.exp(_signal).round(),
+        {"likelihood": "poisson", "background": ms.GaussianKernel(_SCALES)},
+    ),
     "laplace_rotated": (ms.MultiscaleRegressor, y, {"basis": "rotated", "objective": "evidence"}),
     "exact": (ms.MultiscaleRegressor, y, {"basis": "exact", "priors": {"intercept": 50.0}}),
     "matern": (ms.MultiscaleRegressor, y, {"kernel": "matern32"}),
@@ -72,6 +82,7 @@ _MACHINES = {
 }
 _DEFAULTS = {
     "background": {},
+    "sines_jump": {"inference": "jump", "trend": "linear", **BRIEF["nuts"]},
     "background_and_bases": {"n_basis": 2, "background": ms.RadialMaternKernel(_SCALES), "trend": "linear"},
 }
 KINDS = [*_BAYESIAN, *_MACHINES, *_DEFAULTS, "sparsified", "calibrated"]

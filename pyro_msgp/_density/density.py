@@ -465,8 +465,7 @@ class _Evaluate(DensityRun):
         free = self.free[name]
         if name in self.overrides:
             value, log_jacobian = self.overrides[name](free)
-            if self.jacobian:
-                self.terms.append(log_jacobian)
+            self.terms.append(log_jacobian)
             return value
         transform = onto_support(fn)
         value = transform(free)

@@ -20,7 +20,7 @@ from .._objectives.likelihoods import NOISE
 from .._predict.effects import TYPICAL_ROWS
 from .._predict.export import formulas_of
 from .._predict.local_scale import median_and_spread
-from .._predict.parameters import deviations_of, medians_of
+from .._predict.parameters import count_bases, deviations_of, medians_of
 from .._predict.posterior import Posterior
 from .._report.describing import (
     NO_SCORES,
@@ -242,7 +242,11 @@ class Estimator(BaseEstimator):
             f"{name}_std_": value.cpu().numpy().astype(dtype) for name, value in deviations_of(posterior).items()
         }
         state = _by_part({name: value if value.ndim else float(value) for name, value in medians.items()})
-        state |= {**attributes, "n_basis_": posterior.labelled().n_basis, "n_features_in_": posterior.n_features}
+        state |= {
+            **attributes,
+            "n_basis_": count_bases(posterior.labelled()),
+            "n_features_in_": posterior.n_features,
+        }
         if posterior.feature_names:
             state["feature_names_in_"] = state["encoded_names_"] = np.array(posterior.feature_names, dtype=object)
         if encoding := posterior.encoding:

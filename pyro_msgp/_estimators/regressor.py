@@ -22,6 +22,7 @@ from .._model.part_prior import Sizes
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
 from .._predict.changing import updated
 from .._predict.export import mean_formulas
+from .._predict.parameters import background_kernel
 from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive
 from .._predict.quantiles import predictive_quantiles, read_levels
@@ -59,10 +60,12 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             are plentiful or held-out ones show it to be better, and else "tight". Otherwise it is "evidence".
             For a sum of kernels it is "tight".
         inference: "map", "svi", "nuts", or for up to three inputs "jump", which samples m too.
-        background: An ordinary GP that is added to the bases, for what they would fit badly. "auto" lets the
-            data choose between bases, a background and both; see docs/default.md. It means none if you set
-            ``n_basis``, ``kernel``, ``basis``, ``centers``, ``objective``, ``inference``, ``likelihood`` or the
-            bases' ``priors``. None gives the bases alone. A kernel gives a background that starts from it.
+        background: An ordinary GP that is added to the bases, for what they would fit badly. For MAP, "auto"
+            lets the data choose between bases, a background and both; see docs/default.md. It means none if you
+            set ``n_basis``, ``kernel``, ``basis``, ``centers``, ``objective``, ``likelihood`` or the bases'
+            ``priors``. For "jump" it is a Matérn background, unless you set ``n_basis``, ``kernel`` or those
+            ``priors``. For SVI and NUTS it is none. None gives the bases alone. A kernel gives a background that
+            starts from it; with up to three inputs, under any method and likelihood.
         trend: "constant", or "linear" to add a line or a plane, which goes on beyond the data.
         noise: "constant", or "varying" for Gaussian noise whose deviation is a second function of the inputs.
         likelihood: "gaussian", "student_t", "poisson", "negative_binomial", or a function from f to a Pyro
@@ -153,8 +156,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
     @property
     def background_(self) -> Kernel | None:
         """The fitted kernel of the background, or None if the fit has none."""
-        background = self._posterior().background
-        return background.kernel if background else None
+        return background_kernel(self._posterior())
 
     @torch.inference_mode(False)
     def fit(

@@ -11,7 +11,9 @@ from .._core.dataset import SAMPLE, Dataset, T, with_repeats_grouped
 from .._core.inputs import find_device, warn_of_sentinels
 from .._core.isolation import spawn_seeds
 from .._core.sites import check_keys
-from .._families.catalog import as_kernel, is_single
+from .._families.catalog import Extras, as_kernel, is_single
+from .._families.gaussian import GaussianKernel, GaussianRule
+from .._families.sines import MAX_INPUTS_OF_SINES
 from .._fit.config import ModelConfig, is_exact
 from .._fit.search import FEWEST_ROWS, SIZES
 from .._fit.spec import Spec
@@ -21,8 +23,9 @@ from .._model.auto_prior import MOST, UpTo
 from .._model.part_prior import DEFAULT_N_BASIS, Sizes
 from .._objectives.gaussian_noise import OBJECTIVES
 from .._objectives.likelihoods import NOISE_PREFIX, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
-from .._predict.posterior import Posterior
+from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import CENTERS, Basis
+from .._rkhs.family import Family
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._rkhs.kernel import Kernel
 from .._runtime.checks import as_table, one_of, whole_number
@@ -68,9 +71,9 @@ def resolve(
         method = "jump"
     seed, later_seed = data.agreed(spawn_seeds(settings.random_state, 2), data.X.device)
     deadline = deadline_after(settings.time_limit, started)
-    background = _find_background(settings, method, data, likelihood)
+    background, term = _find_background(settings, method, data, likelihood)
     rows = _rows_that_count(data, find_likelihood(likelihood), bool(background))
-    config, n_basis = _configure(settings, method, rows, likelihood, noise, seed)
+    config, n_basis = _configure(settings, method, rows, likelihood, noise, term, seed)
     spec = Spec(
         method=method,
         config=config,
@@ -103,7 +106,13 @@ def _rows_that_count(data: Dataset, likelihood: Likelihood, has_background: bool
 
 
 def _configure(
-    settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike, noise: str, seed: int
+    settings: Any,
+    method: str,
+    data: Dataset,
+    likelihood: LikelihoodLike,
+    noise: str,
+    background: str | Kernel | None,
+    seed: int,
 ) -> tuple[ModelConfig, Sizes]:
     """The model, and its size if that is known. ``settings`` is the estimator."""
     exact, noise_model = is_exact(settings.basis), find_likelihood(likelihood)
@@ -111,7 +120,7 @@ def _configure(
         one_of("trend", settings.trend, ("constant", "linear")),
         one_of("noise", noise, ("constant", "varying")),
     )
-    is_sum = not is_single(settings.kernel, trend)
+    is_sum = not is_single(settings.kernel, Extras(trend, background))
     grow = isinstance(settings.n_basis, str) and bool(one_of("n_basis", settings.n_basis, ["auto"])) and not is_sum
     if method == "jump":
         if exact or settings.centers is not None or settings.objective.lower() not in ("auto", "evidence"):
@@ -170,6 +179,7 @@ def _configure(
         data.names,
         trend,
         noise,
+        background=background,
     )
     n_basis = None if isinstance(settings.n_basis, str) else copy.copy(settings.n_basis)
     if method == "jump":
@@ -197,11 +207,15 @@ def _configure(
     return on_rows, n_basis if on_rows is config else None
 
 
-def _find_background(settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike) -> Kernel | bool:
-    """The user's kernel for it, or else whether the default's candidates are to be tried."""
+def _find_background(
+    settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike
+) -> tuple[Kernel | bool, str | Kernel | None]:
+    """For kriging, the user's kernel or else whether the default's candidates are to be tried; and the background
+    that is to be a term of the Pyro model, where kriging cannot serve."""
     given = getattr(settings, "background", None)
     if given is None:
-        return False
+        return False, None
+    has_few_inputs = data.X.shape[1] <= MAX_INPUTS_OF_SINES
     needs = {
         "inference='map'": method == "map",
         "the Gaussian likelihood": find_likelihood(likelihood).name == "gaussian",
@@ -219,15 +233,27 @@ def _find_background(settings: Any, method: str, data: Dataset, likelihood: Like
     }
     if isinstance(given, str):
         one_of("background", given, ["auto"])
-        return all(needs.values()) and settings.n_basis is None
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise ValueError(f"A background needs {unmet[0]}. Use background=None.")
+        if settings.n_basis is None and method == "jump" and has_few_inputs and _leaves_the_bases_open(settings):
+            return False, "auto"
+        return all(needs.values()) and settings.n_basis is None, None
+    unmet = [need for need, met in needs.items() if not met]
+    if unmet and (settings.distributed or not has_few_inputs):
+        need = "one process" if settings.distributed else f"{unmet[0]}, or at most {MAX_INPUTS_OF_SINES} inputs"
+        raise ValueError(f"A background needs {need}. Use background=None.")
     kernel = copy.copy(as_kernel(given, data.few(SAMPLE, 0, find_device(settings.device)).X))
     kernel = on_encoded_columns(kernel, data.encoding) if data.encoding else kernel
     kernel = kernel.with_numbered_columns(data.names, data.X.shape[1])
     kernel.check_features(data.X.shape[1])
     kernel.check_values()
-    return kernel.tested_on(data.few(SAMPLE, 0, find_device(settings.device)).X)
+    kernel = kernel.tested_on(data.few(SAMPLE, 0, find_device(settings.device)).X)
+    return (False, kernel) if unmet else (kernel, None)
+
+
+def _leaves_the_bases_open(settings: Any) -> bool:
+    """Whether the user has given neither a kernel nor a prior for the bases."""
+    of_bases = Family(GaussianKernel(1.0), GaussianRule()).prior_keys
+    is_default = isinstance(settings.kernel, str) and settings.kernel.lower() == "gaussian"
+    return is_default and not {*of_bases, N_BASIS} & check_keys(settings.priors).keys()
 
 
 def _detached(value: T) -> T:

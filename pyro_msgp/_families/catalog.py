@@ -1,7 +1,9 @@
 """From the names and objects that users give to kernels, bases and families."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from numbers import Integral
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from .rational import RationalQuadraticKernel, RationalRule
 from .rotated import RotatedBasis
 from .sections import SectionBasis
 from .series import LinearKernel, SeriesBasis
+from .sines import BACKGROUND, SineBasis, default_background, with_sines
 from .sums import SumBasis, SumFamily
 
 KERNELS: dict[str, Callable[[Tensor], Kernel]] = {
@@ -84,19 +87,44 @@ def as_kernel(kernel: KernelLike, X: Tensor) -> Kernel:
     return from_foreign(kernel, X)
 
 
-def is_single(kernel: str | KernelLike, trend: str) -> bool:
-    """Whether the ``Family`` of this kernel and trend will be."""
-    return one_of("trend", trend, ("constant", "linear")) == "constant" and not isinstance(
-        kernel, SumKernel | LinearKernel
-    )
+class Extras(NamedTuple):
+    """The terms that a function has besides those of its kernel."""
+
+    trend: str = "constant"
+    background: str | Kernel | None = None
+    n_sines: int | None = None
+    """The size of the background, if the user has set it."""
+    is_all: bool = False
+    """Whether the kernel's own terms are left out, as by ``n_basis=0``."""
+
+    @classmethod
+    def of(cls, trend: str, background: str | Kernel | None, n_basis: object) -> "Extras":
+        if not isinstance(background, Kernel | None):
+            one_of("background", background, ["auto"])
+        n_sines = n_basis.get(BACKGROUND) if isinstance(n_basis, Mapping) else None
+        is_all = background is not None and isinstance(n_basis, Integral) and n_basis == 0
+        return cls(one_of("trend", trend, ("constant", "linear")), background, n_sines, is_all)
+
+    def products(self, X: Tensor) -> list[list[Factor]]:
+        products = [[Factor(LinearKernel(), None, "trend")]] if self.trend == "linear" else []
+        if self.background is not None:
+            kernel = default_background(X) if isinstance(self.background, str) else self.background
+            products.append([Factor(with_sines(kernel, X, self.n_sines), None, BACKGROUND)])
+        return products
 
 
-def as_sum(kernel: str | KernelLike, trend: str, X: Tensor, names: Names) -> SumKernel:
-    """The kernel and the trend together, with numbered columns."""
-    products = _named_or_given(kernel, X, spread(X)).as_products()
-    if trend.lower() == "linear":
-        products.append([Factor(LinearKernel(), None, "trend")])
-    return SumKernel(products).with_numbered_columns(names, X.shape[1])
+NO_EXTRAS = Extras()
+
+
+def is_single(kernel: str | KernelLike, extras: Extras) -> bool:
+    """Whether the ``Family`` of this kernel and these further terms will be."""
+    return extras == NO_EXTRAS and not isinstance(kernel, SumKernel | LinearKernel)
+
+
+def as_sum(kernel: str | KernelLike, extras: Extras, X: Tensor, names: Names) -> SumKernel:
+    """All terms together, with numbered columns."""
+    products = [] if extras.is_all else _named_or_given(kernel, X, spread(X)).as_products()
+    return SumKernel(products + extras.products(X)).with_numbered_columns(names, X.shape[1])
 
 
 def find_family(
@@ -104,12 +132,12 @@ def find_family(
     basis: BasisLike,
     X: Tensor,
     spread: Tensor,
-    trend: str = "constant",
+    extras: Extras = NO_EXTRAS,
     names: Names = None,
 ) -> Family:
     """For the rows ``X``, whose columns have this ``spread``, on their device."""
-    if basis is not SeriesBasis and not is_single(kernel, trend):
-        whole = as_sum(kernel, trend, X, names)
+    if basis is not SeriesBasis and not is_single(kernel, extras):
+        whole = as_sum(kernel, extras, X, names)
         parts = {
             label: find_family(
                 each, _part_basis(whole, label, basis), whole.read(label, X), whole.read(label, spread)
@@ -144,7 +172,7 @@ def _part_basis(kernel: SumKernel, label: str, basis: BasisLike) -> BasisLike:
     """A rational quadratic, or a part that would need the grid, gets copies of its kernel, which are exact."""
     factor = kernel.factors[label]
     if factor._is_series:
-        return SeriesBasis
+        return SeriesBasis if factor.sine_orders is None else SineBasis
     if isinstance(basis, SumBasis):
         if label not in basis.parts:
             raise ValueError("This basis was made for another sum of kernels.")

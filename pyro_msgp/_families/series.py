@@ -129,6 +129,8 @@ def count_harmonics(kernel: PeriodicKernel, left: float) -> int:
 
 
 def count_terms(kernel: Kernel, n_features: int) -> int:
+    if kernel.sine_orders is not None:
+        return len(kernel.sine_orders)
     return (2 * kernel.series_harmonics + 1) ** n_features if isinstance(kernel, PeriodicKernel) else n_features
 
 

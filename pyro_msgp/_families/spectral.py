@@ -96,7 +96,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         """The variance of a kernel with the density as it was written."""
         shape = kernel.values_batch_shape() if _further_batch(kernel) else ()
         mesh = mesh or Mesh(*getattr(kernel, "_mesh", MESHES[-1]))
-        return mass(partial(_density, kernel), kernel.lengthscale.new_zeros(shape), mesh)
+        return mass(partial(density_of, kernel), kernel.lengthscale.new_zeros(shape), mesh)
 
     def unnormalized(self, kernel: Kernel, n_features: int) -> tuple[Kernel, Tensor | float]:
         return kernel.with_values(_is_normalized=False), self.mass(kernel) ** n_features
@@ -170,7 +170,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         omega, gap = top * steps, (centers[..., i] - centers[..., j])[..., None]
         # Farther apart the nodes cannot follow the cosine, and the functions have no overlap to speak of.
         is_near = gap.detach().abs() * top < 3.6 * nodes - 85
-        phase, log_density = omega * torch.where(is_near, gap, 0.0), _density(kernel, omega).log()
+        phase, log_density = omega * torch.where(is_near, gap, 0.0), density_of(kernel, omega).log()
         if self.basis_type is GaussianBasis:
             exponent = -0.5 * (sigma[..., i] + sigma[..., j])[..., None] * omega.square() - log_density
             terms, factor = exponent.clamp(min=LOG_FLOOR).exp() * phase.cos(), 2.0
@@ -190,7 +190,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         end = HIGHEST if transform is None else 0.99 * transform.end
         t = torch.logspace(0, math.log10(end), _PROBES, dtype=std.dtype, device=std.device)
         log_power = -t.square() if transform is None else sum(part.square() for part in transform(t)).log()  # type: ignore[union-attr]
-        density = _density(kernel, t / std[..., None])
+        density = density_of(kernel, t / std[..., None])
         # Where S has underflowed there is nothing to go by.
         known = density > 1e-300
         size = torch.where(known, log_power + t.log() - density.log(), -math.inf)
@@ -204,7 +204,7 @@ class SpectralRule(GramRule[Kernel, Basis]):
         return highest / std, last(size > math.log(_CONVERGED)) < furthest
 
 
-def _density(kernel: Any, omega: Tensor) -> Tensor:
+def density_of(kernel: Any, omega: Tensor) -> Tensor:
     """S at frequencies whose leading dimensions are the kernel's batch, with any number after those."""
     batch = _further_batch(kernel)
     if not batch:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import ClassVar
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -25,8 +26,11 @@ from .._rkhs.features import WEIGHT_PARAMETERS, WEIGHTS, FeatureMap
 from .._rkhs.gram import GramRule, InnerProducts, add_rule, find_rule, inner_products
 from .._rkhs.kernel import SumKernel
 from .series import count_terms
+from .sines import BACKGROUND
 
 Join = Callable[[Tensor, Tensor], Tensor]
+BASES_ALONE = "bases_alone"
+"""Marks a description that leaves out a trend or a background."""
 
 
 class SumBasis(Basis):
@@ -42,11 +46,17 @@ class SumBasis(Basis):
         x = as_float(x, "x")
         if x.ndim < 2 or x.shape[-1] != self._d:
             raise ValueError(f"x must have shape (..., n, {self._d}); got {tuple(x.shape)}.")
+        values = _side_by_side(self.by_term(x))
+        batches = (part.centers.shape[:-2] for part in self.parts.values())
+        return values.expand(*np.broadcast_shapes(values.shape[:-2], *batches), -1, -1)
+
+    def by_term(self, x: Tensor) -> list[Tensor]:
+        """The values (..., n, m) of each term's functions. Those that are the same in every draw have no batch."""
         values = {
             label: FeatureMap(self._kernel.factors[label], part).values(self._kernel.read(label, x).double()).mT
             for label, part in self.parts.items()
         }
-        return _side_by_side(_products(self._kernel, values, operator.mul, _outer(operator.mul)))
+        return _products(self._kernel, values, operator.mul, _outer(operator.mul))
 
     def get_params(self, deep: bool = True) -> Values:
         return {}
@@ -58,6 +68,20 @@ class SumBasis(Basis):
     @property
     def n_inputs(self) -> int:
         return self._d
+
+
+class SumFeatureMap(FeatureMap):
+    kernel: SumKernel
+    basis: SumBasis
+
+    def part(self, label: str) -> FeatureMap:
+        return FeatureMap(self.kernel.factors[label], self.basis.parts[label])
+
+    def weighted_sums(self, weights: Tensor, X: Tensor) -> Tensor:
+        # Term by term, so that a background's sines are not copied for every draw.
+        blocks = self.basis.by_term(X)
+        parts = weights.split([block.shape[-1] for block in blocks], -1)
+        return reduce(operator.add, (part @ block.mT for part, block in zip(parts, blocks, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -156,20 +180,22 @@ class SumFamily(Family):
 
     @property
     def is_structured(self) -> bool:
-        return all(self.kernel.prefixes.values())
+        return all(self.kernel.prefixes.values()) and BACKGROUND not in self.parts
 
     @property
     def extrapolates(self) -> bool:
-        return not any(part.has_centers for part in self.parts.values())
+        return all(not part.has_centers and part.family.rule.follows_kernel for part in self.parts.values())
 
     def sizes(self, values: Mapping[str, Tensor]) -> dict[str, int]:
-        """Each part's number of centers or of harmonics."""
+        """Each part's number of centers, of harmonics or of sines."""
         sizes = {}
         for label, part in self.parts.items():
             if part.has_centers:
                 sizes[label] = values[part.prefix + CENTERS.name].shape[-2]
             elif part.family.kernel.series_harmonics:
                 sizes[label] = part.family.kernel.series_harmonics
+            elif part.family.kernel.sine_orders is not None:
+                sizes[label] = len(part.family.kernel.sine_orders)
         return sizes
 
     def terms(self, values: Mapping[str, Tensor]) -> list[Term]:
@@ -195,7 +221,7 @@ class SumFamily(Family):
             for label, part in self.parts.items()
         }
         kernel = self.kernel.with_factors({label: each.kernel for label, each in maps.items()})
-        return FeatureMap(
+        return SumFeatureMap(
             kernel, SumBasis(kernel, {label: each.basis for label, each in maps.items()}, self.n_features)
         )
 
@@ -204,6 +230,14 @@ class SumFamily(Family):
         for part in self.parts.values():
             reported |= with_prefix(part.family.report(without_prefix(values, part.prefix)), part.prefix)
         return reported
+
+    def select(self, values: Values, index: list[int], dim: int = 0) -> Values:
+        """For those of the first term's basis functions alone, and all of the other terms."""
+        first = self.terms(values)[0]
+        (part,), weights = first.parts, values[WEIGHTS.name]
+        chosen = part.family.select(without_prefix(values, part.prefix), index, dim)
+        weights = torch.cat([weights[..., index], weights[..., first.span.stop :]], -1)
+        return values | with_prefix(chosen, part.prefix) | {WEIGHTS.name: weights}
 
     def layers(self, draws: Values) -> list[tuple[slice, Layer]] | None:
         if any(part.has_centers and not part.family.is_stationary for part in self.parts.values()):
@@ -225,7 +259,9 @@ class SumFamily(Family):
         return factors
 
     def describe(self) -> dict[str, object]:
-        return {}
+        """Its bases, if it is one kernel with a trend or a background; or else nothing."""
+        part = next(iter(self.parts.values()))
+        return part.family.describe() | {BASES_ALONE: True} if part.has_centers and not part.prefix else {}
 
 
 def _split(kernel: SumKernel, product: list[str]) -> tuple[list[str], list[str]]:

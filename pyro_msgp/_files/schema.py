@@ -20,6 +20,8 @@ OBJECT = {
     "decays": "_decays",
     # A series.
     "harmonics": "series_harmonics",
+    "is_series": "_is_series",
+    "sine_orders": "sine_orders",
     "left_to_the_data": "left_to_the_data",
     # The quadratures of a spectral density.
     "nodes": "_nodes",
@@ -115,6 +117,7 @@ CONFIG = (
     "trend",
     "noise",
     "n_noise_basis",
+    "background",
 )
 CHOICE = "objective", "width_std", "most_basis", "by_default", "rotated", "rmse", "log_density", "held_out"
 

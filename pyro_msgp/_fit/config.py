@@ -14,7 +14,7 @@ from .._core.cells import some_rows
 from .._core.dataset import SAMPLE, Dataset
 from .._core.parameter import Parameter
 from .._core.units import Scale, Units, spread
-from .._families.catalog import find_family, is_single
+from .._families.catalog import Extras, find_family, is_single
 from .._model.model import MultiscaleModel
 from .._model.part_prior import DEFAULT_N_BASIS, MAX_BASIS, Sizes
 from .._objectives.likelihoods import NOISE, LikelihoodLike, find_likelihood
@@ -39,13 +39,19 @@ class ModelConfig:
     trend: str = "constant"
     noise: str = "constant"
     n_noise_basis: int | None = None
+    background: str | Kernel | None = None
+    """As a term of the model."""
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(self.trend, self.background)
 
     def build(self, data: Dataset, n_basis: Sizes) -> MultiscaleModel:
         """``data`` set the scaling and the default priors."""
         return MultiscaleModel(data.X, n_basis, y=data.y, exposure=data.exposure, **vars(self))
 
     def family(self, data: Dataset) -> Family:
-        return find_family(self.kernel, self.basis, data.X, spread(data.X), self.trend, self.feature_names)
+        return find_family(self.kernel, self.basis, data.X, spread(data.X), self.extras, self.feature_names)
 
     def parameters(self, data: Dataset) -> dict[str, Parameter]:
         """All that ``priors`` may speak of."""
@@ -59,7 +65,7 @@ class ModelConfig:
         exact = is_exact(self.basis)
         if not exact and not isinstance(self.centers, str):
             return self
-        if not is_single(self.kernel, self.trend):
+        if not is_single(self.kernel, self.extras):
             raise ValueError(
                 "basis='exact' and centers='subset' take one plain kernel. For a sum, the default basis stands "
                 "for the exact GP."
@@ -83,6 +89,7 @@ class ModelConfig:
         if not data.is_small:
             return Units()
         named, likelihood = isinstance(self.kernel, str) and background is None, find_likelihood(self.likelihood)
+        named = named and not isinstance(self.background, Kernel)
         family, declared = self.family(data), self.parameters(data).values()
         settings = {p.name: p.prior for p in declared if isinstance(p.prior, Distribution)} | self.priors
         given = [p for p in declared if not isinstance(settings.get(p.name, ""), str)]

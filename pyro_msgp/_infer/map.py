@@ -16,6 +16,7 @@ from .._core.parameter import Values
 from .._density.density import BoundModel, Init, LogDensity, Model, Optimizer
 from .._density.draws import completed
 from .._report.result import HoldsResult, Result
+from .._rkhs.features import WHITE_WEIGHTS
 from .._runtime.checks import one_of, whole_number
 from .bound import bind
 from .edges import along_edges, with_possible_start
@@ -55,7 +56,8 @@ def run_map(
     """Maximize a Pyro model's log joint density, over its latent sites and its parameters.
 
     As with ``AutoDelta``, the density is that of the sites' own values, without a Jacobian. Weights that a
-    ``MultiscaleModel`` integrated out are returned at their posterior mean.
+    ``MultiscaleModel`` integrated out are returned at their posterior mean. Those of a function with a
+    ``background`` are integrated out by Laplace's approximation, and returned at their mode.
 
     Args:
         model, args, kwargs: The model, which is called as ``model(*args, **kwargs)``.
@@ -92,11 +94,15 @@ def run_map(
         )
         maximizer = maximizer if tol is None else replace(maximizer, tol=tol)
         starts = [maximizer.density.extended(start) for start in starts]
-        descent = (
-            maximizer.finish(_try_greedy_bases(maximizer, maximizer.trial(starts), seed))
-            if search_bases
-            else maximizer.run(starts)
-        )
+        if any(f.has_background and f.prefix + WHITE_WEIGHTS.name in density.blocks for f in density.functions):
+            # The joint mode of so many weights and their scales would fit the noise.
+            descent = maximizer.trial(starts)
+            descent = _try_greedy_bases(maximizer, descent, seed) if search_bases else descent
+            maximizer, descent = _over_the_weights(maximizer, descent)
+        elif search_bases:
+            descent = maximizer.finish(_try_greedy_bases(maximizer, maximizer.trial(starts), seed))
+        else:
+            descent = maximizer.run(starts)
         descent = along_edges(maximizer, descent, for_sampling=False)
         latent = {name: value[None] for name, value in maximizer.density.values(descent.point).items()}
         result = Result.collect(
@@ -159,23 +165,27 @@ def find_mode(
         )
         best = maximizer.trial(starts)
         best = _try_greedy_bases(maximizer, best, seed) if search_bases else best
-        # Fit the weights' coordinates and find the mode in them, in turn. That mode approximates the one with the
-        # weights integrated out, which overfits less than the joint one.
-        for _ in range(_REPARAM_ROUNDS * math.isfinite(best.losses[-1])):
-            reparams, z = fit_reparams(maximizer.density, best.point, density.functions), best.point.clone()
-            for name in reparams:
-                z[density.blocks[name].part] = 0
-            other = replace(
-                maximizer,
-                density=replace(maximizer.density, reparams=reparams),
-                max_iter=max_iter // _REPARAM_ROUNDS,
-            )
-            if not (reparams and other.is_possible(z)):
-                break
-            maximizer, best = other, other.run([z])
+        maximizer, best = _over_the_weights(maximizer, best)
         best = best if maximizer.density.reparams else maximizer.finish(best)
         best = along_edges(maximizer, best, for_sampling=True)
     return maximizer.density.holding([]), best.point
+
+
+def _over_the_weights(maximizer: Maximizer, best: Descent) -> tuple[Maximizer, Descent]:
+    """Fit the weights' coordinates and find the mode in them, in turn.
+
+    That mode approximates the one with the weights integrated out, which overfits less than the joint one.
+    """
+    density, max_iter = maximizer.density, maximizer.max_iter // _REPARAM_ROUNDS
+    for _ in range(_REPARAM_ROUNDS * math.isfinite(best.losses[-1])):
+        reparams, z = fit_reparams(maximizer.density, best.point, density.functions), best.point.clone()
+        for name in reparams:
+            z[density.blocks[name].part] = 0
+        other = replace(maximizer, density=replace(maximizer.density, reparams=reparams), max_iter=max_iter)
+        if not (reparams and other.is_possible(z)):
+            break
+        maximizer, best = other, other.run([z])
+    return maximizer, best
 
 
 def candidate_inits(init: Starts, bound: BoundModel) -> list[Init]:

@@ -16,7 +16,7 @@ from .._core.distributions import BoxPrior, Drawn, Truncated
 from .._core.handlers import plate_shape, supplied_value
 from .._core.parameter import Parameter, Values
 from .._core.sites import adopt, make_site, moved_like, sample
-from .._families.catalog import is_single
+from .._families.catalog import NO_EXTRAS, Extras, is_single
 from .._families.grid import GridRule
 from .._predict.posterior import N_BASIS
 from .._rkhs.basis import CENTERS, Basis, BasisLike
@@ -30,6 +30,8 @@ from .part_prior import PartPrior, Sizes
 MOST = 200
 """By default, the limit on the number of basis functions."""
 MAX_FUNCTIONS = 1000
+_POWER, _STRICT_POWER = 1.5, 4.0
+"""The default prior falls as this power of the number. Over a background, bases are for what stands out."""
 MAX_INPUTS = 3
 """With more, a birth seldom lands where it is wanted."""
 
@@ -53,6 +55,7 @@ class AutoPrior(FunctionPrior):
     """Its ``sites`` are those of one basis function, whose priors serve for all.
 
     In a model it has the site "n_basis". Its other sites are padded beyond that number, with weights of zero.
+    The weights of any trend and background come after those.
     """
 
     is_auto = True
@@ -66,11 +69,11 @@ class AutoPrior(FunctionPrior):
         kernel: str | KernelLike,
         basis: BasisLike,
         centers: ArrayLike | None,
-        trend: str,
+        extras: Extras,
     ) -> tuple[Family, list[PartPrior]]:
-        if not is_single(kernel, trend):
+        if not is_single(kernel, NO_EXTRAS):
             raise ValueError(
-                "Sampling the number of basis functions needs one plain kernel, and no trend. In a model of your "
+                "Sampling the number of basis functions needs one plain kernel. In a model of your "
                 "own, add several functions; or give n_basis a number."
             )
         needs = {
@@ -85,12 +88,13 @@ class AutoPrior(FunctionPrior):
         self.most = whole_number("n_basis", n_basis.most) if isinstance(n_basis, UpTo) else MOST
         may_raise = isinstance(n_basis, UpTo) and self.most < MAX_FUNCTIONS
         self.way_to_more = "Raise n_basis." if may_raise else "Fit a smaller part of the inputs at a time."
-        self.log_prior_m = log_prior_m(cast(Distribution | None, self.priors.get(N_BASIS)), self.most)
+        given_m = cast(Distribution | None, self.priors.get(N_BASIS))
+        self.log_prior_m = log_prior_m(given_m, self.most, has_background=extras.background is not None)
         # Its sites are only ever sampled in double precision. What it gives a model keeps the model's.
-        self.built_from, self.dtype = (X, kernel, basis), torch.float64
+        self.built_from, self.dtype = (X, kernel, basis, extras), torch.float64
         self._other_keys.append(N_BASIS)
-        family, (part,) = super()._build(X, 1, kernel, basis, None, trend)
-        if isinstance(family.rule, GridRule):
+        family, (part, *series) = super()._build(X, 1, kernel, basis, None, extras)
+        if isinstance(part.family.rule, GridRule):
             raise ValueError(
                 f"Sampling the number of basis functions cannot take {family}: its inner products come from "
                 "a grid, which changes with every basis function. Use basis='kernel', or give n_basis a number."
@@ -106,25 +110,33 @@ class AutoPrior(FunctionPrior):
         self.centers_prior = (
             BoxPrior(low, high, 0.08 * self.span) if given is None else adopt(CENTERS.name, given, low)
         )
-        return family, [part]
+        return family, [part, *series]
+
+    @property
+    def n_series(self) -> int:
+        """The number of weights of its trend and its background."""
+        return self.n_basis - 1
 
     def above(self, least: Tensor) -> Self:
         """A copy whose default prior allows no shorter lengthscale than this (d,). A user's prior stays."""
         site = self.sites[LENGTHSCALE.name]
-        if site.prior is None or LENGTHSCALE.name in self.priors or not self.family.decays:
+        if site.prior is None or LENGTHSCALE.name in self.priors or not self.parts[0].family.decays:
             return self
-        (part,), least = self.parts, least if len(site.start) > 1 else least.amax(0, keepdim=True)
+        (part, *series), least = self.parts, least if len(site.start) > 1 else least.amax(0, keepdim=True)
         prior, scales = Truncated(site.prior.base, least), part.scales(site.start.maximum(2 * least))
-        changed = self.with_parts(
-            [part.with_sites({LENGTHSCALE.name: make_site(LENGTHSCALE, prior, scales, self.prefix)})]
-        )
+        part = part.with_sites({LENGTHSCALE.name: make_site(LENGTHSCALE, prior, scales, self.prefix)})
+        changed = self.with_parts([part, *series])
         changed.least_lengthscale = least
         return changed
 
     def sample_padded(self) -> tuple[FeatureMap, Tensor]:
         """Sample its sites. They are as long as the weights that a handler gives, or else ``most``."""
-        family, given = self.family, supplied_value(self.prefix + WEIGHTS.name)
-        size, values, ranks = self.most if given is None else given.shape[-1], Values(), dict[str, int]()
+        family, given = self.parts[0].family, supplied_value(self.prefix + WEIGHTS.name)
+        size, values, ranks = (
+            self.most if given is None else given.shape[-1] - self.n_series,
+            Values(),
+            dict[str, int](),
+        )
 
         def site(name: str, shape: tuple[int, ...], draw: Callable[[Values], Tensor]) -> None:
             """``draw`` takes the earlier sites' values, for one entry of any plates."""
@@ -152,23 +164,27 @@ class AutoPrior(FunctionPrior):
         site(CENTERS.name, CENTERS.shape(sizes), lambda _: self.centers_prior.sample(torch.Size([size])))
         widths = family.rule.widths_parameter
         site(widths.name, widths.shape(sizes), lambda earlier: self.widths.draw(family.kernel_at(earlier), size))
-        site(WEIGHTS.name, (*self.weight_shape[:-1], size), self._draw_weights)
-        for key, value in family.report(values).items():
+        for part in self.parts[1:]:
+            for key, value in part.sample().items():
+                values[part.prefix + key], ranks[part.prefix + key] = value, len(part.family.parameters[key].axes)
+        site(WEIGHTS.name, (*self.weight_shape[:-1], size + self.n_series), self._draw_weights)
+        for key, value in self.family.report(values).items():
             if key != widths.name:
-                self.report(family.parameters[key], value)
-        return family.feature_map(values), values[WEIGHTS.name]
+                self.report(self.family.parameters[key], value)
+        return self.family.feature_map(values), values[WEIGHTS.name]
 
     def sized(self, draw: Mapping[str, Tensor]) -> tuple[FunctionPrior, Values]:
         """A function with as many basis functions as this draw, under priors around those; and the draw's
         sites."""
-        X, kernel, basis = self.built_from
-        family, values = self.family, {name: value.double() for name, value in draw.items()}
+        X, kernel, basis, extras = self.built_from
+        family, values = self.parts[0].family, {name: value.double() for name, value in draw.items()}
         latent = family.as_latent(family.basis_in(values), family.kernel_at(values))
-        priors = {key: value for key, value in self.priors.items() if key in family.prior_keys}
+        priors = {key: value for key, value in self.priors.items() if key in self.family.prior_keys}
         priors |= {p.name: site.prior.base for p in family.kernel_parameters if (site := self.sites[p.name]).prior}
         priors |= self.widths.priors_around(latent)
         priors.setdefault(CENTERS.name, "exchangeable")
         options: dict[str, Any] = {"zero_mean": self.zero_mean_over is not None, "n_outputs": self.n_outputs}
+        options |= {"trend": extras.trend, "background": extras.background}
         sized = FunctionPrior(
             self.name,
             X.to(self.value_dtype),
@@ -189,10 +205,11 @@ class AutoPrior(FunctionPrior):
 
     def _draw_weights(self, values: Values) -> Tensor:
         m, size = int(values[N_BASIS]), len(values[CENTERS.name])
-        weights = self.spread.new_zeros(*self.weight_shape[:-1], size)
-        if m > 0:
-            tril = self.family.feature_map(self.family.select(values, list(range(m)))).precision_tril
-            weights[..., :m] = solve_transposed(tril, torch.randn_like(weights[..., :m]))
+        weights = self.spread.new_zeros(*self.weight_shape[:-1], size + self.n_series)
+        if used := [*range(m), *range(size, size + self.n_series)]:
+            unpadded = self.family.select(values | {WEIGHTS.name: weights}, list(range(m)))
+            tril = self.family.feature_map(unpadded).precision_tril
+            weights[..., used] = solve_transposed(tril, torch.randn_like(weights[..., used]))
         return weights
 
 
@@ -201,12 +218,13 @@ def _over(value: Tensor, batch: tuple[int, ...], rank: int) -> Tensor:
     return value.expand((*batch, *event)).reshape(-1, *event)
 
 
-def log_prior_m(prior: Distribution | None, most: int) -> np.ndarray:
+def log_prior_m(prior: Distribution | None, most: int, has_background: bool = False) -> np.ndarray:
     """Up to a constant, for m from 0 to ``most``. By default each further function costs less."""
     if most > MAX_FUNCTIONS:
         raise ValueError(f"The sampler takes at most {MAX_FUNCTIONS:,} basis functions or peaks, not {most:,}.")
     if prior is None:
-        return np.arange(most + 1) * math.log(0.97) - 1.5 * np.log(np.arange(most + 1) + 2)
+        power = _STRICT_POWER if has_background else _POWER
+        return np.arange(most + 1) * math.log(0.97) - power * np.log(np.arange(most + 1) + 2)
     is_discrete = isinstance(prior, Distribution) and prior.support and prior.support.is_discrete
     if not is_discrete or prior.batch_shape + prior.event_shape:
         raise ValueError(

@@ -32,7 +32,7 @@ from .._core.sites import over_plates, report, sample
 from .._families.foreign import has_function
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import COMMON_WEIGHTS, INTERCEPT, OUTPUT_SPREAD, WEIGHTS, WHITE_WEIGHTS, FeatureMap
-from .._rkhs.kernel import KernelLike
+from .._rkhs.kernel import Kernel, KernelLike
 from .._runtime.checks import column_names, one_of, whole_number
 from .auto_prior import MAX_INPUTS, AutoPrior, function_prior
 from .free_values import FreeValues
@@ -73,6 +73,10 @@ class MultiscaleFunction(torch.nn.Module):
             By default each center has a prior around its own part of ``X``; ``{"centers": "exchangeable"}`` gives
             them all one broad prior.
         centers: (m, d). Where the centers start, and their default priors lie; by default k-means of X.
+        background: For up to three inputs: a stationary GP that is added to the bases, which then describe what
+            stands out from it. "auto" is a Matérn kernel of unknown smoothness; or give a Gaussian, Matérn or
+            spectral kernel. It is a series of fixed sines, whose weights follow the bases' in ".weights", and
+            whose other sites and ``priors`` begin with "background.". With ``n_basis=0`` it is all of f.
         zero_mean: Whether to subtract the function's mean over the rows of ``X``, so that it does not compete
             with an intercept of the model's. The constant that does so is the site "<name>.intercept".
         feature_names: Names for the columns of ``X``. A DataFrame brings its own.
@@ -105,6 +109,7 @@ class MultiscaleFunction(torch.nn.Module):
         whiten: bool = True,
         n_outputs: int | None = None,
         pooled: bool = False,
+        background: str | Kernel | None = None,
     ) -> None:
         if not isinstance(name, str):
             raise TypeError(f"The first argument is the function's name, a string; got {type(name).__name__}.")
@@ -112,7 +117,12 @@ class MultiscaleFunction(torch.nn.Module):
         self.name = name
         names = column_names(X) if feature_names is None else tuple(feature_names)
         rows = read_inputs(X, len(names) if names else None, names)
-        options: dict[str, Any] = {"zero_mean": zero_mean, "whiten": whiten, "pooled": pooled}
+        options: dict[str, Any] = {
+            "zero_mean": zero_mean,
+            "whiten": whiten,
+            "pooled": pooled,
+            "background": background,
+        }
         options["n_outputs"] = None if n_outputs is None else whole_number("n_outputs", n_outputs)
         self._prior = function_prior(name, rows, names, n_basis, kernel, basis, priors, centers, **options)
         if self._prior.is_auto and self._prior.n_features > MAX_INPUTS:
@@ -203,15 +213,17 @@ class MultiscaleFunction(torch.nn.Module):
         offsets = seen.offsets(rows)
         if offsets is None or function.family.extrapolates:
             return 0
-        # Every call in one run of the model sees the same waves.
-        key, drawn = (self, Waves, curve), memo()
-        if key not in drawn:
-            drawn[key] = Waves.draw(weights.shape[:-1], function.probes[0])
         scale: Tensor | float = 1.0
         if function.is_pooled and curve != "common":
             scale = 1 + function.current_pooling()[OUTPUT_SPREAD.name].square()[..., None, None]
-        left = LeftOut.of(function, draw.feature_map, weights, scale)
-        return _for_rows(function, left.at(rows, offsets, seen.anchors, cast(Waves, drawn[key])))
+        parts = LeftOut.parts_of(function, draw.feature_map, weights, scale)
+        # Every call in one run of the model sees the same waves.
+        key, drawn = (self, Waves, curve), memo()
+        if key not in drawn:
+            drawn[key] = [Waves.draw(weights.shape[:-1], function.probes[0]) for _ in parts]
+        pairs = zip(parts, cast(list[Waves], drawn[key]), strict=True)
+        values = [part.at(rows, offsets, seen.anchors, waves) for part, waves in pairs]
+        return _for_rows(function, torch.stack(values).sum(0))
 
     def _pooled_curve(self, draw: "Draw", curve: str, n_rows: int) -> "Draw":
         """The common function or a new output's, as a draw with one output."""

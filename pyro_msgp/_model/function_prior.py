@@ -15,7 +15,8 @@ from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Priors, Scales, Values, with_prefix, without_prefix
 from .._core.sites import Label, Site, check_keys, make_site, report
 from .._core.units import extent_of, spread
-from .._families.catalog import find_family
+from .._families.catalog import Extras, find_family
+from .._families.sines import BACKGROUND
 from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import CENTERS, SIGMA, BasisLike
 from .._rkhs.family import Family
@@ -88,6 +89,7 @@ class FunctionPrior:
         pooled: bool = False,
         other_keys: Sequence[str] = (),
         trend: str = "constant",
+        background: str | Kernel | None = None,
     ) -> None:
         if not len(X):
             raise ValueError("X has no rows.")
@@ -108,7 +110,7 @@ class FunctionPrior:
         if pooled and (n_outputs is None or not whiten or WEIGHTS.name in self.priors):
             raise ValueError("pooled=True needs n_outputs, and whitened weights under the GP's own prior.")
         self.pools = pooled
-        self.family, parts = self._build(X, n_basis, kernel, basis, centers, trend)
+        self.family, parts = self._build(X, n_basis, kernel, basis, centers, Extras.of(trend, background, n_basis))
         self._weight_sites: dict[str, Site] = {}
         self._take(parts)
         self.n_basis: int = self.family.terms(self.filled({}))[-1].span.stop
@@ -163,6 +165,15 @@ class FunctionPrior:
         return (self.placed or self.parts)[0].widths
 
     @property
+    def has_background(self) -> bool:
+        return self.parts[-1].label == BACKGROUND
+
+    @property
+    def expected_size(self) -> float:
+        """The root of the prior median of its first part's variance."""
+        return float(self.parts[0].sites[VARIANCE.name].start.sqrt())
+
+    @property
     def needs_lengthscales(self) -> bool:
         """Whether the basis would be another if a kernel told which inputs matter."""
         return not self.kernel_given and self.family.rule.chooses_inputs(self.n_features)
@@ -203,7 +214,13 @@ class FunctionPrior:
     @property
     def has_default_size(self) -> bool:
         """Whether the user has said nothing of how large the function is."""
-        return not (self.is_rescaled or self.kernel_given or {VARIANCE.name, WEIGHTS.name} & self.priors.keys())
+        variances = {part.prefix + VARIANCE.name for part in self.parts}
+        return not (
+            self.is_rescaled
+            or self.parts[0].kernel_given
+            or self.kernel_given
+            or {*variances, WEIGHTS.name} & self.priors.keys()
+        )
 
     def with_width_prior(self, std: float) -> Self:
         return self.with_parts([part.with_sites(part.widths.with_prior_std(std).sites) for part in self.parts])
@@ -246,7 +263,7 @@ class FunctionPrior:
             for key, value in family.report(values).items():
                 self.report(family.parameters[key], value)
         if self.chosen_size:
-            self.report(Parameter(N_BASIS), self.spread.new_tensor(self.n_basis))
+            self.report(Parameter(N_BASIS), self.spread.new_tensor(values[CENTERS.name].shape[-2]))
         feature_map = memo()[self.key] = family.feature_map(values)
         return feature_map
 
@@ -262,7 +279,7 @@ class FunctionPrior:
     def shortest_lengthscale(self, kernel: Kernel) -> Tensor:
         """(..., d), among the parts that read each input."""
         shortest, values = torch.full_like(self.spread, math.inf), kernel.get_params()
-        for part in self.placed:
+        for part in (part for part in self.parts if part.has_centers or part.label == BACKGROUND):
             lengthscale = values[part.prefix + LENGTHSCALE.name]
             batch, columns = lengthscale.shape[:-1], torch.tensor(part.columns, device=self.device)
             whole = lengthscale.new_full((*batch, self.n_features), math.inf)
@@ -368,9 +385,9 @@ class FunctionPrior:
         kernel: str | KernelLike,
         basis: BasisLike,
         centers: ArrayLike | None,
-        trend: str,
+        extras: Extras,
     ) -> tuple[Family, list[PartPrior]]:
-        family = find_family(kernel, basis, X, self.spread, trend, self.feature_names)
+        family = find_family(kernel, basis, X, self.spread, extras, self.feature_names)
         # A word for the centers, such as "exchangeable", is for all parts.
         for_all = (
             {CENTERS.name: self.priors.pop(CENTERS.name)} if isinstance(self.priors.get(CENTERS.name), str) else {}
@@ -378,7 +395,7 @@ class FunctionPrior:
         check_keys(self.priors, [*family.prior_keys, *self._other_keys])
         setting = Setting(self.prefix, X, self.feature_names, self.dtype)
         return build_parts(
-            PartsRequest(setting, kernel, trend, basis, n_basis, centers, self.priors, for_all), family
+            PartsRequest(setting, kernel, extras, basis, n_basis, centers, self.priors, for_all), family
         )
 
     def _take(self, parts: list[PartPrior]) -> None:

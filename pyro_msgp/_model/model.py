@@ -38,7 +38,7 @@ from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, BasisLike
 from .._rkhs.family import Family
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
-from .._rkhs.kernel import KernelLike
+from .._rkhs.kernel import Kernel, KernelLike
 from .._runtime.checks import Names, column_names, one_of
 from .._runtime.listed import Listed
 from .._runtime.memory import require_room
@@ -58,7 +58,7 @@ class MultiscaleModel(Listed):
     Under ``Predictive``, "mean" is intercept + f(X). Everything is float64, on the device of ``X``.
 
     Args:
-        X, n_basis, kernel, basis, centers, feature_names, whiten: As for ``MultiscaleFunction``.
+        X, n_basis, kernel, basis, centers, feature_names, whiten, background: As for ``MultiscaleFunction``.
         trend: "constant", or "linear" to add a ``LinearKernel`` whose label is "trend".
         noise: "constant"; or "varying", for Gaussian noise whose deviation is noise_std · exp(g(x)). The function
             g has mean zero over ``X``, and its sites and ``priors`` begin with "noise.".
@@ -107,6 +107,7 @@ class MultiscaleModel(Listed):
         noise: str = "constant",
         n_noise_basis: Sizes = None,
         exposure: ArrayLike | None = None,
+        background: str | Kernel | None = None,
     ) -> None:
         self.likelihood, own_weights = find_likelihood(likelihood, noise), WEIGHTS.name in check_keys(priors)
         auto = is_auto(n_basis) or is_auto(n_noise_basis)
@@ -143,6 +144,7 @@ class MultiscaleModel(Listed):
             n_outputs=self.likelihood.n_outputs(None if data is None else data.y),
             other_keys=[p.name for p in (INTERCEPT, *self.likelihood.parameters)] + further_keys,
             trend=trend,
+            background=background,
         )
         if self.collapsed and (k := self.function.n_outputs):
             # Laplace's approximation couples all classes, in each row and in the weights. Its gradient holds

@@ -10,9 +10,10 @@ from torch.distributions import Distribution
 from .._core.cells import cell_centers, count_distinct, pivot_rows, some_rows
 from .._core.parameter import Priors, Values, without_prefix
 from .._core.units import spread
-from .._families.catalog import as_sum, find_family
+from .._families.catalog import Extras, as_sum, find_family
 from .._families.periodic import PeriodicKernel
 from .._families.series import MOST_HARMONICS, ORIGIN, SeriesBasis, count_harmonics
+from .._families.sines import BACKGROUND, SineBasis, box_around
 from .._families.sums import SumBasis, SumFamily
 from .._rkhs.basis import CENTERS, Basis, BasisLike
 from .._rkhs.family import Family, Part
@@ -31,7 +32,7 @@ class PartsRequest(NamedTuple):
 
     setting: Setting
     kernel: str | KernelLike
-    trend: str
+    extras: Extras
     basis: BasisLike
     n_basis: Sizes
     centers: ArrayLike | None
@@ -68,7 +69,7 @@ def product_correlations(parts: list[Part], rows: Tensor, headroom: float) -> Te
 
 def _parts_of_a_sum(request: PartsRequest, family: SumFamily) -> tuple[Family, list[PartPrior]]:
     setting, sizes = request.setting, _sizes_by_label(request, family)
-    given = as_sum(request.kernel, request.trend, setting.X, setting.feature_names).factors
+    given = as_sum(request.kernel, request.extras, setting.X, setting.feature_names).factors
     built: dict[str, PartPrior] = {}
     for product in family.kernel.products:
         parts = [family.parts[label] for label in product]
@@ -82,6 +83,10 @@ def _parts_of_a_sum(request: PartsRequest, family: SumFamily) -> tuple[Family, l
             if part is not (located or parts)[0]:
                 # One variance is enough for a product.
                 priors.setdefault(VARIANCE.name, given[label].variance)
+            if label == BACKGROUND:
+                held, is_given = box_around(setting.X), isinstance(request.extras.background, Kernel)
+                built[label] = PartPrior(setting, part, 1, SineBasis, {**priors, **held}, None, is_given)
+                continue
             if not part.has_centers:
                 built[label] = _series(setting, part, given[label], sizes.get(label), priors)
                 continue
@@ -108,7 +113,7 @@ def _sizes_by_label(request: PartsRequest, family: SumFamily) -> dict[str, Any]:
     sizes: dict[str, Any] = dict(n_basis) if isinstance(n_basis, Mapping) else dict.fromkeys(located, n_basis)
     if unknown := sizes.keys() - family.parts.keys():
         raise ValueError(f"n_basis has {min(unknown)!r}, but the kernel's parts are {list(family.parts)}.")
-    if request.centers is not None and (family.is_structured or not located):
+    if request.centers is not None and (len(located) != 1 or family.parts[located[0]].prefix):
         raise ValueError("centers cannot say which part they are for. Use priors={'<label>.centers': ...}.")
     return sizes
 

@@ -19,6 +19,8 @@ from torch import Tensor
 
 from .._core.cells import cell_centers, count_distinct
 from .._families.gaussian import GaussianKernel
+from .._families.sines import BACKGROUND
+from .._families.sums import SumFeatureMap
 from .._rkhs.features import FeatureMap
 from .function_prior import FunctionPrior
 
@@ -158,19 +160,40 @@ class LeftOut(NamedTuple):
     origin: Tensor
 
     @classmethod
-    def of(
+    def parts_of(
         cls, function: FunctionPrior, feature_map: FeatureMap, weights: Tensor, scale: Tensor | float
+    ) -> list["LeftOut"]:
+        """Independent parts, for the functions with ``weights`` (..., k, m), whose prior variance is ``scale``
+        times the kernel's."""
+        if not function.is_auto:
+            return [
+                cls._of_kernel(function, feature_map, scale, function.shortest_lengthscale(feature_map.kernel))
+            ]
+        if not isinstance(feature_map, SumFeatureMap):
+            return [cls._of_sampled_bases(function, feature_map, weights)]
+        bases = feature_map.part(function.parts[0].label)
+        parts = [cls._of_sampled_bases(function, bases, weights[..., : bases.basis.centers.shape[-2]])]
+        if BACKGROUND in feature_map.basis.parts:
+            sines = feature_map.part(BACKGROUND)
+            parts.append(cls._of_kernel(function, sines, scale, sines.kernel.lengthscale))
+        return parts
+
+    @classmethod
+    def _of_sampled_bases(cls, function: FunctionPrior, feature_map: FeatureMap, weights: Tensor) -> "LeftOut":
+        # Here the kernel's lengthscale is only a floor under the widths, and its variance goes with that. So both
+        # come from the function itself.
+        values = feature_map.values(function.probes)
+        variance = (weights @ values).var(-1, correction=0, keepdim=True)
+        shares = (weights.square().sum(-2) * values.var(-1, correction=0)).sqrt()[..., None] + 1e-300
+        lengthscale = (0.5 * (shares * feature_map.basis.sigma.log()).sum(-2) / shares.sum(-2)).exp()
+        kernel = GaussianKernel(lengthscale.minimum(function.spread))
+        return cls(kernel, kernel.variance_at, variance, kernel.lengthscale, function.probes[0])
+
+    @classmethod
+    def _of_kernel(
+        cls, function: FunctionPrior, feature_map: FeatureMap, scale: Tensor | float, lengthscale: Tensor
     ) -> "LeftOut":
-        """For the functions with ``weights`` (..., k, m), whose prior variance is ``scale`` times the kernel's."""
-        if function.is_auto:
-            # Here the kernel's lengthscale is only a floor under the widths, and its variance goes with that. So
-            # both come from the function itself.
-            values = feature_map.values(function.probes)
-            variance = (weights @ values).var(-1, correction=0, keepdim=True)
-            shares = (weights.square().sum(-2) * values.var(-1, correction=0)).sqrt()[..., None] + 1e-300
-            lengthscale = (0.5 * (shares * feature_map.basis.sigma.log()).sum(-2) / shares.sum(-2)).exp()
-            kernel = GaussianKernel(lengthscale.minimum(function.spread))
-            return cls(kernel, kernel.variance_at, variance, kernel.lengthscale, function.probes[0])
+        """K − Q."""
 
         def covariance(rows: Tensor, others: Tensor) -> Tensor:
             return feature_map.kernel(rows, others) - feature_map.features(rows).mT @ feature_map.features(others)
@@ -178,7 +201,6 @@ class LeftOut(NamedTuple):
         def variance_at(rows: Tensor) -> Tensor:
             return feature_map.residual_variance(rows, feature_map.features(rows))
 
-        lengthscale = function.shortest_lengthscale(feature_map.kernel)
         return cls(covariance, variance_at, scale, lengthscale, function.probes[0])
 
     def at(self, rows: Tensor, offsets: Tensor, anchors: Tensor | None, waves: Waves) -> Tensor:

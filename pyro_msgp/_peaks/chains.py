@@ -77,7 +77,7 @@ def _walker(space: Peaks, programs: Programs, model: Program | None, run: Run, l
         space, programs, length, run.visits, seed, len(space.regression.fixed), 1, model and model.for_thread()
     )
     walker.observe(space.regression)
-    walker.chain.has_own_fixed = True
+    walker.chain.n_own_fixed = walker.chain.n_fixed
     if model is not None:
         walker.chain.outputs[0].places[:] = np.arange(len(space.X))
     return walker

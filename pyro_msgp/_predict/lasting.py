@@ -40,6 +40,7 @@ class Lasting:
     def of(cls, posterior: Posterior, num_chains: int, least: float = 0.5) -> "Lasting":
         if not posterior.varies:
             return cls(posterior, np.ones((posterior.n_draws, posterior.n_basis), bool), num_chains)
+        posterior = posterior.bases
         weights = by_output(posterior.weights)
         height = (weights[:, 0] if weights.shape[1] == 1 else weights.norm(dim=1)) * posterior.used
         centers, widths, heights = (

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.parameter import Values, with_prefix
+from .._core.cells import median
+from .._core.parameter import Values, with_prefix, without_prefix
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.features import WEIGHT_PARAMETERS
-from .._rkhs.kernel import LENGTHSCALE
+from .._rkhs.kernel import LENGTHSCALE, Kernel
 from .._runtime.arviz_data import Axis
 from .posterior import Posterior
 
@@ -67,3 +68,17 @@ def parameter_axes(posterior: Posterior) -> dict[str, tuple[Axis, ...]]:
     for name, function in posterior.further_functions.items():
         axes |= with_prefix(parameter_axes(function), f"{name}.")
     return axes
+
+
+def count_bases(posterior: Posterior) -> int:
+    """The number of its basis functions, without the sines of a background."""
+    return posterior.n_basis if posterior.sines is None else posterior.sines.span.start
+
+
+def background_kernel(posterior: Posterior) -> Kernel | None:
+    """The fitted kernel of its background, at the medians of its draws."""
+    if posterior.sines is None:
+        return posterior.background.kernel if posterior.background else None
+    (part,) = posterior.sines.parts
+    medians = {name: median(value) for name, value in without_prefix(posterior.draws, part.prefix).items()}
+    return part.family.kernel_at(medians).without_series()

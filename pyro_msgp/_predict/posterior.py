@@ -14,6 +14,7 @@ from .._core.cells import median
 from .._core.dataset import row_chunks
 from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Values, without_prefix
+from .._families.sines import BACKGROUND
 from .._objectives.likelihoods import Gaussian, Likelihood
 from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.family import Family, Part, Term
@@ -148,6 +149,16 @@ class Posterior:
         names = self.feature_names and tuple(self.feature_names[j] for j in part.columns)
         return Posterior(part.family, draws, names, self.spread[part.columns])
 
+    @property
+    def bases(self) -> "Posterior":
+        """Its one part with centers, without any trend and background. For one that ``varies``, there is one."""
+        return replace(self.parts()[0][2], output_names=self.output_names) if len(self.terms) > 1 else self
+
+    @property
+    def sines(self) -> Term | None:
+        """Its background, if that is a term of the model."""
+        return next((term for term in self.terms if term.name == BACKGROUND), None)
+
     def narrowest(self, measure: Callable[["Posterior"], Tensor]) -> Tensor:
         """For each input, the least of what is measured on each of the ``parts``; inf if none reads it."""
         least = torch.full_like(self.spread, math.inf)
@@ -168,6 +179,15 @@ class Posterior:
     def without_background(self) -> "Posterior":
         """The intercept and the bases."""
         return replace(self, background=None)
+
+    @property
+    def without_bases(self) -> "Posterior":
+        """The intercept, any series and any background."""
+        weights = self.weights.clone()
+        for term in self.terms:
+            if any(part.has_centers for part in term.parts):
+                weights[..., term.span] = 0
+        return replace(self, draws=self.draws | {WEIGHTS.name: weights})
 
     @cached_property
     def groups(self) -> list[tuple[FeatureMap, Values]]:
@@ -217,9 +237,10 @@ class Posterior:
 
     @property
     def used(self) -> Tensor:
-        """(draws, m): which basis functions are more than padding."""
-        counts = self.draws.get(N_BASIS, self.weights.new_full((self.n_draws,), self.n_basis))
-        return torch.arange(self.n_basis, device=counts.device) < counts[:, None]
+        """(draws, m): which of the ``bases`` are more than padding."""
+        m = self.centers.shape[1]
+        counts = self.draws.get(N_BASIS, self.weights.new_full((self.n_draws,), m))
+        return torch.arange(m, device=counts.device) < counts[:, None]
 
     def typical_draw(self) -> tuple[int, int]:
         """Where it ``varies``: the most probable draw of the commonest size, and that size."""

@@ -13,7 +13,7 @@ from .._density.importance import FEWEST, smoothed
 from .._families.rotated import RotatedRule
 from .._objectives.likelihoods import CONCENTRATION, DF, NOISE_STD
 from .._predict.effects import importances, own_columns, scales, with_independent_columns
-from .._predict.parameters import medians_of
+from .._predict.parameters import count_bases, medians_of
 from .._predict.posterior import N_BASIS, Posterior
 from .._predict.predictive import Predictive
 from .._runtime.diagnosis import pareto_limit
@@ -42,12 +42,15 @@ def in_words(posterior: Posterior, method: str) -> str:
         parts = [f"{middle:.0f} basis function(s) (90% of the draws have {low:.0f} to {high:.0f})"]
     else:
         kind = " rotated" if isinstance(posterior.family.rule, RotatedRule) else ""
-        parts = [f"{posterior.n_basis}{kind} basis function(s)" if posterior.n_basis else "No basis functions"]
+        count = count_bases(posterior)
+        parts = [f"{count}{kind} basis function(s)" if count else "No basis functions"]
+    if posterior.sines is not None:
+        parts.append(f"and a background of {posterior.n_basis - count_bases(posterior)} sines")
     if (background := posterior.background) is not None:
-        nu, count = getattr(background.kernel, "nu", None), background.n_neighbors
+        nu, neighbors = getattr(background.kernel, "nu", None), background.n_neighbors
         kernel = type(background.kernel).__name__ if nu is None else f"a Matérn kernel of smoothness {nu:g}"
         kernel = "a Gaussian kernel" if nu == math.inf else kernel
-        how = f"by {count} nearest neighbors among" if count else "exact on"
+        how = f"by {neighbors} nearest neighbors among" if neighbors else "exact on"
         parts.append(f"and a background with {kernel}, {how} {len(background.X):,} distinct rows")
     return f"{', '.join(parts)}. It was fitted by {_METHODS.get(method, 'L-BFGS')}."
 
@@ -81,7 +84,7 @@ def shares_of_variance(posterior: Posterior, rows: Tensor) -> dict[str, float]:
     names = list(posterior.summands(rows[:1]))
     parts = posterior.in_chunks(lambda chunk: torch.stack(list(posterior.summands(chunk).values())), rows)
     parts = parts - parts.mean(1, keepdim=True)
-    if posterior.family.is_single:
+    if posterior.family.is_single or (posterior.sines and len(posterior.parts()) == 1):
         names[0] = "bases"
     shares = dict(zip(names, (parts * parts.sum(0)).mean(1).tolist(), strict=True))
     shares = {name: share for (name, share), part in zip(shares.items(), parts, strict=True) if part.any()}

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyro
@@ -22,6 +22,7 @@ from .._core.parameter import Values, without_prefix
 from .._core.sites import elementwise, is_unbounded
 from .._density.density import LogDensity
 from .._density.outcome_size import ORDINARY, outcome_size
+from .._families.sines import SineBasis
 from .._model.auto_prior import AutoPrior
 from .._model.function_prior import FunctionPrior
 from .._model.model import MultiscaleModel
@@ -39,6 +40,8 @@ _SIGNIFICANT = 4.5
 _CORRELATION = 0.3
 """Between neighbors' residuals: the share of their variance that a better fit could explain."""
 _SPREAD_RATIO = 2.0
+_TOO_COARSE = 0.2
+"""The share of a function's variance that its sines may miss."""
 CANCELLING = 10.0
 """How many times larger the weighted basis functions may be than their sum."""
 
@@ -156,6 +159,26 @@ def in_quadrature(function: FunctionPrior, posterior: Posterior) -> list[str]:
         except ValueError as error:
             return [f"The fitted basis{_whose(function)} has an inexact prior. {error}"]
     return []
+
+
+def in_background(function: FunctionPrior, posterior: Posterior) -> list[str]:
+    """A background that has more fine detail than its sines can carry."""
+    if posterior.sines is None:
+        return []
+    (part,), few = posterior.sines.parts, posterior.thinned(_DRAWS)
+    sines = cast(SineBasis, part.family.feature_map(without_prefix(few.draws, part.prefix)).basis)
+    left = sines.share_left_out()
+    # What is wider than the box is left out too, but an intercept takes that.
+    is_fine = (sines.kernel.lengthscale < 0.1 * sines.half_widths).any(-1)
+    left = torch.where(is_fine, left, 0.0) * sines.kernel.variance
+    share = float((left / (left + few.each_draw(function.probes).flatten(1).var(1))).median())
+    if not share > _TOO_COARSE:
+        return []
+    return [
+        f"The background{_whose(function)} is too coarse: {share:.0%} of the function's variance lies in "
+        f"detail that its {len(sines.frequencies)} sines cannot carry, and passes for noise. Give it more, "
+        "with n_basis={'background': ...} beside a fixed number of bases, or fit a smaller range at a time."
+    ]
 
 
 def at_the_most(counts: Tensor, most: int, remedy: str) -> list[str]:
@@ -295,7 +318,7 @@ def remarks_on(density: LogDensity, draws: Values) -> list[str]:
     for function in density.functions:
         whose = _whose(function)
         if function.is_rescaled:
-            size = float(function.sites[VARIANCE.name].start.sqrt())
+            size = function.expected_size
             remarks.append(f"The default prior{whose} was scaled to a size of {size:.2g}, which the data ask for.")
         if isinstance(function, AutoPrior) and function.least_lengthscale is not None:
             least = ", ".join(f"{each:.2g}" for each in function.least_lengthscale.tolist())

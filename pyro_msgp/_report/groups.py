@@ -40,9 +40,9 @@ def groups_of(result: FitRecord, draws: Values, lasting: bool = True) -> Groups:
     observed = {name: values.cpu().numpy().copy() for name, values in result.observations.items()}
     # Every basis function of every draw, one after another, from which the plots rebuild the function.
     every = {
-        f"{site_prefix(name)}every_{key}": posterior.draws[key].movedim(dim, 1)[posterior.used].cpu().numpy()
+        f"{site_prefix(name)}every_{key}": posterior.bases.draws[key].movedim(dim, 1)[posterior.used].cpu().numpy()
         for name, posterior in result.varying.items()
-        for key, dim in along_basis(posterior).items()
+        for key, dim in along_basis(posterior.bases).items()
     }
     return {
         "posterior": by_chain(shown_draws(result, draws, lasting), result.num_chains),
@@ -71,7 +71,7 @@ def shown_draws(result: FitRecord, draws: Values, lasting: bool = True) -> Value
         hidden |= {prefix + key for key in along_basis(posterior)}
         added[prefix + N_BASIS] = draws[prefix + N_BASIS].long()
         if lasting and (matched := result.lasting(name)).present.size:
-            values = {key: matched.posterior.draws[key] for key in along_basis(posterior)}
+            values = {key: matched.posterior.draws[key] for key in along_basis(matched.posterior)}
             added |= with_prefix(values | {PRESENT: torch.from_numpy(matched.present).long()}, prefix)
     if "" in result.posteriors and (background := result.posterior.background):
         count, kernel = len(draws[WEIGHTS.name]), background.kernel

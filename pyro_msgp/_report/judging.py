@@ -15,6 +15,7 @@ from .findings import (
     at_the_most,
     funnels,
     held_at_a_point,
+    in_background,
     in_basis,
     in_other_units,
     in_quadrature,
@@ -59,7 +60,7 @@ def findings_of(result: FitRecord) -> Sequence[str]:
         findings = density.bound.findings(result.posteriors) + at_bounds(density, draws)
         for function in result.functions:
             posterior = result.named[function.name]
-            findings += in_quadrature(function, posterior)
+            findings += in_quadrature(function, posterior) + in_background(function, posterior)
             if isinstance(function, AutoPrior):
                 findings += at_the_most(posterior.used.sum(1), function.most, function.way_to_more)
                 continue

@@ -70,7 +70,9 @@ class Result(FitRecord, Listed):
 
         _check_probability(min_probability)
         posterior = self.function(name)
-        if not posterior.family.is_single:
+        if posterior.varies or (posterior.sines and len(posterior.parts()) == 1):
+            table = Lasting.of(posterior.bases, self.num_chains, min_probability).table()
+        elif not posterior.family.is_single:
             parts = {
                 prefix.rstrip("."): Lasting.of(part, self.num_chains).table()
                 for prefix, _, part in posterior.parts()

@@ -109,7 +109,7 @@ class Family:
 
     @property
     def is_structured(self) -> bool:
-        """Whether it is more than one kernel and a trend."""
+        """Whether its kernel is a sum, apart from any trend and background."""
         return False
 
     def terms(self, values: Mapping[str, Tensor]) -> list[Term]:

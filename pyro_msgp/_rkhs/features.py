@@ -108,8 +108,12 @@ class FeatureMap:
     def evaluate_outputs(self, weights: Tensor, X: Tensor) -> Tensor:
         """Several functions with weights (..., k, m) at the rows of ``X``, (..., k, n)."""
         chunks = row_chunks(X.shape[-2], weights.shape[-1], X.device)
-        parts = [weights @ self.values(X[..., rows, :]) for rows in chunks]
+        parts = [self.weighted_sums(weights, X[..., rows, :]) for rows in chunks]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+    def weighted_sums(self, weights: Tensor, X: Tensor) -> Tensor:
+        """The same, for few enough rows."""
+        return weights @ self.values(X)
 
     def features(self, X: Tensor) -> Tensor:
         """Ψ = R⁻¹u(X), of shape (..., m, n). The covariance of f is Q = ΨᵀΨ."""

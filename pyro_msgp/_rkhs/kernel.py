@@ -80,6 +80,8 @@ class Kernel(Parameterized):
     """Whether, as a part of a sum, its basis is a fixed series with no centers."""
     series_harmonics = 0
     """How many that series has, if it is periodic."""
+    sine_orders: np.ndarray | None = None
+    """(j, d), if it is a series of sines on a box."""
     left_to_the_data: Sequence[str] = ()
     """The parameters of that series which the user has left out."""
     _refusal: str | None = None
@@ -155,6 +157,10 @@ class Kernel(Parameterized):
     def with_numbered_columns(self, names: Names, n_features: int) -> Self:
         """With any columns that it is ``on`` as numbers from 0."""
         return self
+
+    def without_series(self) -> Self:
+        """Of a background: the kernel that its sines stand for."""
+        return self.with_values(_is_series=False, sine_orders=None)
 
     def declared_parameters(self) -> tuple[Parameter, ...]:
         if not (self._further or self.priors):

@@ -35,11 +35,17 @@ def _matern(z: Array, nu: np.ndarray) -> Array:
     return (1 + r * (nu > 1) + r * r * (nu > 2) / 3) * np.exp(0 - r)
 
 
+def _arch(z: Array, reach: np.ndarray) -> Array:
+    """A sine from −reach to reach, and zero beyond. A complex z is compared by its real part."""
+    return np.sin(z + reach) * (z + reach >= 0) * (reach - z >= 0)
+
+
 LAYERS = {
     "gaussian": Kind(lambda z, _: np.exp(z), 0, True),
     "rational": Kind(lambda z, alpha: np.exp(-alpha * np.log(1 - z / alpha)), 1, True),
     "matern": Kind(_matern, 0),
     "wave": Kind(lambda z, phase: np.sin(z + phase), math.pi / 2),
+    "arch": Kind(_arch, math.pi / 2),
     "line": Kind(lambda z, level: z + level, 1),
 }
 

@@ -152,7 +152,7 @@ def _estimator(content: Entries) -> Entries:
     if config:
         settings = _opened(content["settings"])
         choice = _choice(_opened(attributes), posterior, config)
-        config = {"trend": "constant", "noise": "constant", "n_noise_basis": None} | config
+        config = {"trend": "constant", "noise": "constant", "n_noise_basis": None, "background": None} | config
         if fit["method"] == "jump":
             choice["most_basis"] = settings["n_basis"] if isinstance(settings["n_basis"], int) else _MOST_BASIS
             # Format 3 had the prior of that number among the settings alone.

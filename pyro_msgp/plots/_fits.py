@@ -37,7 +37,8 @@ def plot_fit(
     """A function of one input: its mean with ±2 sd, over the range of ``X``, and the data if ``y`` is given.
 
     A strip along the bottom, ``ax.child_axes[0]``, marks each basis function at (vᵢ, σᵢ) with 90% intervals,
-    and has lines at the kernel's own width σ and at the bound σ/2.
+    and has lines at the kernel's own width σ and at the bound σ/2. A dashed line is the mean without the bases,
+    if they stand on a background.
 
     Args:
         fit, name, ax: As for all the plots.
@@ -74,11 +75,14 @@ def plot_fit(
         low, high = as_array(mean - reach), as_array(mean + reach)
         ax.fill_between(as_array(grid[:, 0]), low, high, color="C0", alpha=alpha, linewidth=0, label=label)
     ax.plot(as_array(grid[:, 0]), as_array(mean), color="C0", label="mean")
+    if posterior.n_basis and posterior.parts() and (posterior.sines or posterior.background):
+        beneath = posterior.in_chunks(Predictive(posterior.without_bases).mean, grid)
+        ax.plot(as_array(grid[:, 0]), as_array(beneath), "--", color="C2", linewidth=1, label="background")
     ax.set_xlabel(feature_name(posterior, 0), parse_math=False)
     ax.set_ylabel(name or "y", parse_math=False)
     if len(parts := posterior.parts()) == 1 and parts[0][2].n_basis:
         _draw_width_strip(ax, parts[0][2])
-    ax.legend(loc="upper center", ncols=4, fontsize="small", frameon=False)
+    ax.legend(loc="upper center", ncols=5, columnspacing=1.0, fontsize="small", frameon=False)
     return ax
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._core.isolation import isolated
 from .._core.parameter import Values
+from .._families.sums import BASES_ALONE
 from .._infer.fits import find_result
 from .._model.function_prior import own_draws, site_prefix
 from .._objectives.likelihoods import NOISE, Gaussian, VaryingGaussian
@@ -26,7 +27,8 @@ from .._rkhs.kernel import LENGTHSCALE
 from .._runtime.arviz_data import EVERY_BASIS, InferenceData
 
 
-def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
+def posterior_of(fit: InferenceData, name: str | None, whole: bool = True) -> Posterior:
+    """Unless the ``whole`` function is needed, it may lack a trend and a background, as ArviZ data do."""
     if (result := find_result(fit)) is not None:
         functions = result.each_function()
         return functions[_choose(name, functions, fit)]
@@ -37,10 +39,13 @@ def posterior_of(fit: InferenceData, name: str | None) -> Posterior:
     for each in families:
         if (its_prefix := site_prefix(each).replace("/", ".")) + N_BASIS in draws and EVERY_BASIS in fit:
             draws |= _padded(fit, its_prefix, draws[its_prefix + N_BASIS])
-    if not name and any(key.startswith("background.") for key in draws):
-        raise ValueError("ArviZ data cannot rebuild a background. Pass the estimator itself.")
+    if whole and (BASES_ALONE in families[name] or any(key.startswith(f"{prefix}background.") for key in draws)):
+        raise ValueError(
+            "ArviZ data cannot rebuild a background or a trend. Pass the estimator or the result itself."
+        )
     if draws[prefix + CENTERS.name].ndim > 3:
         raise ValueError(f"{name!r} is several functions. Pass the result, and a name such as '{name}[0]'.")
+    draws[prefix + WEIGHTS.name] = draws[prefix + WEIGHTS.name][..., : draws[prefix + CENTERS.name].shape[1]]
     inputs = variables.get(prefix + CENTERS.name, variables[prefix + LENGTHSCALE.name])
     features = inputs[inputs.dims[-1]].values.tolist()
     names = tuple(features) if isinstance(features[0], str) else None
@@ -76,7 +81,7 @@ def basis_of(fit: InferenceData, name: str | None) -> Lasting:
         parts |= {
             (site_prefix(function) + prefix).removesuffix("."): part for prefix, _, part in posterior.parts()
         }
-    posterior = parts[name] if name in parts else posterior_of(fit, name)
+    posterior = parts[name] if name in parts else posterior_of(fit, name, whole=False)
     if len(posterior.parts()) != 1:
         raise ValueError(f"Say which part of the sum to plot: name must be one of {list(parts)}.")
     return Lasting.of(posterior.parts()[0][2], 1)

@@ -33,7 +33,7 @@ def plot_n_basis(fit: object, *, name: str | None = None, ax: Axes | None = None
         >>> round(float(sum(bar.get_height() for bar in plots.plot_n_basis(model).patches)), 6)
         1.0
     """
-    posterior = posterior_of(fit, name)
+    posterior = posterior_of(fit, name, whole=False)
     if not posterior.varies:
         raise ValueError(
             f"This fit always has {posterior.n_basis} basis function(s). NUTS with n_basis='auto' samples that."

@@ -29,6 +29,7 @@ X = torch.tensor(RANDOM.uniform(-3, 3, (400, 1)))
 y = torch.exp(-2 * X[:, 0] ** 2) + torch.tensor(RANDOM.normal(0, 0.1, 400))
 
 
+@pytest.mark.skipif(not hasattr(az, "psislw"), reason="ArviZ 1 has no psislw")
 @pytest.mark.parametrize("shape", [0.3, 1.5])
 def test_pareto_smoothing_is_arvizs(shape):
     log_ratios = shape * RANDOM.exponential(size=2000)

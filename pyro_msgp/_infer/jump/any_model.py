@@ -23,7 +23,6 @@ from ..._native.program import Interpreted, Program
 from ..._native.recorder import compile_values
 from ..._native.sampler import N_STATISTICS, STATISTICS, Metric
 from ..._native.vectors import Progress
-from ..._rkhs.kernel import VARIANCE
 from ..._runtime.memory import require_room
 from ..chain import Nuts, Settings, refitted
 from ..curvature import laplace_covariance
@@ -54,11 +53,11 @@ class Function(NamedTuple):
 
     @property
     def size(self) -> float:
-        return float(self.prior.sites[VARIANCE.name].start.sqrt())
+        return self.prior.expected_size
 
     @property
     def n_fixed(self) -> int:
-        return max(map(len, self.linear))
+        return self.prior.n_series + max(map(len, self.linear))
 
 
 @dataclass
@@ -206,6 +205,12 @@ class ModelChain(Chain):
             walker = Walker(function.space, function.programs, *sizes, self.model)
             if function.averaging is not None:
                 walker.chain.is_centered, walker.chain.averaging[:] = True, function.averaging[walker.order]
+            series = function.space.series.numpy()
+            if function.averaging is not None:
+                series = series - (series @ function.averaging)[:, None]
+            walker.chain.n_own_fixed = len(series)
+            for output in walker.chain.outputs:
+                output.fixed[: len(series)] = series[:, walker.order]
             self.walkers.append(walker)
             self.stand_ins.append(StandIn(walker, function.places, function.linear, function.size, self.z))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import cast
 
 import torch
@@ -10,7 +11,7 @@ from torch.distributions import Distribution, biject_to
 from torch.distributions.constraints import Constraint
 
 from ..._core.isolation import seeded
-from ..._core.parameter import Values
+from ..._core.parameter import Values, without_prefix
 from ..._core.sites import Site
 from ..._model.auto_prior import AutoPrior
 from ..._objectives.likelihoods import NOISE_STD
@@ -60,16 +61,23 @@ class Vector:
 
 
 class Bases(Space):
-    """At the rows ``X``. Under Gaussian noise, that has a site, and the fixed weights have ``precisions``."""
+    """At the rows ``X``. Under Gaussian noise, that has a site.
+
+    The first fixed columns are the function's own ``series``. Any others have weights of these ``precisions``.
+    """
 
     def __init__(
         self, function: AutoPrior, X: Tensor, noise: Site | None = None, precisions: Tensor | None = None
     ) -> None:
         self.function, self.X, self.noise, self.precisions = function, X, noise, precisions
-        self.family, self.widths, self.log_prior_m = function.family, function.widths, function.log_prior_m
-        self.batch = self.family.rule.batch
+        self.family, self.widths, self.log_prior_m = (
+            function.parts[0].family,
+            function.widths,
+            function.log_prior_m,
+        )
+        self.batch, self.has_background = self.family.rule.batch, function.has_background
 
-        declared = self.family.parameters | {p.name: p for p in (*self.widths.hyperparameters, NOISE_STD)}
+        declared = function.family.parameters | {p.name: p for p in (*self.widths.hyperparameters, NOISE_STD)}
         sites = {
             name: site for name, site in function.sites.items() if name not in (CENTERS.name, WHITE_WEIGHTS.name)
         }
@@ -101,12 +109,11 @@ class Bases(Space):
     def describe_shared(self, shared: Tensor) -> list[Tensor]:
         values = self.values(shared, shared.new_zeros(1, self.n_own))
         factor = self.family.rule.unnormalized(self.family.kernel_at(values), self.function.n_features)[1]
-        described = [self.shared.log_prior(shared, {}), values[VARIANCE.name] / factor]
-        return (
-            described
-            if self.precisions is None
-            else [*described, values[NOISE_STD.name].square(), self.precisions]
-        )
+        noise = values[NOISE_STD.name].square() if self.noise else shared.new_ones(())
+        precisions = [(2 * each.inner_products().log_norm).exp() for each in self._series(values)]
+        if self.precisions is not None:
+            precisions.append(self.precisions)
+        return [self.shared.log_prior(shared, {}), values[VARIANCE.name] / factor, noise, *precisions]
 
     def describe_own(self, shared: Tensor, own: Tensor) -> list[Tensor]:
         values, d = self.values(shared, own[None]), self.function.n_features
@@ -129,18 +136,31 @@ class Bases(Space):
         correlation, log_norm, permitted = self._unit_variance(shared, pairs).inner_products()
         return [(-log_norm[0, 0]).exp(), torch.where(permitted, correlation[:, 0, 1], math.nan)]
 
-    def draws(self, found: Draws) -> Values:
+    def draws(self, chains: Draws) -> Values:
         """Of the function's sites, without their prefix, and of any noise."""
-        values, count = self.values(found.shared, found.own), len(found.own)
-        values |= self.family.report(values)
-        declared = self.family.parameters | {NOISE_STD.name: NOISE_STD}
-        ranks = {name: len(p.axes) for name, p in declared.items() if p.shown and name in values}
+        values, count = self.values(chains.shared, chains.own), len(chains.own)
+        values |= self.function.family.report(values)
+        declared = self.function.family.parameters | {NOISE_STD.name: NOISE_STD}
+        # A series has a center and a box that are not shown, but are needed.
+        ranks = {name: len(p.axes) for name, p in declared.items() if name in values and (p.shown or "." in name)}
         shown = {
             name: values[name].expand(count, *values[name].shape[values[name].ndim - rank :]).clone()
             for name, rank in ranks.items()
         }
-        weights = found.weights if self.function.n_outputs else found.weights[:, 0]
-        return {N_BASIS: found.n_basis, **shown, WEIGHTS.name: weights.contiguous()}
+        series = chains.fixed_weights.view(count, chains.weights.shape[1], -1)[..., : self.function.n_series]
+        weights = torch.cat([chains.weights, series], -1)
+        weights = weights if self.function.n_outputs else weights[:, 0]
+        return {N_BASIS: chains.n_basis, **shown, WEIGHTS.name: weights.contiguous()}
+
+    @cached_property
+    def series(self) -> Tensor:
+        """The columns (k, n) of the function's trend and background."""
+        return torch.cat(
+            [self.X.mT[:0], *(each.values(self.X) for each in self._series(self.function.filled({})))]
+        )
+
+    def _series(self, values: Values) -> list[FeatureMap]:
+        return [part.family.feature_map(without_prefix(values, part.prefix)) for part in self.function.parts[1:]]
 
     def _unit_variance(self, shared: Tensor, own: Tensor) -> FeatureMap:
         """Without the kernel's factors that are the same for every function; ``describe_shared`` has those."""
@@ -188,6 +208,7 @@ class Bases(Space):
 
     def _shifts(self) -> list[Shift]:
         cheap = [NOISE_STD.name, VARIANCE.name, *(p.name for p in self.widths.hyperparameters)]
+        cheap += [part.prefix + key for part in self.function.parts[1:] for key in part.sites]
         still, shifts = self.start.new_zeros(self.n_own), []
         for name in self.shared.priors:
             for axis in self.shared.axes(name):

@@ -67,12 +67,13 @@ def sample_gaussian(
     assert isinstance(model.function, AutoPrior)
     (level, std), data = model.intercept.prior, data.to(torch.device("cpu"))
     precisions = level.new_zeros(0) if std is None else std[None] ** -2
-    regression = Regression(replace(data, y=data.y - level), data.y.new_ones(len(precisions), len(data)))
     space = Bases(model.function, data.X, model.other_sites[NOISE_STD.name], precisions)
+    fixed = torch.cat([space.series, data.y.new_ones(len(precisions), len(data))])
+    regression = Regression(replace(data, y=data.y - level), fixed)
 
-    def collect(found: Draws, interrupted: bool) -> Result:
-        draws = space.draws(found) | {INTERCEPT.name: level + found.fixed_weights.sum(1)}
-        stats = {name: values for name, values in found.stats.items() if name != "n_basis"}
+    def collect(chains: Draws, interrupted: bool) -> Result:
+        draws = space.draws(chains) | {INTERCEPT.name: level + chains.fixed_weights[:, len(space.series) :].sum(1)}
+        stats = {name: values for name, values in chains.stats.items() if name != "n_basis"}
         fields = {"num_chains": len(stats["lp"]), "stats": stats, "interrupted": interrupted, "density": density}
         return _with_scores(Result.of(model.posterior(draws), "jump", engine="native", seed=run.seed, **fields))
 

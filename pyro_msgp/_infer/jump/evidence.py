@@ -4,14 +4,17 @@ Let P be the weights' prior precision and A = P + ΦWΦᵀ their posterior one. 
 term for each position of their Cholesky factors, so changing the last function changes only the last term.
 """
 
+from ..._native.kernels import dpotrf
 from ..._native.marks import in_any_order
 from ..._native.program import Program, execute
 from ..._native.records import Floats
-from ..._native.scalars import log, sqrt
-from ..._native.vectors import copy, dot, multiply
+from ..._native.scalars import NAN, bits, log, sqrt
+from ..._native.vectors import add, copy, dot, multiply
 from ..._rkhs.features import JITTER
 from .state import Chain, Factor, Output, Slot
 
+_FEW_FIXED = 15
+"""More fixed columns, as a background has, are factored by LAPACK."""
 _RIDGE = 1 + 1e-12
 """On the diagonal of ΦWΦᵀ. Without noise, a chain would otherwise mistake rounding errors for a better fit."""
 
@@ -38,8 +41,8 @@ def read_shared(chain: Chain) -> float:
     chain.variance = program.results[1]
     if not chain.has_stand_in:
         chain.noise.variance = program.results[2]
-    if chain.has_own_fixed or not chain.has_stand_in:
-        copy(chain.n_fixed, program.results[3:], chain.outputs[0].fixed_precisions)
+    for k in range(chain.n_outputs):
+        copy(chain.n_own_fixed, program.results[3:], chain.outputs[k].fixed_precisions)
     return program.results[0]
 
 
@@ -60,6 +63,7 @@ def retake_products(chain: Chain) -> None:
     rows = chain.n_rows
     for k in range(chain.n_outputs):
         output = chain.outputs[k]
+        output.factored[chain.n_fixed] = NAN
         output.total_precision, output.total_shift = total(rows, output.precisions), total(rows, output.shifts)
         for i in range(chain.n_fixed):
             multiply(rows, output.precisions, output.fixed[i], chain.by_row)
@@ -209,8 +213,34 @@ def score(chain: Chain) -> float:
 
 
 def refactor(chain: Chain) -> None:
-    for position in range(chain.count):
+    first = chain.n_fixed if chain.n_fixed > _FEW_FIXED else 0
+    for k in range(chain.n_outputs if first else 0):
+        factor_fixed(chain, chain.outputs[k])
+    for position in range(first, chain.count):
         extend(chain, position)
+
+
+def factor_fixed(chain: Chain, output: Output) -> None:
+    """What ``extend`` would do for all fixed columns, by LAPACK, unless that is done already."""
+    count, upper, trust = chain.n_fixed, output.factor.upper, chain.inverse_temperature / chain.noise.variance
+    is_done = output.factored[count] == trust
+    for i in range(count):
+        is_done = is_done and output.factored[i] == output.fixed_precisions[i]
+    if is_done:
+        return
+    copy(count, output.fixed_precisions, output.factored)
+    output.factored[count] = trust
+    for i in range(count):
+        scaled(count - i, trust, output.products[i][i:], upper[i][i:])
+        upper[i][i] += output.fixed_precisions[i]
+    status = chain.by_position
+    status[0] = 0.0
+    dpotrf(chain.lapack, chain.lapack[1:], upper[0], chain.lapack[2:], status)
+    scaled(count, NAN if bits(status[0]) else trust, output.with_shifts, output.pull)
+    for i in range(count):
+        output.factor.inverses[i] = 1 / upper[i][i]
+        output.pull[i] *= output.factor.inverses[i]
+        add(count - 1 - i, -output.pull[i], upper[i][i + 1 :], output.pull[i + 1 :])
 
 
 def carry(chain: Chain, source: int, target: int) -> None:

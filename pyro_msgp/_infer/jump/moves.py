@@ -319,7 +319,8 @@ def write_draw(chain: Chain) -> None:
     trace.statistics[done][N_BASIS] = m
     trace.statistics[done][LP] = read_shared(chain) + score(chain) + chain.log_prior_m[m] + chain.excess
     copy(chain.n_shared, chain.shared, trace.shared[done])
-    copy(chain.n_fixed, chain.outputs[0].weights, trace.fixed[done])
+    for k in range(chain.n_outputs):
+        copy(chain.n_fixed, chain.outputs[k].weights, trace.fixed[done][k * chain.n_fixed :])
     for i in range(m):
         slot = slot_at(chain, chain.n_fixed + i)
         copy(chain.n_own, slot.own, trace.own[done][i * chain.n_own :])

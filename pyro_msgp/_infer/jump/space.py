@@ -47,13 +47,14 @@ class Space(ABC):
     shifts: list[Shift]
     positive = False
     """Whether the functions' weights must be. They must then be independent under the prior."""
+    has_background = False
     batch = 32
     """The functions whose overlaps with one are computed at once."""
 
     @abstractmethod
     def describe_shared(self, shared: Tensor) -> list[Tensor]:
-        """Their log prior, and the prior variance of a function of unit norm. Under Gaussian noise, then its
-        variance, and the prior precisions (k,) of the fixed columns' weights."""
+        """Their log prior, and the prior variance of a function of unit norm. Then the variance of any Gaussian
+        noise, and the prior precisions (k,) of the weights of its own fixed columns."""
 
     @abstractmethod
     def describe_own(self, shared: Tensor, own: Tensor) -> list[Tensor]:

@@ -63,9 +63,11 @@ class StandIn:
             linear,
             size,
         )
+        self.first = walker.chain.n_own_fixed
+        """The number of its first fixed column."""
         for output, place, numbers in zip(self.outputs, self.places, linear, strict=True):
             output.places[:] = place
-            for j, number in enumerate(numbers):
+            for j, number in enumerate(numbers, self.first):
                 output.fixed_places[j], output.fixed[j] = number.place, number.column[walker.order]
         self.moved = np.array([*self.places.ravel(), *(number.place for each in linear for number in each)])
         self.mean, self.variance, self.count = z[self.moved], np.full(len(self.moved), (0.1 * size) ** 2), 0
@@ -95,7 +97,7 @@ class StandIn:
                 # Far from the posterior, a full Newton step can overshoot by orders of magnitude.
                 curvature = np.maximum(curvature, np.abs(slope[places]) / (3 * self.size))
             output.precisions[:], output.shifts[:] = curvature, slope[places] + curvature * center[places]
-            for j, (place, _, step) in enumerate(numbers):
+            for j, (place, _, step) in enumerate(numbers, self.first):
                 column, change = output.fixed[j], _change(gradient, center, place, step) / step
                 # What its column does not explain of its slope and curvature is its prior's.
                 output.fixed_shifts[j] = slope[place] - column @ slope[places]

@@ -72,6 +72,8 @@ class Output(Record):
     """The weights that are on trial, by position."""
     weights: Floats
     """The chain's own, by the slots' indices."""
+    factored: Floats
+    """The fixed precisions and then the trust, at which the fixed columns were last factored."""
     # For a stand-in:
     places: Ints
     """Of each row's value in the point of the model's program."""
@@ -144,8 +146,9 @@ class Chain(Record):
     # The rest of the model, if ``outputs`` only stand in for it:
     has_stand_in: bool
     model: Program
-    has_own_fixed: bool
-    """Whether the fixed weights' prior is the space's, and their columns are part of the model's values."""
+    n_own_fixed: int
+    """So many fixed weights have the space's prior, and columns that are part of the function. The others move
+    numbers of the model."""
     excess: float
     """Its log density less the stand-in's, at the chain's weights."""
 
@@ -173,3 +176,5 @@ class Chain(Record):
     by_row: Floats
     by_position: Floats
     before: Floats
+    lapack: Ints
+    """The arguments that Fortran takes by reference: "L", ``n_fixed``, and the length of a factor's row."""

@@ -16,6 +16,8 @@ from .state import Chain, Direction, Factor, Noise, Output, Slot, Trace
 
 _MANY = 40
 """With more functions a visit is so dear that there are fewer. The warm-up settles how many."""
+_OVER_A_BACKGROUND, _FOR_EACH = 20, 2
+"""There a visit is dearer, and the functions are few: so many visits, and so many more for each function."""
 _FIRST_POWER, _ANNEALING, _WAITING = 0.1, 0.3, 0.4
 """The power of the likelihood at the start; the shares of the warm-up in which it rises, and some shifts wait."""
 
@@ -29,6 +31,7 @@ class Draws(NamedTuple):
     weights: Tensor
     """(draws, outputs, m)"""
     fixed_weights: Tensor
+    """(draws, outputs × fixed columns)"""
     stats: dict[str, np.ndarray]
     """Each is (chains, draws of each)."""
 
@@ -70,7 +73,7 @@ class Walker:
             Slot(index=k, own=np.zeros(space.n_own), reach=np.zeros(d), column=columns[k], overlaps=overlaps[k])
             for k in range(size)
         ]
-        widths = len(moves.STATISTICS), n_shared, n_fixed, most * space.n_own, most * n_outputs
+        widths = len(moves.STATISTICS), n_shared, n_fixed * n_outputs, most * space.n_own, most * n_outputs
         self.chain = Chain(
             n_rows=n,
             n_inputs=d,
@@ -108,6 +111,7 @@ class Walker:
             by_row=aligned_zeros(n),
             by_position=np.zeros(size),
             before=np.zeros(n_shared),
+            lapack=np.array([ord("L"), n_fixed, size]),
         )
         self._advance = native(moves.advance)
 
@@ -115,6 +119,7 @@ class Walker:
         data, noise = regression.data, self.chain.noise
         noise.mass, noise.targets[:] = data.mass, data.y.numpy()[self.order]
         self.chain.outputs[0].fixed[:] = regression.fixed.numpy()[:, self.order]
+        self.chain.n_own_fixed = len(regression.fixed)
         if data.weight is not None:
             noise.weights[:] = data.weight.numpy()[self.order]
         if data.known_std is not None:
@@ -137,7 +142,12 @@ class Walker:
             inverse_temperature * _FIRST_POWER ** max(0, 1 - share / _ANNEALING),
             share < 1,
         )
-        chain.visits = math.ceil(self.visits * min(1, _MANY / (1 + chain.count)) ** 1.3)
+        if self.space.has_background:
+            m = chain.count - chain.n_fixed
+            visits, size = min(self.visits, _OVER_A_BACKGROUND + _FOR_EACH * m), m
+        else:
+            visits, size = self.visits, chain.count
+        chain.visits = math.ceil(visits * min(1, _MANY / (1 + size)) ** 1.3)
 
     def advance(self, until: int) -> None:
         self.chain.until = until
@@ -191,6 +201,7 @@ def _output(n: int, n_fixed: int, size: int) -> Output:
         fixed=np.zeros((n_fixed, n)),
         fixed_precisions=np.ones(n_fixed),
         fixed_shifts=np.zeros(n_fixed),
+        factored=np.full(n_fixed + 1, np.nan),
         products=np.zeros((size, size)),
         factor=_factor(size),
         places=np.zeros(n, np.int64),

@@ -73,10 +73,10 @@ def give_values(chain: Chain, output: Output, count: int) -> float:
     for position in range(chain.n_fixed, count):
         slot = slot_at(chain, position)
         add(slot.end - slot.start, output.trial[position], slot.column[slot.start :], values[slot.start :])
-    for j in range(chain.n_fixed if chain.has_own_fixed else 0):
+    for j in range(chain.n_own_fixed):
         add(rows, output.trial[j], output.fixed[j], values)
     scatter(rows, values, output.places, chain.model.point)
-    for j in range(0 if chain.has_own_fixed else chain.n_fixed):
+    for j in range(chain.n_own_fixed, chain.n_fixed):
         weight = output.trial[j]
         add(rows, weight, output.fixed[j], values)
         log_density += weight * (output.fixed_shifts[j] - 0.5 * output.fixed_precisions[j] * weight)
