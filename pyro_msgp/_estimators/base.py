@@ -20,7 +20,7 @@ from .._objectives.likelihoods import NOISE
 from .._predict.effects import TYPICAL_ROWS
 from .._predict.export import formulas_of
 from .._predict.local_scale import median_and_spread
-from .._predict.parameters import count_bases, deviations_of, medians_of
+from .._predict.parameters import deviations_of, medians_of
 from .._predict.posterior import Posterior
 from .._report.describing import (
     NO_SCORES,
@@ -125,7 +125,7 @@ class Estimator(BaseEstimator):
 
     @property
     def kernel_(self) -> Kernel:
-        """The fitted kernel."""
+        """The fitted kernel of the bases."""
         return self._feature_map().kernel
 
     @property
@@ -205,7 +205,7 @@ class Estimator(BaseEstimator):
         return rows[torch.from_numpy(order).to(rows.device)].detach().to(posterior.spread)
 
     def _feature_map(self) -> FeatureMap:
-        posterior = self._posterior()
+        posterior = self._posterior().without_background
         medians = {
             name: posterior.spread.new_tensor(value) for name, value in medians_of(posterior, hidden=True).items()
         }
@@ -237,14 +237,15 @@ class Estimator(BaseEstimator):
         posterior = result.posterior
         if (classes := attributes.get("classes_")) is not None:
             posterior = replace(posterior, output_names=np.array(np.asarray(classes).tolist()).tolist())
-        medians = {f"{name}_": value.astype(dtype) for name, value in medians_of(posterior).items()}
+        bases = posterior.without_background
+        medians = {f"{name}_": value.astype(dtype) for name, value in medians_of(bases).items()}
         medians |= {
             f"{name}_std_": value.cpu().numpy().astype(dtype) for name, value in deviations_of(posterior).items()
         }
         state = _by_part({name: value if value.ndim else float(value) for name, value in medians.items()})
         state |= {
             **attributes,
-            "n_basis_": count_bases(posterior.labelled()),
+            "n_basis_": bases.labelled().n_basis,
             "n_features_in_": posterior.n_features,
         }
         if posterior.feature_names:

@@ -6,6 +6,7 @@ among factors that have centers, and each of those with every term of a series. 
 periodic one they are Gabor functions, uᵢ(x) sin(ωₖx + φₖ), with G = G_Gaussian ⊗ diag(1/aₖ).
 """
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -238,6 +239,17 @@ class SumFamily(Family):
         chosen = part.family.select(without_prefix(values, part.prefix), index, dim)
         weights = torch.cat([weights[..., index], weights[..., first.span.stop :]], -1)
         return values | with_prefix(chosen, part.prefix) | {WEIGHTS.name: weights}
+
+    def without_background(self) -> Family:
+        """That of its other terms."""
+        parts = {label: part for label, part in self.parts.items() if label != BACKGROUND}
+        first = next(iter(parts.values()))
+        if len(parts) == 1 and first.has_centers and self.kernel.columns[first.label] is None:
+            return first.family
+        kernel = copy.copy(self.kernel)
+        kernel.products = kernel.products[:-1]
+        kernel.prefixes = {label: part.prefix for label, part in parts.items()}
+        return SumFamily.of(kernel, {label: part.family for label, part in parts.items()}, self.n_features)
 
     def layers(self, draws: Values) -> list[tuple[slice, Layer]] | None:
         if any(part.has_centers and not part.family.is_stationary for part in self.parts.values()):

@@ -338,7 +338,7 @@ class BackgroundFit:
             for name, value in values.items()
             if function.family.parameters[name].shown and "." not in name
         }
-        shown = function.family.select(shown, [])
+        shown = function.parts[0].family.select(shown, [])
         if LENGTHSCALE.name in kernel.get_params():
             shown |= {
                 LENGTHSCALE.name: kernel.lengthscale.expand(function.n_features),

@@ -184,6 +184,8 @@ def continued_starts(model: MultiscaleModel, data: Dataset, earlier: Values, see
 
 def handed_over(posterior: Posterior, density: LogDensity) -> Values:
     """A fit's basis, kernel and weights, as a start for the first function of its size in any model."""
+    if not any(function.has_background for function in density.functions):
+        posterior = posterior.without_background
     posterior = posterior.labelled()
     size = posterior.n_basis, posterior.n_features
     if not posterior.n_basis:

@@ -177,8 +177,13 @@ class Posterior:
 
     @property
     def without_background(self) -> "Posterior":
-        """The intercept and the bases."""
-        return replace(self, background=None)
+        """The intercept, the bases and any trend. One that is only sines stays as it is."""
+        if self.sines is None or len(self.terms) == 1:
+            return replace(self, background=None)
+        draws = {name: value for name, value in self.draws.items() if not name.startswith(f"{BACKGROUND}.")}
+        draws[WEIGHTS.name] = self.weights[..., : self.sines.span.start]
+        family = self.family.without_background()
+        return replace(self, family=family, draws=draws, precision_tril=None, laplace=None)
 
     @property
     def without_bases(self) -> "Posterior":

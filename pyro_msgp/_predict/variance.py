@@ -17,6 +17,7 @@ from .._families.background import BackgroundKernel
 from .._families.gaussian import GaussianKernel
 from .._families.radial import RadialMaternKernel
 from .._rkhs.features import FeatureMap
+from .._rkhs.kernel import LENGTHSCALE
 from .background import Background, Kriging
 from .basis_laplace import BasisLaplace
 from .floor import VarianceFloor
@@ -239,7 +240,7 @@ class Kriged(VariancePart):
         background, kernel = self.background, self.background.kernel
         landmarks, root = self._landmarks
         weights = root @ torch.randn_like(root[0])
-        lengthscale = getattr(kernel, "lengthscale", landmarks.std(0).nan_to_num(0) / 10 + 1e-100)
+        lengthscale = getattr(kernel, LENGTHSCALE.name, landmarks.std(0).nan_to_num(0) / 10 + 1e-100)
         waves = random_waves(Reach(landmarks[0], lengthscale.expand_as(landmarks[0])))
 
         def draw(X: Tensor) -> Tensor:

@@ -198,6 +198,9 @@ class Family:
         along = [name for name in first if self.parameters[name].axes[:1] == ("basis",)]
         return second | first | {name: torch.cat([first[name], second[name]]) for name in along}
 
+    def without_background(self) -> "Family":
+        return self
+
     def describe(self) -> dict[str, object]:
         """As JSON data."""
         settings = {

@@ -223,7 +223,6 @@ class TestOwnModel:
         ({"kernel": SEASONS, "centers": [[0.0, 0.0]]}, "which part"),
         ({"kernel": SEASONS, "n_basis": {"periodic": 60}}, "limit is 5,000"),
         ({"kernel": SEASONS, "basis": "exact"}, "one plain kernel"),
-        ({"trend": "linear", "inference": "jump"}, "no trend"),
         ({"trend": "cubic"}, "trend must"),
     ],
 )

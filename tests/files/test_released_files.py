@@ -31,6 +31,7 @@ RECORDS = sorted(FOLDER.glob("format_*/*.json"))
 SPREADS = json.loads((FOLDER / "spreads.json").read_text("utf-8"))
 """By format and kind: the quantiles and covariances of each regressor."""
 PREDICTORS = [
+    "sines_jump",
     "map",
     "svi",
     "poisson",

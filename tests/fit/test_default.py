@@ -186,12 +186,12 @@ def test_the_candidates():
     assert names(10_000, 8)[-1] == "rotated_bases"
 
 
-def test_a_size_or_a_sampler_means_no_background_and_a_kernel_is_refused_there():
+def test_a_size_or_a_sampler_means_no_background_and_sines_need_few_inputs():
     X, y = rough_field(40)
     with short_run():
         assert fit(X, y, n_basis=3, max_iter=3).background_ is None
     with pytest.raises(ValueError, match=r"inference='map'.*background=None"):
-        fit(X, y, background=RadialMaternKernel(1.0), inference="nuts")
+        fit(np.c_[X, X**2, X**3, X**4], y, background=RadialMaternKernel(1.0), inference="nuts")
 
 
 def test_time_limit_gives_the_best_so_far():

@@ -6,6 +6,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 from infer.jump.test_sampler import PRIORS, X, Y, assert_shares, covariances, run
+from kinds import NEW, fitted
 from pyro.infer import Predictive
 from scipy import stats
 from support import short_run, slow, tensor
@@ -150,3 +151,9 @@ def test_these_settings_give_the_bases_alone(options):
     with short_run():
         model = ms.MultiscaleRegressor(inference="jump", num_chains=1, num_warmup=3, num_samples=5, **options)
         assert model.set_params(random_state=0).fit(X, Y).background_ is None
+
+
+def test_the_fitted_attributes_are_those_of_the_bases_and_the_trend():
+    model = fitted("sines_jump")
+    assert isinstance(model.kernel_.factors["trend"], ms.LinearKernel)
+    assert model.basis_(NEW.to_numpy()).shape[1] == len(model.weights_) == len(model.centers_) + 2

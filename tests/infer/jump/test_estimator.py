@@ -61,6 +61,8 @@ def test_arviz_and_the_plots(fitted):
         bars = ms.plots.plot_n_basis(source).patches
         assert max(bars, key=lambda bar: bar.get_height()).get_center()[0] == 3
         assert len(ms.plots.plot_basis(source, X).lines) == 3
+    alone = fit(X, y, inference="jump", background=None, num_chains=1, num_warmup=100, num_samples=50)
+    for source in (fitted, alone.to_arviz()):
         assert len(ms.plots.plot_fit(source, X, y).child_axes[0].collections) == 1
         line = ms.plots.plot_local_lengthscale(source, X).lines[0].get_xydata()
         assert line[line[:, 1].argmin(), 0] == pytest.approx(0.3, abs=0.8)
@@ -111,7 +113,7 @@ def test_other_pairs_and_priors(options):
     [
         ({"kernel": "matern32", "basis": "spline"}, "cannot take a MaternKernel and a SplineBasis: it uses sort"),
         ({"kernel": lambda a, b: 1 / (1 + torch.cdist(a, b) ** 2)}, "come from a grid"),
-        ({"trend": "linear"}, "needs one plain kernel"),
+        ({"kernel": ms.GaussianKernel(1.0) + ms.MaternKernel(1.0)}, "needs one plain kernel"),
         ({"objective": "vfe"}, "needs the objective 'evidence'"),
         ({"centers": [[0.0]]}, "needs centers that are left to it"),
         ({"priors": {"n_basis": dist.Normal(3.0, 1.0)}}, "one whole number"),
