@@ -19,7 +19,7 @@ def one_table(seed):
     y = heights @ [bump(X, *each) for each in zip(centers, stds, strict=True)] + rng.normal(0, 0.1, len(X))
     with warnings.catch_warnings(action="ignore"):
         table = (
-            MultiscaleRegressor(inference="jump", random_state=seed, n_jobs=1, verbose=False)
+            MultiscaleRegressor(inference="jump", background=None, random_state=seed, n_jobs=1, verbose=False)
             .fit(X, y)
             .basis_table()
         )
@@ -35,7 +35,7 @@ def table(chosen):
     row(len(found), f"{found[:, 0].mean():.0%}", int(found[:, 1].sum()), f"{found[:, 2].mean():.1%}")
 
 
-def on_a_rough_field(seed, background="auto"):
+def on_a_rough_field(seed):
     """Up to three bumps on a Matérn ½ field. It counts the bumps, those that are one row, those whose interval
     covers, and the false rows; and gives whether the run passes, and its seconds."""
     from pyro_msgp import MultiscaleRegressor
@@ -54,9 +54,7 @@ def on_a_rough_field(seed, background="auto"):
     )
     y = field + np.exp(-0.5 * ((x[:, None] - centers) / stds) ** 2) @ heights + rng.normal(0, 0.1, len(x))
     with warnings.catch_warnings(action="ignore"):
-        model = MultiscaleRegressor(
-            inference="jump", background=background, random_state=seed, n_jobs=1, verbose=False
-        )
+        model = MultiscaleRegressor(inference="jump", random_state=seed, n_jobs=1, verbose=False)
         seconds = timed(model.fit, x[:, None], y)[1]
     table = model.basis_table()
     near = np.abs(table["center"].to_numpy() - centers[:, None]) < 2 * stds[:, None]
@@ -69,7 +67,6 @@ def on_a_rough_field(seed, background="auto"):
 
 def rough(chosen):
     header(
-        "background",
         "data sets",
         "bumps that are one row",
         "their 90% intervals that cover",
@@ -77,20 +74,10 @@ def rough(chosen):
         "pass",
         "seconds",
     )
-    for background, count in (("auto", 50), (None, 8)):
-        runs = joblib.Parallel(-1)(
-            joblib.delayed(on_a_rough_field)(seed, background) for seed in range(100, 100 + count)
-        )
-        bumps, one, covered, false, passed, seconds = np.sum(runs, 0)
-        row(
-            background,
-            count,
-            f"{one / bumps:.0%}",
-            f"{covered / one:.0%}",
-            int(false),
-            f"{passed / count:.0%}",
-            f"{seconds / count:.0f}",
-        )
+    runs = joblib.Parallel(-1)(joblib.delayed(on_a_rough_field)(seed) for seed in range(100, 150))
+    (bumps, one, covered, false, passed, seconds), count = np.sum(runs, 0), len(runs)
+    shares = f"{one / bumps:.0%}", f"{covered / one:.0%}"
+    row(count, *shares, int(false), f"{passed / count:.0%}", f"{seconds / count:.0f}")
 
 
 def own(chosen):

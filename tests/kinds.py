@@ -82,7 +82,12 @@ _MACHINES = {
 }
 _DEFAULTS = {
     "background": {},
-    "sines_jump": {"inference": "jump", "trend": "linear", **BRIEF["nuts"]},
+    "sines_jump": {
+        "inference": "jump",
+        "trend": "linear",
+        "background": ms.RadialMaternKernel(_SCALES),
+        **BRIEF["nuts"],
+    },
     "background_and_bases": {"n_basis": 2, "background": ms.RadialMaternKernel(_SCALES), "trend": "linear"},
 }
 KINDS = [*_BAYESIAN, *_MACHINES, *_DEFAULTS, "sparsified", "calibrated"]

@@ -233,7 +233,9 @@ def _find_background(
     }
     if isinstance(given, str):
         one_of("background", given, ["auto"])
-        if settings.n_basis is None and method == "jump" and has_few_inputs and _leaves_the_bases_open(settings):
+        # On two inputs the sines took 2 to 5 times as long, and the chains agreed less than with bases alone.
+        is_curve = data.X.shape[1] == 1
+        if settings.n_basis is None and method == "jump" and is_curve and _leaves_the_bases_open(settings):
             return False, "auto"
         return all(needs.values()) and settings.n_basis is None, None
     unmet = [need for need, met in needs.items() if not met]
