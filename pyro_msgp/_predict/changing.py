@@ -40,8 +40,11 @@ def _moved(posterior: Posterior, positions: Values) -> Posterior:
     )
     if all((change <= 1e-12).all() for change in changes):
         return posterior
-    moved, weights, tril = replace(posterior, draws=draws), [], posterior.precision_tril
-    for (old, part), (new, _) in zip(posterior.groups, moved.groups, strict=True):
+    family, weights, tril = posterior.family, [], posterior.precision_tril
+    # Not ``groups``, which would keep the m × m factors of every draw.
+    for (old, part), (new, _) in zip(
+        family.feature_maps(posterior.draws), family.feature_maps(draws), strict=True
+    ):
         weights.append(new.unwhiten(by_output(part[WEIGHTS.name]) @ old.precision_tril))
     if tril is not None:
         blocks = tril.unflatten(0, (weights[0].shape[1], -1)).clone()
@@ -49,7 +52,7 @@ def _moved(posterior: Posterior, positions: Values) -> Posterior:
         blocks[:, :m] = new.precision_tril @ old.whiten(blocks[:, :m])
         tril = blocks.flatten(0, 1)
     return replace(
-        moved, draws=draws | {WEIGHTS.name: torch.cat(weights).view_as(posterior.weights)}, precision_tril=tril
+        posterior, draws=draws | {WEIGHTS.name: torch.cat(weights).view_as(posterior.weights)}, precision_tril=tril
     )
 
 

@@ -1,5 +1,7 @@
 """Jumps over a background draw from the posterior that they claim, and report what stands out."""
 
+import weakref
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pyro
@@ -16,6 +18,7 @@ from pyro_msgp import plots
 from pyro_msgp._core.dataset import Dataset
 from pyro_msgp._infer.jump.driver import sample_gaussian
 from pyro_msgp._model.auto_prior import UpTo
+from pyro_msgp._rkhs.features import FeatureMap
 
 BOTH = PRIORS | {
     "background.lengthscale": dist.LogNormal(0.0, 0.3),
@@ -157,3 +160,19 @@ def test_the_fitted_attributes_are_those_of_the_bases_and_the_trend():
     model = fitted("sines_jump")
     assert isinstance(model.kernel_.factors["trend"], ms.LinearKernel)
     assert model.basis_(NEW.to_numpy()).shape[1] == len(model.weights_) == len(model.centers_) + 2
+
+
+def test_rounded_centers_do_not_keep_a_factor_for_every_draw(monkeypatch):
+    alive, most, factor = weakref.WeakSet(), [], FeatureMap.unwhiten
+
+    def unwhiten(self, white):
+        alive.add(self)
+        most.append(len(alive))
+        return factor(self, white)
+
+    monkeypatch.setattr(FeatureMap, "unwhiten", unwhiten)
+    with short_run():
+        options = {"num_chains": 1, "num_warmup": 5, "num_samples": 600, "random_state": 0}
+        ms.MultiscaleRegressor(inference="jump", **options).fit(X + 1e9, Y)
+    assert len(most) > 3
+    assert max(most) <= 2
