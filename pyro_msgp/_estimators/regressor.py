@@ -63,8 +63,8 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         background: An ordinary GP that is added to the bases, for what they would fit badly. For MAP, "auto"
             lets the data choose between bases, a background and both; see docs/default.md. It means none if you
             set ``n_basis``, ``kernel``, ``basis``, ``centers``, ``objective``, ``likelihood`` or the bases'
-            ``priors``. For "jump" on one input it is a Matérn background, unless you set ``n_basis``, ``kernel``
-            or those ``priors``. Otherwise it is none. None gives the bases alone. A kernel gives a
+            ``priors``. For "jump" on one input it is a Matérn background, unless you set ``n_basis``, ``kernel``,
+            ``likelihood`` or those ``priors``. Otherwise it is none. None gives the bases alone. A kernel gives a
             background that starts from it; with up to three inputs, under any method and likelihood.
         trend: "constant", or "linear" to add a line or a plane, which goes on beyond the data.
         noise: "constant", or "varying" for Gaussian noise whose deviation is a second function of the inputs.

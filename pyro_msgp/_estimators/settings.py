@@ -234,7 +234,8 @@ def _find_background(
     if isinstance(given, str):
         one_of("background", given, ["auto"])
         # On two inputs the sines took 2 to 5 times as long, and the chains agreed less than with bases alone.
-        is_curve = data.X.shape[1] == 1
+        # On counts they blurred a faint line: a full width of 7.1 came out as 10.4 ± 2.2.
+        is_curve = data.X.shape[1] == 1 and needs["the Gaussian likelihood"]
         if settings.n_basis is None and method == "jump" and is_curve and _leaves_the_bases_open(settings):
             return False, "auto"
         return all(needs.values()) and settings.n_basis is None, None

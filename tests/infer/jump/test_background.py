@@ -149,7 +149,9 @@ def test_the_plots_show_the_two_apart_and_read_the_bases_from_arviz_data(rough):
     plt.close("all")
 
 
-@pytest.mark.parametrize("options", [{"background": None}, {"n_basis": 5}, {"kernel": "matern32"}])
+@pytest.mark.parametrize(
+    "options", [{"background": None}, {"n_basis": 5}, {"kernel": "matern32"}, {"likelihood": "student_t"}]
+)
 def test_these_settings_give_the_bases_alone(options):
     with short_run():
         model = ms.MultiscaleRegressor(inference="jump", num_chains=1, num_warmup=3, num_samples=5, **options)
