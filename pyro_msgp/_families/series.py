@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._core.parameter import Parameter
 from .._rkhs.basis import Basis, Layer
-from .._rkhs.gram import GramRule, InnerProducts, add_rule
+from .._rkhs.gram import GramRule, InnerProducts, add_rule, of_independent_weights
 from .._rkhs.kernel import Kernel
 from .periodic import PeriodicKernel, log_bessel
 
@@ -139,10 +139,7 @@ class SeriesRule(GramRule[Kernel, SeriesBasis]):
     has_widths, follows_kernel = False, True
 
     def inner_products(self, kernel: Kernel, basis: SeriesBasis) -> InnerProducts:
-        log_norm = -0.5 * (basis._log_shares() + kernel.variance.log()[..., None])
-        return InnerProducts(
-            torch.diag(log_norm.new_ones(log_norm.shape[-1])), log_norm, log_norm.isfinite().all(-1)
-        )
+        return of_independent_weights(basis._log_shares(), kernel.variance)
 
     def basis(self, kernel: Kernel, centers: Tensor, widths: Tensor, **further: Tensor) -> SeriesBasis:
         return SeriesBasis(kernel, centers, widths)

@@ -17,7 +17,7 @@ from .._core.cells import count_distinct
 from .._core.parameter import Parameter, Values
 from .._core.units import spread
 from .._rkhs.basis import CENTERS, SIGMA, Basis, Layer
-from .._rkhs.gram import GramRule, InnerProducts, add_rule
+from .._rkhs.gram import GramRule, InnerProducts, add_rule, of_independent_weights
 from .._rkhs.kernel import Kernel
 from .._runtime.checks import whole_number
 from .gaussian import GaussianBasis, GaussianKernel
@@ -156,10 +156,7 @@ class SineRule(GramRule[Kernel, SineBasis]):
         return SpectralRule(GaussianBasis).prepared(kernel) if isinstance(kernel, SpectralKernel) else kernel
 
     def inner_products(self, kernel: Kernel, basis: SineBasis) -> InnerProducts:
-        log_norm = -0.5 * (basis.log_shares() + kernel.variance.log()[..., None])
-        return InnerProducts(
-            torch.diag(log_norm.new_ones(log_norm.shape[-1])), log_norm, log_norm.isfinite().all(-1)
-        )
+        return of_independent_weights(basis.log_shares(), kernel.variance)
 
     def basis(self, kernel: Kernel, centers: Tensor, widths: Tensor, **further: Tensor) -> SineBasis:
         return SineBasis(kernel, centers, widths)

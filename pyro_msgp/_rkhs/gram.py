@@ -199,6 +199,12 @@ def inner_products(kernel: Kernel, basis: Basis, *, validate: bool) -> InnerProd
     return rule.inner_products(kernel, basis)
 
 
+def of_independent_weights(log_shares: Tensor, variance: Tensor) -> InnerProducts:
+    """The diagonal G of a series whose weights have these log shares (..., m) of the kernel's variance (...)."""
+    log_norm = -0.5 * (log_shares + variance.log()[..., None])
+    return InnerProducts(torch.diag(log_norm.new_ones(log_norm.shape[-1])), log_norm, log_norm.isfinite().all(-1))
+
+
 def from_gram(gram: Tensor) -> InnerProducts:
     """A Gram matrix that is not finite, or has a diagonal entry that is not positive, is not permitted."""
     permitted = gram.isfinite().all(-1).all(-1) & (gram.diagonal(dim1=-2, dim2=-1) > 0).all(-1)
