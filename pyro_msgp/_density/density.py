@@ -80,6 +80,11 @@ class BoundModel:
         """Whether other processes take part in every run."""
         return False
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether a run factors a matrix of all its rows, which is neither compiled nor batched."""
+        return False
+
     def prepared(self, for_sampling: bool) -> "BoundModel":
         """With its data checked once, for the many runs to come."""
         return self

@@ -56,7 +56,7 @@ def over_draws(
             return function(draw)
 
     with torch.no_grad(), pyro.validation_enabled(False):
-        if min(chunk, count) > 1:
+        if min(chunk, count) > 1 and not density.bound.is_dense:
             try:
                 # The index gives ``vmap`` its size where there are no latent sites.
                 each = torch.vmap(in_batch, randomness="different", chunk_size=chunk)

@@ -32,7 +32,7 @@ _MAX_ROUNDING = 0.05
 def is_small(density: LogDensity) -> bool:
     n_basis = sum(function.n_basis for function in density.functions)
     small = density.n_rows * n_basis <= MAX_VALUES and density.n_rows <= MAX_ROWS
-    return small and density.device.type == "cpu" and not density.bound.is_distributed
+    return small and density.device.type == "cpu" and not (density.bound.is_distributed or density.bound.is_dense)
 
 
 @dataclass(frozen=True)

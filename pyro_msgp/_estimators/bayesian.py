@@ -18,10 +18,11 @@ from .._infer.progress import Callback
 from .._model.part_prior import Sizes
 from .._objectives.likelihoods import LikelihoodLike
 from .._predict.effects import TYPICAL_ROWS
+from .._predict.parameters import background_kernel
 from .._report.describing import NO_SCORES, Scores, scores_by_leaving_out
 from .._report.result import Result
 from .._rkhs.basis import BasisLike
-from .._rkhs.kernel import KernelLike
+from .._rkhs.kernel import Kernel, KernelLike
 from .._runtime.arviz_data import InferenceData
 from .._runtime.diagnosis import Diagnosis
 from .base import Estimator, keep_fit
@@ -39,6 +40,7 @@ class BayesianEstimator(Estimator):
         kernel: str | KernelLike = "gaussian",
         objective: str = "auto",
         inference: str = "map",
+        background: str | KernelLike | None = "auto",
         trend: str = "constant",
         priors: Priors | None = None,
         centers: ArrayLike | None = None,
@@ -60,6 +62,11 @@ class BayesianEstimator(Estimator):
         verbose: bool | None = None,
     ) -> None:
         self._keep_settings(locals())
+
+    @property
+    def background_(self) -> Kernel | None:
+        """The fitted kernel of the background, or None if the fit has none."""
+        return background_kernel(self._posterior())
 
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_rebuilt": None, "_quick": None}

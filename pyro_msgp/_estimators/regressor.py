@@ -10,10 +10,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import stats
 from sklearn.metrics import r2_score
 from torch import Tensor
 
-from .._core.dataset import Dataset, read_shard
+from .._core.dataset import Dataset, read_dataset, read_shard
 from .._core.inputs import Device
 from .._core.isolation import RandomState, seeded, spawn_seeds
 from .._core.parameter import Priors
@@ -22,20 +23,19 @@ from .._model.part_prior import Sizes
 from .._objectives.likelihoods import LikelihoodLike, find_likelihood
 from .._predict.changing import updated
 from .._predict.export import mean_formulas
-from .._predict.parameters import background_kernel
 from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive
 from .._predict.quantiles import predictive_quantiles, read_levels
 from .._predict.sampling import SampledFunction, sample_functions, sample_targets
 from .._rkhs.basis import BasisLike
 from .._rkhs.features import INTERCEPT
-from .._rkhs.kernel import Kernel, KernelLike
+from .._rkhs.kernel import KernelLike
 from .._runtime.checks import read_exposure, whole_number
 from .._runtime.encoding import mean_and_std_of
 from .._runtime.formulas import Formulas, with_exposure
 from .base import Regressor, on_host
 from .bayesian import BayesianEstimator
-from .tables import with_gaps_as_noise
+from .tables import with_gaps_as_noise, with_new_levels
 
 _FEW_ROWS = 16
 _FIRST_ROWS = 5000
@@ -153,11 +153,6 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
     ) -> None:
         self._keep_settings(locals())
 
-    @property
-    def background_(self) -> Kernel | None:
-        """The fitted kernel of the background, or None if the fit has none."""
-        return background_kernel(self._posterior())
-
     @torch.inference_mode(False)
     def fit(
         self,
@@ -187,24 +182,30 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         """Take in more rows ``X``, ``y`` and ``known_std``, as for ``fit``, without the earlier ones.
 
         The weights, the intercept and any background take them in; the kernels, the bases and the noise stay. It
-        needs a MAP fit with Gaussian noise. Bases alone cannot follow rows that lie far from all earlier ones. A
-        default fit that still has those is then fitted again to all rows, and any other warns.
+        needs a MAP fit with Gaussian noise. Some rows call for more: those with a new level of a category, those
+        beyond the reach of bases alone, and those that the fit is far from predicting. A default fit that still
+        has its rows is then fitted again to all, and any other warns.
         """
         posterior = self._posterior()
         if posterior.precision_tril is None or posterior.likelihood.name != "gaussian":
             raise ValueError("update needs a MAP fit with Gaussian noise, whose weights were integrated out.")
+        earlier = self._data if self._recipe.choice.by_default else None
+        stand_in = Dataset(posterior.spread[None].cpu(), posterior.spread[:1], encoding=posterior.encoding)
+        widened = with_new_levels(earlier or stand_in, X)
+        if earlier and widened and widened.encoding:
+            rows = torch.from_numpy(widened.encoding.read(X, "update"))
+            data = read_dataset(rows, y, widened.names, known_std, encoding=widened.encoding)
+            return self._fit(widened.joined(self._completed(data, None)), self.likelihood, self.noise)
         data = self._completed(self._read_rows(X, y, known_std), posterior)
-        is_default = self._recipe.choice.by_default
-        every = self._data.joined(data) if is_default and self._data is not None else None
-        if _has_remote_rows(posterior, data):
+        every = earlier and earlier.joined(data)
+        if reason := "have a level of a category that is new" if widened else _beyond_update(posterior, data):
             if every is not None:
                 return self._fit(every, self.likelihood, self.noise)
             warnings.warn(
-                "Some of these rows lie beyond the reach of the basis functions, so update cannot learn them. "
-                "Fit again to all rows, or with a background such as background=RadialMaternKernel(1.0).",
-                stacklevel=2,
+                f"Some of these rows {reason}, so update cannot learn them. Fit again to all rows.", stacklevel=2
             )
         result = self._result.with_posterior(updated(posterior, data))
+
         kept = every if every and every.is_small else None
         return self._publish(result, self._attributes, self._dtype, self._recipe, kept, self._few_rows)
 
@@ -433,8 +434,19 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
             return sample_functions(posterior, whole_number("n_samples", n_samples))
 
 
-def _has_remote_rows(posterior: Posterior, data: Dataset) -> bool:
-    """Whether at some the floor under the variance, which stands for what no basis reaches, exceeds the noise."""
-    rows = data.few(_FIRST_ROWS, 0, posterior.device)
-    moments = Predictive(posterior).moments_of(rows)
-    return bool((Predictive(posterior).shortfall(rows.X, moments) > 4 * moments.noise).any())
+def _beyond_update(posterior: Posterior, data: Dataset) -> str | None:
+    """What is the matter with new rows, if the fit's weights and background could not take them in."""
+    rows, predictive = data.few(_FIRST_ROWS, 0, posterior.device), Predictive(posterior)
+    moments = predictive.moments_of(rows)
+    # The floor under the variance stands for what no basis function reaches.
+    shortfall = predictive.shortfall(rows.X, moments)
+    if (shortfall > 4 * moments.noise).any():
+        return "lie beyond the reach of the basis functions"
+    known = posterior.known_variance if rows.known_std is None else rows.known_std.square()
+    variance = moments.variance + shortfall + moments.noise - posterior.further_noise + known
+    squares = (rows.y - moments.mean).square() / variance
+    # Errors that the band has right exceed either limit once in about a thousand updates.
+    is_far = squares.max() > stats.chi2.isf(1e-4 / len(rows), 1) or squares.mean() > 1.5 + 6 * math.sqrt(
+        2 / len(rows)
+    )
+    return "lie far from what the fit predicts, as a new feature or an outlier would" if is_far else None

@@ -1,7 +1,7 @@
 """From an estimator's settings to a ``Spec``: which go together, and the defaults that depend on others."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributions import Distribution, Normal
@@ -22,7 +22,15 @@ from .._infer.progress import deadline_after
 from .._model.auto_prior import MOST, UpTo
 from .._model.part_prior import DEFAULT_N_BASIS, Sizes
 from .._objectives.gaussian_noise import OBJECTIVES
-from .._objectives.likelihoods import NOISE_PREFIX, NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
+from .._objectives.likelihoods import (
+    CONCENTRATION,
+    DF,
+    NOISE_PREFIX,
+    NOISE_STD,
+    Likelihood,
+    LikelihoodLike,
+    find_likelihood,
+)
 from .._predict.posterior import N_BASIS, Posterior
 from .._rkhs.basis import CENTERS, Basis
 from .._rkhs.family import Family
@@ -54,6 +62,14 @@ _OPTIONS = {
 """The settings that each method's driver takes as they are."""
 
 
+class _Background(NamedTuple):
+    of_candidates: Kernel | bool = False
+    """Whether the default's candidates are tried, or the kernel that their background is to have."""
+    of_model: str | Kernel | None = None
+    """That of a fit with one model."""
+    is_kriged: bool = False
+
+
 def resolve(
     settings: Any,
     data: Dataset,
@@ -71,9 +87,9 @@ def resolve(
         method = "jump"
     seed, later_seed = data.agreed(spawn_seeds(settings.random_state, 2), data.X.device)
     deadline = deadline_after(settings.time_limit, started)
-    background, term = _find_background(settings, method, data, likelihood)
-    rows = _rows_that_count(data, find_likelihood(likelihood), bool(background))
-    config, n_basis = _configure(settings, method, rows, likelihood, noise, term, seed)
+    background = _find_background(settings, method, data, find_likelihood(likelihood))
+    rows = _rows_that_count(data, find_likelihood(likelihood), bool(background.of_candidates))
+    config, n_basis = _configure(settings, method, rows, likelihood, noise, background, seed)
     spec = Spec(
         method=method,
         config=config,
@@ -81,7 +97,8 @@ def resolve(
         asked_size=settings.n_basis,
         objective=one_of("objective", settings.objective, ("auto", *OBJECTIVES)),
         is_exact=is_exact(settings.basis),
-        background=background,
+        background=background.of_candidates,
+        has_own_bases=not _has_default_bases(settings),
         grouped=data.groups is not None,
         earlier=earlier,
         max_iter=whole_number("max_iter", MAX_ITER if settings.max_iter is None else settings.max_iter),
@@ -111,7 +128,7 @@ def _configure(
     data: Dataset,
     likelihood: LikelihoodLike,
     noise: str,
-    background: str | Kernel | None,
+    background: _Background,
     seed: int,
 ) -> tuple[ModelConfig, Sizes]:
     """The model, and its size if that is known. ``settings`` is the estimator."""
@@ -120,7 +137,7 @@ def _configure(
         one_of("trend", settings.trend, ("constant", "linear")),
         one_of("noise", noise, ("constant", "varying")),
     )
-    is_sum = not is_single(settings.kernel, Extras(trend, background))
+    is_sum = not is_single(settings.kernel, Extras(trend, None if background.is_kriged else background.of_model))
     grow = isinstance(settings.n_basis, str) and bool(one_of("n_basis", settings.n_basis, ["auto"])) and not is_sum
     if method == "jump":
         if exact or settings.centers is not None or settings.objective.lower() not in ("auto", "evidence"):
@@ -179,7 +196,8 @@ def _configure(
         data.names,
         trend,
         noise,
-        background=background,
+        background=background.of_model,
+        kriged=background.is_kriged,
     )
     n_basis = None if isinstance(settings.n_basis, str) else copy.copy(settings.n_basis)
     if method == "jump":
@@ -207,49 +225,54 @@ def _configure(
     return on_rows, n_basis if on_rows is config else None
 
 
-def _find_background(
-    settings: Any, method: str, data: Dataset, likelihood: LikelihoodLike
-) -> tuple[Kernel | bool, str | Kernel | None]:
-    """For kriging, the user's kernel or else whether the default's candidates are to be tried; and the background
-    that is to be a term of the Pyro model, where kriging cannot serve."""
-    given = getattr(settings, "background", None)
-    if given is None:
-        return False, None
-    has_few_inputs = data.X.shape[1] <= MAX_INPUTS_OF_SINES
-    needs = {
-        "inference='map'": method == "map",
-        "the Gaussian likelihood": find_likelihood(likelihood).name == "gaussian",
-        "one process": not settings.distributed,
-        "the default kernel, basis, centers and objective for the bases": settings.centers is None
-        and all(isinstance(each, str) for each in (settings.kernel, settings.basis))
-        and (settings.kernel.lower(), settings.basis.lower(), settings.objective.lower())
-        == ("gaussian", "axis", "auto"),
-        "no priors but those of 'noise_std' and a normal or fixed 'intercept'": all(
-            key == NOISE_STD.name
-            or key.startswith(NOISE_PREFIX)
-            or (key == INTERCEPT.name and (isinstance(value, Normal) or not isinstance(value, Distribution)))
-            for key, value in check_keys(settings.priors).items()
-        ),
-    }
+def _find_background(settings: Any, method: str, data: Dataset, likelihood: Likelihood) -> _Background:
+    if (given := settings.background) is None:
+        return _Background()
+    is_gaussian, objective = likelihood.name == "gaussian", settings.objective.lower()
+    is_distributed = getattr(settings, "distributed", False)
+    is_map = method == "map" and not is_distributed and (is_gaussian or data.groups is None)
+    is_default = is_map and objective == "auto" and _has_default_bases(settings) and likelihood.name != "own"
     if isinstance(given, str):
         one_of("background", given, ["auto"])
         # On two inputs the sines took 2 to 5 times as long, and the chains agreed less than with bases alone.
         # On counts they blurred a faint line: a full width of 7.1 came out as 10.4 ± 2.2.
-        is_curve = data.X.shape[1] == 1 and needs["the Gaussian likelihood"]
+        is_curve = data.X.shape[1] == 1 and is_gaussian
         if settings.n_basis is None and method == "jump" and is_curve and _leaves_the_bases_open(settings):
-            return False, "auto"
-        return all(needs.values()) and settings.n_basis is None, None
-    unmet = [need for need, met in needs.items() if not met]
-    if unmet and (settings.distributed or not has_few_inputs):
-        need = "one process" if settings.distributed else f"{unmet[0]}, or at most {MAX_INPUTS_OF_SINES} inputs"
-        raise ValueError(f"A background needs {need}. Use background=None.")
-    kernel = copy.copy(as_kernel(given, data.few(SAMPLE, 0, find_device(settings.device)).X))
+            return _Background(of_model="auto")
+        return _Background(is_default and settings.n_basis is None)
+    if is_distributed:
+        raise ValueError("A background needs one process. Use background=None.")
+    few = data.few(SAMPLE, 0, find_device(settings.device)).X
+    kernel = copy.copy(as_kernel(given, few))
     kernel = on_encoded_columns(kernel, data.encoding) if data.encoding else kernel
     kernel = kernel.with_numbered_columns(data.names, data.X.shape[1])
     kernel.check_features(data.X.shape[1])
     kernel.check_values()
-    kernel = kernel.tested_on(data.few(SAMPLE, 0, find_device(settings.device)).X)
-    return (False, kernel) if unmet else (kernel, None)
+    kernel = kernel.tested_on(few)
+    if not is_default and data.X.shape[1] <= MAX_INPUTS_OF_SINES:
+        return _Background(of_model=kernel)
+    needs = {
+        "the objective 'evidence', since it is a GP itself": objective in ("auto", "evidence")
+        and not is_exact(settings.basis),
+        "inference='map', 'svi' or 'nuts', on all rows at once": method != "jump" and settings.batch_size is None,
+        "Gaussian noise, or else MAP without groups": is_gaussian or is_map,
+    }
+    if unmet := [need for need, met in needs.items() if not met and not is_default]:
+        raise ValueError(
+            f"A background on over {MAX_INPUTS_OF_SINES} inputs needs {unmet[0]}. Use background=None."
+        )
+    return _Background(kernel) if method == "map" else _Background(of_model=kernel, is_kriged=True)
+
+
+def _has_default_bases(settings: Any) -> bool:
+    """Whether the user has left them alone, but for their number. The noise and the intercept may have priors."""
+    names = [each.lower() if isinstance(each, str) else None for each in (settings.kernel, settings.basis)]
+    return (names, settings.centers is None) == (["gaussian", "axis"], True) and all(
+        key in (NOISE_STD.name, DF.name, CONCENTRATION.name)
+        or key.startswith(NOISE_PREFIX)
+        or (key == INTERCEPT.name and (isinstance(value, Normal) or not isinstance(value, Distribution)))
+        for key, value in check_keys(settings.priors).items()
+    )
 
 
 def _leaves_the_bases_open(settings: Any) -> bool:

@@ -18,9 +18,9 @@ from sklearn.preprocessing import StandardScaler
 from .._core.dataset import SAMPLE, Dataset
 from .._predict.posterior import Posterior
 from .._rkhs.kernel import Factor, Kernel
-from .._runtime.checks import CATEGORY, DATE, NUMBER, as_table, column_names, loosely
+from .._runtime.checks import CATEGORY, DATE, NUMBER, Names, as_table, column_names, loosely
 from .._runtime.columns import TEXT, columns_of, dates_of, kind_of, labels_of, numbers_of
-from .._runtime.encoding import Encoding, encode, width_of
+from .._runtime.encoding import Encoding, codes_of, encode, encoded_names, unseen_labels, width_of
 
 MAX_LEVELS, _MAX_INDICATORS = 1000, 2 * 10**7
 """Of one column; and its levels times the rows, which then take 160 MB."""
@@ -58,6 +58,43 @@ def learn_encoding(X: ArrayLike, y: ArrayLike) -> tuple[Encoding, np.ndarray] | 
         ):
             column["shares"] = (counts / counts.sum()).tolist()
 
+    return _encoding_of(names, columns, x), x
+
+
+def with_new_levels(data: Dataset, X: ArrayLike) -> Dataset | None:
+    """The rows under an encoding that also has the levels which only the table ``X`` has; None if it has none."""
+    old = data.encoding
+    if old is None or not old.levels or isinstance(X, torch.Tensor):
+        return None
+    columns, parts, x = [], [], data.X.cpu().numpy()
+    for column, at, values in zip(
+        old.columns,
+        old.places,
+        columns_of(X, old.names and tuple(old.names), len(old.columns), "update"),
+        strict=True,
+    ):
+        part = x[:, at]
+        if at and column["kind"] == CATEGORY and not column["left_out"]:
+            labels = labels_of(values)
+            if new := unseen_labels(labels, column):
+                counts = [*(len(x) * np.array(column["shares"])), *(np.sum(labels == label) for label in new)]
+                whole = np.c_[1 - part, part] if len(column["levels"]) == 2 else part
+                column = column | {
+                    "levels": [*column["levels"], *new],
+                    "shares": (np.array(counts) / sum(counts)).tolist(),
+                }
+                part = whole @ codes_of(column)[: whole.shape[1]]
+        columns.append(column)
+        parts.append(part)
+    if columns == old.columns:
+        return None
+    x = np.concatenate(parts, 1)
+    more = encode(columns_of(X, old.names and tuple(old.names), len(columns), "update"), columns, old.names)
+    encoding = _encoding_of(old.names, columns, np.r_[x, more])
+    return replace(data, X=data.X.new_tensor(x), names=encoded_names(columns, old.names), encoding=encoding)
+
+
+def _encoding_of(names: Names, columns: list[dict[str, Any]], x: np.ndarray) -> Encoding:
     # inf is refused later, with its row.
     sample = np.where(np.isfinite(x), x, np.nan)[~np.isnan(x).all(1)]
     bounds = np.nan_to_num(np.stack([np.fmin.reduce(sample), np.fmax.reduce(sample)]))
@@ -67,7 +104,7 @@ def learn_encoding(X: ArrayLike, y: ArrayLike) -> tuple[Encoding, np.ndarray] | 
     z = SimpleImputer().fit_transform(scaler.transform(sample))
     correlation = 0.999 * ledoit_wolf(z)[0]
     np.fill_diagonal(correlation, np.maximum(1, correlation.diagonal() + 1e-3))
-    return Encoding(names, columns, scaler.mean_, scaler.scale_, correlation, bounds), x
+    return Encoding(names, columns, scaler.mean_, scaler.scale_, correlation, bounds)
 
 
 def on_encoded_columns(kernel: Kernel, encoding: Encoding) -> Kernel:

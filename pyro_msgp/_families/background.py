@@ -5,15 +5,16 @@ monotone warp of each input, and an effect of each input alone. The data decide 
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.parameter import Parameter
 from .._core.units import IGNORED, idle_columns, spread
+from .._rkhs.basis import LOG_FLOOR
 from .._rkhs.kernel import Kernel
-from .._runtime.background import HARMONICS, SAME
-from .radial import radial_correlation
+from .._runtime.background import GROWTH_REACH, HARMONICS, SAME
 
 KNOTS = 16
 
@@ -25,6 +26,12 @@ _OWN = (
     Parameter("blank", ("feature",), y_power=2),
     Parameter("wide_variance", y_power=2),
     Parameter("wide_ratio"),
+    Parameter("trend", y_power=2),
+    Parameter("growth"),
+    Parameter("periods", ("season",)),
+    Parameter("seasons", ("season",), y_power=2),
+    Parameter("season_widths", ("season",)),
+    Parameter("memory"),
     Parameter("knots", ("knot", "feature"), x_power=1, location=True, shown=False),
     Parameter("steps", ("knot", "feature"), x_power=1, shown=False),
     Parameter("ends", ("end", "feature"), x_power=1, location=True, shown=False),
@@ -47,6 +54,13 @@ class BackgroundKernel(Kernel):
             differ more among themselves.
         wide_variance, wide_ratio: Of a further, exponential kernel, whose lengthscales are so many times as long.
             Up to three inputs have one, since a field is often smooth nearby and yet correlated across wide gaps.
+        time_column: For a series, the input that is its time; else None. The rest are only for a series, and
+            measure time in that input's ``unit``, which is about its standard deviation.
+        trend: The prior variance of the slope of a line.
+        growth: The rate at which the whole function grows in size, seasons and all.
+        periods, seasons, season_widths: (s,). Each season's period, its variance, and the lengthscale of its
+            periodic kernel.
+        memory: The time in which a season's pattern changes.
     """
 
     parameters = (*Kernel.parameters, *_OWN)
@@ -57,6 +71,13 @@ class BackgroundKernel(Kernel):
     blank: Tensor
     wide_variance: Tensor
     wide_ratio: Tensor
+    trend: Tensor
+    growth: Tensor
+    periods: Tensor
+    seasons: Tensor
+    season_widths: Tensor
+    memory: Tensor
+    time_column: int | None
     knots: Tensor
     steps: Tensor
     ends: Tensor
@@ -82,9 +103,10 @@ class BackgroundKernel(Kernel):
         values = {"knots": knots, "steps": steps, "ends": ends, "unit": unit}
         values |= dict.fromkeys(("warp", "effect", "blank"), 0 * unit)
         numbers = [j for j in range(X.shape[1]) if j not in levels]
-        return cls(unit, slant=0.0, nugget=0.0, wide_variance=0.0, wide_ratio=1.0, **values).with_values(
-            nu=1.5, numeric_columns=numbers, has_curves=has_curves
-        )
+        values |= dict.fromkeys(("periods", "seasons", "season_widths"), unit[:0])
+        values |= dict.fromkeys(("slant", "nugget", "wide_variance", "trend", "growth"), 0 * unit[0])
+        kernel = cls(unit, wide_ratio=1.0, memory=1.0, **values)
+        return kernel.with_values(nu=1.5, numeric_columns=numbers, has_curves=has_curves, time_column=None)
 
     def __repr__(self) -> str:
         shown = {p.name: getattr(self, p.name).tolist() for p in self.parameters if p.shown} | {"nu": self.nu}
@@ -97,7 +119,8 @@ class BackgroundKernel(Kernel):
         )
 
     def embed_rows(self, x: Tensor) -> Tensor:
-        """The d coordinates in which the kernel is isotropic, and then the features of the effects."""
+        """The d coordinates in which the kernel is isotropic, the features of the effects, and for a series the
+        time and its size."""
         numbers, levels = self.numeric_columns, [j for j in range(x.shape[-1]) if j not in self.numeric_columns]
         numeric, unit = x[..., numbers], self.unit[numbers]
         plain = (numeric - self.knots[KNOTS // 2, numbers]) / unit
@@ -119,30 +142,34 @@ class BackgroundKernel(Kernel):
             lines = [3 * each / (9 + each.square()).sqrt() for each in (plain, beyond)]
             curves = torch.cat([(math.pi * k * rank[..., None]).cos() / k, torch.stack(lines, -1) / 2], -1)
             parts.append((curves * self.effect[numbers, None].sqrt()).flatten(-2))
+        if (j := self.time_column) is not None:
+            time = (x[..., j, None] - self.knots[KNOTS // 2, j]) / self.unit[j]
+            size = (self.growth * time * (1 + (time / GROWTH_REACH).square()).rsqrt()).exp()
+            parts += [self.trend.sqrt() * torch.cat([time, torch.ones_like(time)], -1), time, size]
         return torch.cat(parts, -1)
 
     def neighbor_coordinates(self, embedded: Tensor) -> Tensor:
         return embedded[..., : len(self.unit)]
 
     def between_embedded(self, one: Tensor, other: Tensor) -> Tensor:
-        d = len(self.unit)
-        a, b = one[..., :d], other[..., :d]
-        norms = a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :]
-        if d > 3:
-            squares = (norms - (2 * a) @ b.mT).clamp(min=0)
-            if self.nu == 0.5:
-                squares = _with_exact_near_pairs(squares, norms, a, b)
-        else:
-            squares = sum((a[..., :, None, j] - b[..., None, :, j]).square() for j in range(d))  # type: ignore[assignment]
-        same = squares.detach() <= SAME * (norms.detach() + 1)
-        covariance = self.variance * radial_correlation(squares, self.nu)
-        if self.wide_variance > 0:
-            covariance = covariance + self.wide_variance * radial_correlation(
-                squares / self.wide_ratio.square(), 0.5
-            )
-        if self.nugget > 0 or self.blank.any():
+        a, b = self.neighbor_coordinates(one), self.neighbor_coordinates(other)
+        has_nugget = bool(self.nugget > 0 or self.blank.any())
+        wide = (self.wide_variance, self.wide_ratio) if self.wide_variance > 0 else (None, None)
+        covariance, same = _Fields.apply(a, b, self.variance, *wide, self.nu, has_nugget)
+        if has_nugget:
             covariance = covariance + self.nugget_at(one)[..., None] * same
-        return covariance + one[..., d:] @ other[..., d:].mT if one.shape[-1] > d else covariance
+        if (effects := self._effects(one)).shape[-1]:
+            covariance = covariance + effects @ self._effects(other).mT
+        if self.time_column is None:
+            return covariance
+        gap = one[..., :, None, -2] - other[..., None, :, -2]
+        for period, season, width in zip(self.periods, self.seasons, self.season_widths, strict=True):
+            phase = (math.pi / period * gap).sin() / width
+            covariance = covariance + season * (-gap.abs() / self.memory - 2 * phase.square()).exp()
+        return one[..., :, None, -1] * covariance * other[..., None, :, -1]
+
+    def _effects(self, embedded: Tensor) -> Tensor:
+        return embedded[..., len(self.unit) : None if self.time_column is None else -2]
 
     def nugget_at(self, embedded: Tensor) -> Tensor:
         levels = [j for j in range(len(self.unit)) if j not in self.numeric_columns]
@@ -155,15 +182,79 @@ class BackgroundKernel(Kernel):
 
     def variance_at(self, x: Tensor) -> Tensor:
         embedded = self.embed_rows(x)
-        effects = embedded[..., len(self.unit) :].square().sum(-1)
-        return self.variance + self.wide_variance + self.nugget_at(embedded) + effects
+        fields = self.variance + self.wide_variance + self.seasons.sum() + self.nugget_at(embedded)
+        variance = fields + self._effects(embedded).square().sum(-1)
+        return variance if self.time_column is None else variance * embedded[..., -1].square()
 
 
-def _with_exact_near_pairs(squares: Tensor, norms: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Squared distances, with those that have lost six digits to cancellation taken from differences.
+class _Fields(torch.autograd.Function):
+    """The Matérn kernel plus the wide one, between coordinates (..., n, d) and (..., n′, d); and which are equal.
 
-    A rough kernel takes their root. That turns rounding of 10⁻¹⁶ into 10⁻⁸, and the matrix is no longer definite.
+    It is most of a fit's work. In place, and with its gradient written out, it takes a third of autograd's time.
     """
-    *batch, i, j = (squares.detach() < 1e-6 * norms.detach()).nonzero(as_tuple=True)
+
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, variance: Tensor, wide: Any, ratio: Any, nu: float, wants_same: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        distances = _distances(a, b)
+        same = None
+        if wants_same:
+            norms = a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :]
+            same = distances.square() <= SAME * (norms + 1)
+        if nu == math.inf:
+            scaled = distances
+            decay = correlation = distances.square().mul_(-0.5).clamp_(min=LOG_FLOOR).exp_()
+        else:
+            scaled = distances * math.sqrt(2 * nu)
+            decay = correlation = scaled.neg().clamp_(min=LOG_FLOOR).exp_()
+            if nu > 1:
+                correlation = (scaled + 1).addcmul_(scaled, scaled, value=(nu > 2) / 3).mul_(decay)
+        covariance, of_wide = correlation * variance, None
+        if wide is not None:
+            of_wide = (distances / -ratio).clamp_(min=LOG_FLOOR).exp_()
+            covariance.addcmul_(of_wide, wide)
+        ctx.save_for_backward(a, b, variance, wide, ratio, distances, scaled, decay, correlation, of_wide)
+        ctx.nu = nu
+        return covariance, same
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor, _: object) -> tuple[Tensor | None, ...]:
+        (a, b, variance, wide, ratio, distances, scaled, decay, correlation, of_wide), nu = (
+            ctx.saved_tensors,
+            ctx.nu,
+        )
+        grad, in_wide, in_ratio = grad.contiguous(), None, None
+        # The kernel's slope in the distance, over the distance and with the sign changed.
+        slope = grad * decay
+        if nu == 0.5:
+            slope.div_(distances).nan_to_num_(0, 0, 0)
+        elif nu == 2.5:
+            slope.addcmul_(slope, scaled)
+        slope.mul_(variance * {1.5: 3, 2.5: 5 / 3}.get(nu, 1))
+        if wide is not None:
+            weighted = grad * of_wide
+            in_wide, in_ratio = weighted.sum(), wide / ratio**2 * (weighted.flatten() @ distances.flatten())
+            slope.addcmul_(weighted.div_(distances).nan_to_num_(0, 0, 0), wide / ratio)
+        in_a = (slope @ b - a * slope.sum(-1)[..., None]).sum_to_size(a.shape)
+        in_b = (slope.mT @ a - b * slope.sum(-2)[..., None]).sum_to_size(b.shape)
+        return in_a, in_b, grad.flatten() @ correlation.flatten(), in_wide, in_ratio, None, None
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    """By a matrix product, except for pairs that would lose six digits to cancellation.
+
+    The root would turn rounding of 10⁻¹⁶ into 10⁻⁸, and a rough kernel's matrix would no longer be definite.
+    """
+    if a.shape[-1] <= 3:
+        first, *others = (a[..., :, None, j] - b[..., None, :, j] for j in range(a.shape[-1]))
+        squares = first.square_()
+        for gap in others:
+            squares.addcmul_(gap, gap)
+        return squares.sqrt_()
+    norms = a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :]
+    squares = ((-2 * a) @ b.mT).add_(norms)
+    *batch, i, j = (squares < norms.mul_(1e-6)).nonzero(as_tuple=True)
     a, b = (each.expand(*squares.shape[:-2], -1, -1) for each in (a, b))
-    return squares.index_put((*batch, i, j), (a[(*batch, i)] - b[(*batch, j)]).square().sum(-1))
+    return squares.index_put_((*batch, i, j), (a[(*batch, i)] - b[(*batch, j)]).square().sum(-1)).sqrt_()

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._families.sums import SumFamily
-from .._objectives.likelihoods import LikelihoodLike, LogNormalPoisson, find_likelihood
+from .._objectives.likelihoods import Contaminated, LikelihoodLike, LogNormalPoisson, find_likelihood
 from .._predict.posterior import Posterior
 from .._rkhs.basis import Basis
 from .._rkhs.family import Family
@@ -74,12 +74,14 @@ def posterior_to_tree(posterior: Posterior) -> dict[str, Any]:
     return listed(posterior, POSTERIOR) | {
         "likelihood": posterior.likelihood.name,
         "link": posterior.likelihood.link,
+        "outliers": posterior.likelihood.outliers,
     }
 
 
 def posterior_from_tree(tree: dict[str, Any], likelihood: LikelihoodLike | None = None) -> Posterior:
     """``likelihood`` is the user's function, which the file could not hold."""
     stored = LogNormalPoisson() if tree["link"] == LogNormalPoisson.link else tree["likelihood"]
+    stored = Contaminated(tree["outliers"]) if tree["outliers"] else stored
     return Posterior(
         **{name: tree[name] for name in POSTERIOR},
         likelihood=find_likelihood(likelihood or stored, "varying" if tree["further"] else "constant"),

@@ -6,6 +6,7 @@ To change one, raise ``FORMAT_VERSION``, add a step to ``_runtime/upgrades.py``,
 from collections.abc import Iterable
 from typing import Any
 
+from .._objectives.likelihoods import Outliers
 from .._predict.background import Background
 from .._predict.basis_laplace import BasisLaplace
 from .._predict.floor import VarianceFloor
@@ -37,6 +38,7 @@ OBJECT = {
     # The default background.
     "numeric_columns": "numeric_columns",
     "has_curves": "has_curves",
+    "time_column": "time_column",
     # A covariance function.
     "middle": "_middle",
     "given_scales": "_given",
@@ -64,8 +66,21 @@ RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "Encoding": (Encoding, ("names", "columns", "mean", "std", "correlation", "bounds")),
     "Background": (
         Background,
-        ("kernel", "X", "residuals", "noise", "groups", "shared", "n_neighbors", "weight_scale"),
+        (
+            "kernel",
+            "X",
+            "residuals",
+            "noise",
+            "groups",
+            "shared",
+            "n_neighbors",
+            "weight_scale",
+            "n_landmarks",
+            "noise_shares",
+            "rivals",
+        ),
     ),
+    "Outliers": (Outliers, ("share", "mean", "std")),
 }
 """Dataclasses, with their fields."""
 
@@ -88,7 +103,7 @@ POSTERIOR = (
     "extent",
     "known_variance",
 )
-"""Besides the name and the link of its likelihood."""
+"""Besides the name, the link and any outliers of its likelihood."""
 
 RESULT = (
     "method",
@@ -118,6 +133,7 @@ CONFIG = (
     "noise",
     "n_noise_basis",
     "background",
+    "kriged",
 )
 CHOICE = "objective", "width_std", "most_basis", "by_default", "rotated", "rmse", "log_density", "held_out"
 

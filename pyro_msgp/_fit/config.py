@@ -40,11 +40,12 @@ class ModelConfig:
     noise: str = "constant"
     n_noise_basis: int | None = None
     background: str | Kernel | None = None
-    """As a term of the model."""
+    """Of every model. A default fit, whose candidates differ in that, has none here."""
+    kriged: bool = False
 
     @property
     def extras(self) -> Extras:
-        return Extras(self.trend, self.background)
+        return Extras(self.trend, None if self.kriged else self.background)
 
     def build(self, data: Dataset, n_basis: Sizes) -> MultiscaleModel:
         """``data`` set the scaling and the default priors."""
@@ -88,6 +89,7 @@ class ModelConfig:
         """Standard ones, except where a setting is given in the user's, or the rows are too many to copy."""
         if not data.is_small:
             return Units()
+        background = self.background if self.kriged and isinstance(self.background, Kernel) else background
         named, likelihood = isinstance(self.kernel, str) and background is None, find_likelihood(self.likelihood)
         named = named and not isinstance(self.background, Kernel)
         family, declared = self.family(data), self.parameters(data).values()

@@ -39,10 +39,10 @@ def with_floor(posterior: Posterior, data: Dataset, sample: Dataset, seed: int) 
 
 
 def warn_of_limits(model: MultiscaleModel, posterior: Posterior, data: Dataset, units: Units) -> None:
-    if data.known_std is None and NOISE_STD.name in model.other_sites.keys() - model.function.priors.keys():
+    has_other_noise = data.known_std is not None or posterior.likelihood.outliers is not None
+    if not has_other_noise and NOISE_STD.name in model.other_sites.keys() - model.function.priors.keys():
         noise = float(posterior.draws[NOISE_STD.name].median())
-        # Rows that repeat exactly share their noise.
-        noise += float(getattr(posterior.background and posterior.background.kernel, "nugget", 0.0)) ** 0.5
+
         if noise < 2 * NOISE_FLOOR * float(model.size):
             warnings.warn(
                 f"The data look free of noise: noise_std = {float(units.y.unit) * noise:.3g} is at its floor, "

@@ -20,13 +20,13 @@ from .._infer.starts import continued_starts
 from .._model.auto_prior import MAX_INPUTS, MOST, UpTo
 from .._model.model import MultiscaleModel
 from .._native.marks import NotCompilable
-from .._objectives.likelihoods import NOISE_STD
+from .._objectives.likelihoods import NOISE_STD, Component
 from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive
 from .._report.findings import CANCELLING, cancelling
 from .._report.result import Result
 from .search import Candidate, Search
-from .task import Task, Trial
+from .task import Finished, LeftOut, Task, Trial
 
 _JUMP_ROWS = 4000
 FEWEST_SIZED = 20
@@ -44,6 +44,9 @@ _MOST_DETAIL = 10_000
 
 _SUPPORTED = 0.7
 """From this leverage, a place decides its own prediction, and the draws cannot tell how it would fare."""
+_MOST_UNSUPPORTED = 0.1
+"""The share of such places. Bases that truly win had up to 0.06. At 0.25 they seemed to beat the background on
+100 rain gauges, and had 1.45 times its error."""
 
 
 def suits_jumps(model: MultiscaleModel, search: Search) -> bool:
@@ -64,38 +67,43 @@ def suits_jumps(model: MultiscaleModel, search: Search) -> bool:
     )
 
 
-def jump_bases(task: Task, best: Trial | None) -> list[Trial]:
+def jump_bases(task: Task, best: Trial) -> list[Trial]:
     """As a candidate. A place's error is scaled up by its leverage, as for a linear model."""
-    assert best is not None
-    if best.size > _MOST_DETAIL:
+    if best.fit.size > _MOST_DETAIL:
         return []
-    places, scored, rows = task.places, task.scored, task.rows_at(task.scored)
+    places = task.places
+    scored = torch.arange(min(len(places), _JUMP_ROWS), device=places.X.device)
+    rows = task.rows_at(scored)
     sizing = Sizing(task, rows.few(_JUMP_ROWS, task.search.seed, places.X.device))
     if (jumps := sizing.sample()) is None:
         return []
     noise, draws = jumps.draws[NOISE_STD.name].square().mean(), jumps.each_draw(places.X[scored])
     targets, variance, _ = (each[scored] for each in places.pooled(places.data.y, noise))
     leverage = draws.var(0) / variance * len(sizing.rows) / len(rows)
-    free = (1 - leverage).clamp(min=1 - _SUPPORTED)
-    errors = (targets - draws.mean(0)) / free
-    finish = cache(lambda: sizing.one_basis(jumps, must_be_calm=False))
-    trial = Trial(
-        "bases",
-        errors,
-        variance / free,
-        jumps.labelled().n_basis,
-        float(leverage.sum()),
-        finish,
-        unsupported=leverage > _SUPPORTED,
-    )
-    if len(scored) == len(places) or errors.square().mean() > _HOPELESS * best.errors.square().nanmean():
-        return [trial]
-    fitted = finish().posterior
+    free, size = (1 - leverage).clamp(min=1 - _SUPPORTED), float(leverage.sum())
+    errors, unsupported = (targets - draws.mean(0)) / free, leverage > _SUPPORTED
+    if unsupported.double().mean() > _MOST_UNSUPPORTED:
+        return []
+    one_basis = cache(lambda: sizing.one_basis(jumps, must_be_calm=False))
+    if len(scored) < len(places) and errors.square().mean() < _HOPELESS * best.left_out.errors.square().nanmean():
+        errors = (targets - one_basis().posterior.latent(places.X[scored])) / (1 - size / len(places))
+        unsupported = torch.zeros_like(unsupported)
+
+    def at_all_places(values: Tensor, otherwise: float) -> Tensor:
+        return torch.nn.functional.pad(values, (0, len(places) - len(scored)), value=otherwise)
+
+    moments = at_all_places(targets - errors, math.nan), at_all_places(variance * (1 / free - 1), 0)
+    left_out = LeftOut.of(places, jumps.likelihood, Component(*moments, {NOISE_STD.name: noise.sqrt()}))
+    handicap = best.fit.handicap_of_bases(size) if best.fit.apart is None else 1.0
     return [
-        replace(
-            trial,
-            errors=(targets - fitted.latent(places.X[scored])) / (1 - trial.size / len(places)),
-            unsupported=None,
+        Trial(
+            "bases",
+            left_out,
+            jumps.labelled().n_basis,
+            lambda: Finished(one_basis(), left_out, "each"),
+            best.fit,
+            handicap,
+            at_all_places(unsupported, False)[places.of_row],
         )
     ]
 
@@ -115,7 +123,7 @@ class Sizing:
 
     @classmethod
     def of(cls, task: Task) -> "Sizing":
-        return cls(task, task.search.data.few(_JUMP_ROWS, task.search.seed, task.model.function.device))
+        return cls(task, task.search.data.few(_JUMP_ROWS, task.search.seed, task.bases.function.device))
 
     @property
     def search(self) -> Search:
@@ -140,7 +148,7 @@ class Sizing:
             return None
         if chains.interrupted:
             raise KeyboardInterrupt
-        return chains.posterior.to(self.task.model.function.device)
+        return chains.posterior.to(self.task.bases.function.device)
 
     def one_basis(self, jumps: Posterior, must_be_calm: bool) -> Result:
         result = self._one_basis(jumps, self.rows, must_be_calm)

@@ -18,6 +18,15 @@ from .._report.result import Result
 from .._rkhs.widths import normal_width_prior
 from .config import ModelConfig
 
+_FLATTERING = "They are a little flattering, since the model was chosen by them."
+_HELD_OUT = {
+    "rows": f"Some training rows were held out. {_FLATTERING}",
+    "each": f"Each training row was left out in turn, with the kernel held. {_FLATTERING}",
+    "folds": "Each fifth of the training rows was predicted by a fit to the others.",
+    "groups": "Each fifth of the groups was predicted from the others, with the kernel held.",
+    "future": "The last 15% of the times were forecast from the earlier ones, with the kernel held.",
+}
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -35,8 +44,8 @@ class Choice:
     rmse: float | None = None
     """This and the next are on rows that were left out, in the user's units."""
     log_density: float | None = None
-    held_out: bool = True
-    """Whether those were held out of the fit. If not, each row was left out in turn."""
+    held_out: str = "rows"
+    """What was left out: a key of ``_HELD_OUT``."""
 
     @property
     def scores(self) -> Scores:
@@ -47,14 +56,11 @@ class Choice:
             if self.rmse is None
             else {"RMSE": self.rmse, LOG_DENSITY: self.log_density}
         )
-        how = "Each training row was left out in turn, with the kernel and the bases held."
-        if self.held_out:
-            how = "Some training rows were held out."
-        return Scores(scores, f"{how} They are a little flattering, since the model was chosen by them.")
+        return Scores(scores, _HELD_OUT[self.held_out])
 
     def as_settings(self, posterior: Posterior, has_priors: bool) -> dict[str, object]:
         """The estimator's arguments that would make this choice. ``has_priors`` says that the user gave some."""
-        if posterior.background is not None:
+        if posterior.background is not None and self.by_default:
             # No setting asks for the average of rotated bases and a background.
             return {} if self.rotated else {"background": posterior.background.kernel}
         if posterior.varies or not posterior.family.is_single or not posterior.n_basis:
@@ -78,7 +84,7 @@ class Recipe:
         """The ``result`` of that fit, with its model on these rows."""
         posterior = result.posterior
         data = data.to(posterior.device)
-        if posterior.background is not None:
+        if posterior.background is not None and not posterior.samples_background:
             return replace(result, rows=data)
         if missing := find_missing(self.config.priors):
             raise ValueError(

@@ -1,20 +1,25 @@
 """Rotated bases, for many rows of over three inputs: alone, and averaged with the background."""
 
+import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from .._core.dataset import SAMPLE
 from .._families.rotated import MAX_TURNING
 from .._infer.starts import fit_pilot, fresh_starts
-from .._report.result import Result
+from .._objectives.gaussian_noise import collapse_under
+from .._objectives.likelihoods import Component
+from .._predict.posterior import Posterior
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .background import BackgroundFit
 from .search import Candidate
-from .task import Task, Trial
+from .task import Finished, Task, Trial
+from .validation import calibrated, on_outliers
 
-_ROWS_EACH, _MOST = 7, 45
-"""The rows for each number of the basis, and the most basis functions. With fewer rows they overfit."""
+_ROWS_EACH, _FEWEST, _MOST = 7, 5, 45
+"""The rows for each number of the basis, and the limits on the basis functions. With fewer rows they overfit."""
 
 _HELD_OUT, _STEPS = 1000, 60
 
@@ -24,51 +29,58 @@ def affordable(n_places: int, n_features: int) -> int:
     return min(_MOST, n_places // (_ROWS_EACH * (2 * n_features + turning * (turning - 1) // 2 + 1)))
 
 
-def rotated_bases(task: Task, best: Trial | None) -> list[Trial]:
-    """They are fitted without some places, at which they are then judged."""
-    assert best is not None
-    assert isinstance(best.state, BackgroundFit)
-    fit, places, search = best.state, task.places, task.search
-    count = min(_HELD_OUT, len(places) // 5)
-    kept = task.rows_at(torch.arange(count, len(places), device=places.X.device))
-    model = task.build(affordable(*places.X.shape), basis="rotated")
-    pilot = None
+def rotated_bases(task: Task, best: Trial) -> list[Trial]:
+    """They are fitted without the outliers, and without some places, at which they are then judged."""
+    fit, places, search = best.fit, task.places, task.search
+    if (m := affordable(*places.X.shape)) < _FEWEST or fit.n_basis:
+        return []
+    every = torch.arange(len(places), device=places.X.device)
+    is_held = every < min(_HELD_OUT, len(places) // 5)
+    is_sound = every >= 0 if fit.apart is None else places.total(fit.apart.double()) == 0
+    kept, model, pilot = task.rows_at(every[is_sound & ~is_held]), task.build(m, basis="rotated"), None
     if model.function.needs_lengthscales:
         pilot = fit_pilot(model, kept, search.seed)
-        model = task.build(model.function.n_basis, basis="rotated", kernel=model.function.family.kernel_at(pilot))
-    model = model.variant(*Candidate("evidence", 3.0))
+        model = task.build(m, basis="rotated", kernel=model.function.family.kernel_at(pilot))
+    model, steps = model.variant(*Candidate("evidence", 3.0)), min(_STEPS, search.max_iter)
     starts = fresh_starts(model, kept.sample(SAMPLE, search.seed), pilot, search.seed)
-    first = search.on_all_rows(model, kept, starts[:1], min(_STEPS, search.max_iter))
-    values = first.posterior.in_chunks(first.posterior.latent, places.X)
-    is_held = task.scored < count
-    errors = torch.where(is_held, (fit.background.residuals - values)[task.scored], torch.nan)
+    first = search.on_all_rows(model, kept, starts[:1], steps).posterior
+    values = first.in_chunks(first.latent, places.X)
 
-    def alone() -> Result:
-        result = search.widened(
-            model, search.on_all_rows(model, places.data, [first.posterior.draw(0)], min(_STEPS, search.max_iter))
-        )
-        return search.judged(model, result)
-
-    m, spread = model.function.n_basis, errors[is_held].square().mean().expand_as(errors)
-    size = m + model.function.n_basis_parameters
     # What the background makes of the bases' values shows which share of those it pays to keep.
-    to_errors = fit.left_out[0]
-    of_targets, theirs = (
-        to_errors(fit.background.residuals - fit.explained.mean())[is_held],
-        to_errors(values - values.mean())[is_held],
-    )
-    share = float((of_targets @ theirs / theirs.square().sum()).nan_to_num(0).clamp(0, 1))
-    errors_together = errors.clone()
-    errors_together[is_held] = of_targets - share * theirs
-    draw = first.posterior.draw(0)
-    basis = {
-        name: value
-        for name, value in draw.items()
-        if name not in (WEIGHTS.name, INTERCEPT.name) and name in model.function.family.parameters
-    }
-    together = fit.with_held_bases(model.function.family, basis, share * draw[WEIGHTS.name])
+    background, cavity, judged = fit.background, fit.cavity, is_held & is_sound
+    errors = background.coefficients / background.factor.inverse_diagonal
+    missed = background.factor.solve((values - values.mean())[None])[0] / background.factor.inverse_diagonal
+    share = float((errors[judged] @ missed[judged] / missed[judged].square().sum()).nan_to_num(0).clamp(0, 1))
+    together = cavity._replace(mean=(cavity.mean + share * missed).masked_fill(~is_held, math.nan))
+    alone = Component(values.masked_fill(~is_held, math.nan), 0 * values, first.draw(0))
 
+    def finish_together() -> Finished:
+        result = calibrated(fit, _beside(fit, first, share), together, 0)
+        return Finished(result, fit.left_out(together), "rows")
+
+    def finish_alone() -> Finished:
+        result = search.on_all_rows(model, task.rows_at(every[is_sound]), [first.draw(0)], steps)
+        result = search.judged(model, search.widened(model, result))
+        result = replace(result, diagnosis=result.judged().with_findings(on_outliers(fit)))
+        return Finished(result.with_posterior(fit.with_outliers(result.posterior)), fit.left_out(alone), "rows")
+
+    handicap = fit.handicap_of_bases(m + model.function.n_basis_parameters)
     return [
-        replace(together.trial("rotated bases and background", errors_together), rotates=True),
-        Trial("rotated bases", errors, spread, m, size, alone, rotates=True),
+        Trial("rotated bases and background", fit.left_out(together), m, finish_together, fit, rotates=True),
+        Trial("rotated bases", fit.left_out(alone), m, finish_alone, fit, handicap, rotates=True),
     ]
+
+
+@torch.no_grad()
+def _beside(fit: BackgroundFit, bases: Posterior, share: float) -> Posterior:
+    """A ``share`` of the ``bases``, with the intercept and the background fitted to what that leaves."""
+    background, (level, std) = fit.background, fit.model.intercept.prior
+    feature_map, weights = bases.family.feature_map(bases.draw(0)), share * bases.weights[0]
+    targets: Tensor = background.residuals + fit.posterior.intercept - level
+    mean, tril = collapse_under(background.factor, feature_map, background.X, targets, std).posterior()
+    m = len(weights)
+    intercept = (mean[m:] - (tril[m:] @ tril[:m].mT) @ (weights - mean[:m]) / tril[m:].square().sum(1)).sum()
+    draws = fit.posterior.draws | bases.draws | {name: fit.posterior.draws[name] for name in fit.cavity.values}
+    draws |= {WEIGHTS.name: weights[None], INTERCEPT.name: (level + intercept)[None]}
+    left = background.leaving(targets - intercept - feature_map.evaluate(weights, background.X))
+    return replace(fit.posterior, family=bases.family, draws=draws, precision_tril=tril, background=left)

@@ -29,6 +29,8 @@ class Spec:
     is_exact: bool
     background: Kernel | bool
     """Whether the default's candidates are tried, or the kernel that the background is to have."""
+    has_own_bases: bool
+    """Whether the user has chosen the kernel, the basis, the centers or any priors of the bases."""
     grouped: bool
     """Whether the user has said that the rows are not independent."""
     earlier: Posterior | None

@@ -18,7 +18,7 @@ from .plan import Plan
 from .policy import fit_default
 from .recipe import Choice, Fit
 from .search import Candidate, Search
-from .task import Task, Trial
+from .task import LeftOut, Task
 
 
 def run_stage(plan: Plan, data: Dataset) -> Fit:
@@ -34,9 +34,9 @@ def run_stage(plan: Plan, data: Dataset) -> Fit:
 
 
 def _optimize(plan: Plan, search: Search) -> Fit:
-    spec, encoding = plan.spec, search.data.encoding
+    spec = plan.spec
     given = spec.background if isinstance(spec.background, Kernel) else None
-    task = Task(search, plan.build, given, spec.given_size, encoding.levels if encoding else (), spec.n_jobs)
+    task = Task(search, plan.build, plan.model, given, spec.given_size, spec.n_jobs, spec.has_own_bases)
     with progress_bar("MAP", None, spec.verbose) as bar:
         search.monitor = plan.monitor(bar)
         fit = _by_default(plan, task) if spec.background else _bases_alone(plan, task)
@@ -47,20 +47,22 @@ def _optimize(plan: Plan, search: Search) -> Fit:
 
 
 def _by_default(plan: Plan, task: Task) -> Fit:
-    result, winner, trials = fit_default(task)
+    winner, trials = fit_default(task)
 
-    def choice_of(trial: Trial) -> Choice:
+    def choice_of(left_out: LeftOut) -> Choice:
+        rmse, log_density = left_out.means(task.places.weight)
         return replace(
             _choice(plan, FREE),
             by_default=True,
-            rotated=trial.rotates,
-            rmse=trial.rmse * float(plan.units.y.unit),
-            log_density=trial.log_density + plan.units.log_jacobian,
-            held_out=trial.rotates,
+            rmse=rmse and rmse * float(plan.units.y.unit),
+            log_density=log_density + plan.units.log_jacobian,
         )
 
-    listed = [_listed(choice_of(each), each.n_basis, name=each.name, chosen=each is winner) for each in trials]
-    return Fit(result, plan.config, choice_of(winner), listed)
+    listed = [
+        _listed(choice_of(each.left_out), each.n_basis, name=each.name, chosen=each is winner) for each in trials
+    ]
+    result, left_out, how = winner.finish()
+    return Fit(result, plan.config, replace(choice_of(left_out), rotated=winner.rotates, held_out=how), listed)
 
 
 def _bases_alone(plan: Plan, task: Task) -> Fit:

@@ -1,77 +1,24 @@
-"""What every candidate is given, and what it gives back."""
+"""What every candidate of a default fit is given, and what it gives back."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._core.dataset import Dataset
 from .._model.model import MultiscaleModel
-from .._predict.background import MOST_EXACT
+from .._objectives.likelihoods import NOISE_STD, Component, Likelihood
+from .._objectives.places import Places
 from .._report.result import Result
 from .._rkhs.kernel import Kernel
 from .search import Search
 
-_COPIES = 0.05
-"""From this share of the rows, exact copies are taken as a property of the data, and not as a slip."""
-
-
-@dataclass(frozen=True)
-class Places:
-    """The distinct inputs of some rows, in random order. A place is left out with all its rows."""
-
-    data: Dataset
-    X: Tensor
-    of_row: Tensor
-    groups: Tensor | None
-    has_copies: bool
-    """Whether many rows repeat both the inputs and the target of another, which noise would not do."""
-
-    @classmethod
-    def of(cls, data: Dataset, seed: int) -> "Places":
-        keys = (data.X if data.groups is None else torch.cat([data.X, data.groups[:, None]], 1)).cpu().numpy()
-        _, first, place = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        place, y = place.ravel(), data.y.cpu().numpy()
-        copies = len(y) - len(np.unique(np.c_[place, y], axis=0)) if len(first) < len(y) else 0
-        if 0 < copies == len(y) - len(first) and copies < _COPIES * len(y):
-            return cls.of(data[torch.from_numpy(np.sort(first)).to(data.X.device)], seed)
-        order = np.random.default_rng(seed).permutation(len(first))
-        rows, of_row = (
-            torch.from_numpy(each).to(data.X.device) for each in (first[order], order.argsort()[place])
-        )
-        return cls(
-            data,
-            data.X[rows],
-            of_row,
-            None if data.groups is None else data.groups[rows],
-            copies >= _COPIES * len(y),
-        )
-
-    def __len__(self) -> int:
-        return len(self.X)
-
-    def total(self, values: Tensor) -> Tensor:
-        return values.new_zeros(len(self)).index_add(0, self.of_row, values)
-
-    def precisions(self, noise: Tensor) -> Tensor:
-        """Of each row, given the variance of the fitted noise: (), or (n,)."""
-        data = self.data
-        known = torch.zeros_like(data.y) if data.known_std is None else data.known_std.square()
-        return (1.0 if data.weight is None else data.weight) / (noise + known)
-
-    def pooled(self, values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The rows' values as one for each place, its noise variance, and its rows' log density around it."""
-        precisions, weight = self.precisions(noise), 1.0 if self.data.weight is None else self.data.weight
-        variance = 1 / self.total(precisions)
-        mean = variance * self.total(precisions * values)
-        terms = (
-            weight * (precisions / weight / (2 * math.pi)).log() - precisions * (values - mean[self.of_row]) ** 2
-        )
-        return mean, variance, 0.5 * (self.total(terms) + variance.log())
+if TYPE_CHECKING:
+    from .background import BackgroundFit
 
 
 @dataclass(frozen=True)
@@ -82,45 +29,83 @@ class Task:
     """It has the rows, the seed, the limit on iterations, and the monitor."""
     build: Callable[..., MultiscaleModel]
     """Takes ``n_basis``, and any other arguments of the model that are to differ from the user's."""
+    bases: MultiscaleModel
+    """The user's model, without a background."""
     kernel: Kernel | None = None
     """The user's, for the background."""
     n_basis: int | None = None
     """If the user has set it."""
-    levels: tuple[tuple[int, ...], ...] = ()
-    """The indicator columns of each category."""
     n_jobs: int | None = None
+    has_own_bases: bool = False
+    """Whether the user has said more of them than their number."""
 
     @cached_property
     def model(self) -> MultiscaleModel:
-        """With one basis function. It has the priors of the noise, the intercept and any trend."""
-        return self.build(1)
+        """The background alone, with the intercept and any trend."""
+        return self.over_background(0, kernel="gaussian", basis="axis", centers=None, priors=self.other_priors)
 
     @cached_property
+    def other_priors(self) -> dict[str, object]:
+        """The user's, of all but the bases."""
+        return {key: each for key, each in self.bases.function.priors.items() if key in self.bases.other_sites}
+
+    def over_background(self, n_basis: object, **changes: object) -> MultiscaleModel:
+        model = self.build(n_basis, background=self.kernel or "auto", kriged=True, **changes)
+        return model.on_table(self.data)
+
+    @cached_property
+    def data(self) -> Dataset:
+        return self.search.data.to(self.bases.function.device)
+
+    @property
     def places(self) -> Places:
-        return Places.of(self.search.data.to(self.model.function.device), self.search.seed)
-
-    @cached_property
-    def scored(self) -> Tensor:
-        """The places at which candidates are compared."""
-        return torch.arange(min(len(self.places), MOST_EXACT), device=self.places.X.device)
-
-    @cached_property
-    def blanks(self) -> Tensor:
-        """(d + 1,): a row's number of blank categories is these times its encoded columns and a 1."""
-        encoding, counts = self.search.data.encoding, self.places.X.new_zeros(self.places.X.shape[1] + 1)
-        for column, at in zip(encoding.columns, encoding.places, strict=True) if encoding else ():
-            if "" not in column.get("levels", ()):
-                continue
-            # The blank is the first level. Of two levels, only the second has an indicator.
-            if len(at) > 1:
-                counts[at[0]] = 1
-            else:
-                counts[at[0]] = -1
-                counts[-1] += 1
-        return counts
+        return Places.of(self.data)
 
     def rows_at(self, places: Tensor) -> Dataset:
-        return replace(self.places.data[torch.isin(self.places.of_row, places)], groups=None)
+        """For bases alone, with weights on the background's scale."""
+        weight = None if self.data.weight is None else self.places.weight
+        return replace(self.data, weight=weight, groups=None)[torch.isin(self.places.of_row, places)]
+
+
+class LeftOut(NamedTuple):
+    """What a candidate predicts of each row that it has not seen. Each is (n,), and NaN where it cannot say."""
+
+    errors: Tensor
+    """Of the mean of y; for classes, there are none."""
+    log_densities: Tensor
+
+    @classmethod
+    def of(cls, places: Places, likelihood: Likelihood, at_places: Component) -> "LeftOut":
+        """From the mean and the variance of f at each place, (places,) or (k, places)."""
+        data, values = places.data, at_places.values
+        mean, variance = (each.expand_as(at_places.mean)[..., places.of_row] for each in at_places[:2])
+        if likelihood.has_classes:
+            p = likelihood.moments(mean, variance, values)[0]
+            p = torch.stack([1 - p, p]) if p.ndim == 1 else p
+            return cls(
+                torch.full_like(data.y, math.nan), p.gather(0, data.y.long()[None])[0].clamp(min=1e-300).log()
+            )
+        if likelihood.name == "gaussian":
+            values = {NOISE_STD.name: places.precisions(values[NOISE_STD.name].square()).rsqrt()}
+        mean, is_known = mean.nan_to_num(0) + data.log_exposure, mean.isfinite()
+        errors = data.y - likelihood.moments(mean, variance, values)[0]
+        log_densities = likelihood.log_predictive(mean, variance, data.y, values)
+        return cls(*(each.masked_fill(~is_known, math.nan) for each in (errors, log_densities)))
+
+    def means(self, weight: Tensor) -> tuple[float | None, float]:
+        """The RMSE, if there are errors, and the mean log density."""
+        weight = weight * self.log_densities.isfinite()
+        rmse = float(((weight * self.errors.square()).nansum() / weight.sum()).sqrt())
+        return rmse if self.errors.isfinite().any() else None, float(
+            (weight * self.log_densities).nansum() / weight.sum()
+        )
+
+
+class Finished(NamedTuple):
+    result: Result
+    left_out: LeftOut
+    how: str
+    """What was left out; see ``Choice.held_out``."""
 
 
 @dataclass(frozen=True)
@@ -128,25 +113,14 @@ class Trial:
     """A candidate that has run as far as it takes to judge it."""
 
     name: str
-    errors: Tensor
-    """At each of the task's scored places, as if that had been left out. NaN where it cannot say."""
-    variance: Tensor
-    """What it expects of their squares."""
+    left_out: LeftOut
     n_basis: int
-    size: float
-    """Its effective number of parameters."""
-    finish: Callable[[], Result]
-    state: object = None
-    """For candidates that go on from it."""
+    finish: Callable[[], Finished]
+    fit: "BackgroundFit"
+    """That of the background, from which other candidates go on."""
+    handicap: float = 0.0
+    """The standard errors by which it must win. If it is negative, it may lose by so many."""
     unsupported: Tensor | None = None
-    """The places on which alone some part of it rests. Nothing tells whether those are features or outliers."""
+    """The rows on which alone some part of it rests. Nothing tells whether those are features or outliers."""
     rotates: bool = False
     """Whether it has rotated bases. Those are judged on places that were held out of their fit."""
-
-    @property
-    def rmse(self) -> float:
-        return float(self.errors.square().nanmean().sqrt())
-
-    @property
-    def log_density(self) -> float:
-        return -0.5 * float(((2 * math.pi * self.variance).log() + self.errors.square() / self.variance).nanmean())

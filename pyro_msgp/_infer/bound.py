@@ -78,8 +78,14 @@ class BoundMultiscale(BoundModel):
     def is_distributed(self) -> bool:
         return len(self.data) < self.data.count
 
+    @property
+    def is_dense(self) -> bool:
+        return self.model.background is not None
+
     def prepared(self, for_sampling: bool) -> BoundModel:
         data = self.data
+        if for_sampling:
+            self.model.check_sampling()
         if data.X.requires_grad or data.y.requires_grad:
             data = replace(data, X=data.X.detach(), y=data.y.detach())
         # A chain must not depend on the work that another has left. A subclass expects the usual arguments.
@@ -108,10 +114,14 @@ class BoundMultiscale(BoundModel):
         return self.args[0].shared(z) if self.args and isinstance(self.args[0], Dataset) else z
 
     def starts(self, seed: int) -> list[Values]:
+        if not self.model.function.parts[0].n_basis:
+            return [{}]
         pilot = fit_pilot(self.model, self.data, seed) if needs_pilot(self.model, self.data) else None
         return fresh_starts(self.model, self.data, pilot, seed)
 
     def second_order(self, density: LogDensity, always: bool) -> Optimizer | None:
+        if self.is_dense:
+            return None
         if not (always or self.model.is_plain or self.model.objective == "evidence"):
             return Scoring.of(self.model, self.data, density)
         wanted = always or suits_second_order(self.model, self.data)
@@ -128,7 +138,9 @@ class BoundMultiscale(BoundModel):
 
     def posterior(self, function: FunctionPrior, draws: Values) -> Posterior:
         posterior = function.posterior(draws)
-        return self.model.with_likelihood(posterior) if function.key is self.model.function.key else posterior
+        if function.key is not self.model.function.key:
+            return posterior
+        return self.model.with_sampled_background(self.model.with_likelihood(posterior), self.data)
 
     def posterior_at(self, latent: Values) -> tuple[Posterior, float] | None:
         return None if self.substitutes else self.model.posterior_at(self.data, latent)
@@ -142,4 +154,6 @@ class BoundMultiscale(BoundModel):
 
     @cached_property
     def _on_few_rows(self) -> BoundModel:
-        return BoundModel(self.model, (self.data.few(256, 0, self.model.function.device),))
+        return BoundModel(
+            self.model, (self.data.few(16 if self.is_dense else 256, 0, self.model.function.device),)
+        )

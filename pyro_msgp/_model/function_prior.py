@@ -43,7 +43,7 @@ def own_draws(draws: Mapping[str, Tensor], prefix: str) -> Values:
     stripped = {
         name.removeprefix(prefix): value.double() for name, value in draws.items() if name.startswith(prefix)
     }
-    return {INTERCEPT.name: torch.zeros_like(stripped[WEIGHTS.name][..., 0])} | stripped
+    return {INTERCEPT.name: stripped[WEIGHTS.name].new_zeros(stripped[WEIGHTS.name].shape[:-1])} | stripped
 
 
 def pooled_white(values: Mapping[str, Tensor]) -> Tensor:
@@ -205,6 +205,12 @@ class FunctionPrior:
         changed = self.with_parts([part.scaled(size) for part in self.parts])
         changed.is_rescaled = by_driver
         return changed
+
+    def without_bases(self) -> Self:
+        """Only its series, if it has any. Their weights must be integrated out."""
+        changed = copy.copy(self)
+        changed.n_basis, changed._weight_sites = self.n_basis - self.parts[0].n_basis, {}
+        return changed.with_parts([self.parts[0].emptied(), *self.parts[1:]])
 
     def with_parts(self, parts: list[PartPrior]) -> Self:
         changed = copy.copy(self)

@@ -5,6 +5,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self, cast
 
 import pyro
@@ -15,8 +16,9 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._core.cells import count_distinct
+from .._core.cells import count_distinct, median
 from .._core.dataset import Dataset
+from .._core.distributions import StandardizedPrior
 from .._core.handlers import (
     density_only,
     imposed_value,
@@ -30,25 +32,35 @@ from .._core.handlers import (
 from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Priors, Values, with_prefix, without_prefix
 from .._core.sites import Label, Site, check_keys, factor, make_site, report
+from .._families.background import BackgroundKernel
+from .._families.catalog import as_kernel
+from .._families.sines import MAX_INPUTS_OF_SINES
 from .._objectives.gaussian_noise import OBJECTIVES, Collapsed, collapse, exact_log_evidence, penalty
 from .._objectives.laplace import Laplace, laplace
 from .._objectives.likelihoods import NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
+from .._objectives.places import Places
+from .._predict.background import Background
 from .._predict.further import further_parameters
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, BasisLike
 from .._rkhs.family import Family
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
-from .._rkhs.kernel import Kernel, KernelLike
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel, KernelLike
 from .._runtime.checks import Names, column_names, one_of
 from .._runtime.listed import Listed
 from .._runtime.memory import require_room
 from .auto_prior import function_prior, is_auto
+from .background_prior import PREFIX, BackgroundPrior
 from .collapsed import Intercept, draw_from_posterior, draw_from_prior
 from .function import Draw, over_rows, sample_function
 from .function_prior import FunctionPrior
+from .kriged import Cut, Kriged
 from .part_prior import Sizes
 from .rows import new_rows, row_weights, training_rows
 from .training_data import TrainingData
+
+_TRAINING = "training rows"
+"""Among the values of one run: those that its background is kriged from."""
 
 
 class MultiscaleModel(Listed):
@@ -59,6 +71,10 @@ class MultiscaleModel(Listed):
 
     Args:
         X, n_basis, kernel, basis, centers, feature_names, whiten, background: As for ``MultiscaleFunction``.
+        kriged: Whether the background is integrated out on the rows, with the weights, in place of being a term of
+            sines. That takes any number of inputs and any kernel, and "auto" is then the regressor's default
+            kernel. A gradient costs n³, so it suits samplers up to about 500 rows. Beyond 4,000 distinct rows,
+            blocks of them count as independent. By default it is chosen for more than three inputs.
         trend: "constant", or "linear" to add a ``LinearKernel`` whose label is "trend".
         noise: "constant"; or "varying", for Gaussian noise whose deviation is noise_std · exp(g(x)). The function
             g has mean zero over ``X``, and its sites and ``priors`` begin with "noise.".
@@ -86,6 +102,9 @@ class MultiscaleModel(Listed):
 
     _is_copy = False
     """Whether it came from ``for_inference``. It then shares the ``TrainingData`` of its original."""
+    background: BackgroundPrior | None = None
+    """If that is integrated out. A term of sines belongs to the ``function``."""
+    cut: Cut
 
     @torch.inference_mode(False)
     def __init__(
@@ -108,6 +127,7 @@ class MultiscaleModel(Listed):
         n_noise_basis: Sizes = None,
         exposure: ArrayLike | None = None,
         background: str | Kernel | None = None,
+        kriged: bool | None = None,
     ) -> None:
         self.likelihood, own_weights = find_likelihood(likelihood, noise), WEIGHTS.name in check_keys(priors)
         auto = is_auto(n_basis) or is_auto(n_noise_basis)
@@ -118,10 +138,17 @@ class MultiscaleModel(Listed):
             )
         if self.collapsed and own_weights:
             raise ValueError("Weights with a prior or value of your own need collapsed=False.")
-        self.objective, self.is_exact = self._checked(objective), False
-
         names = column_names(X) if feature_names is None else tuple(feature_names)
         self._X = read_inputs(X, len(names) if names else None, names).detach().to(torch.float64, copy=True)
+        kriged = background is not None and (self._X.shape[1] > MAX_INPUTS_OF_SINES if kriged is None else kriged)
+        self._kriged = _checked_background(background, self._X, names) if kriged else None
+        if kriged and not self.collapsed:
+            raise ValueError(
+                f"A background on over {MAX_INPUTS_OF_SINES} inputs, or with kriged=True, is integrated out. That "
+                "needs collapsed=True, a number for n_basis, and the GP's own prior on the weights."
+            )
+        self.objective, self.is_exact = self._checked(objective), False
+        is_empty = kriged and isinstance(n_basis, Integral) and n_basis == 0
         data = None
         if y is not None:
             data = training_rows(self.likelihood, self._X, None, y, exposure=exposure)
@@ -131,11 +158,18 @@ class MultiscaleModel(Listed):
             name: self._further(name, size, names, check_keys(priors)) for name in self.likelihood.functions
         }
         further_keys = [each.prefix + key for each in self.further.values() for key in each.prior_keys]
+        if self._kriged is not None:
+            of_kernel = (
+                BackgroundKernel.parameters
+                if isinstance(self._kriged, str)
+                else self._kriged.declared_parameters()
+            )
+            further_keys += [PREFIX + p.name for p in of_kernel if p.shown]
         self.function = function_prior(
             "",
             self._X,
             names,
-            n_basis,
+            1 if is_empty else n_basis,
             kernel,
             basis,
             priors,
@@ -144,8 +178,9 @@ class MultiscaleModel(Listed):
             n_outputs=self.likelihood.n_outputs(None if data is None else data.y),
             other_keys=[p.name for p in (INTERCEPT, *self.likelihood.parameters)] + further_keys,
             trend=trend,
-            background=background,
+            background=None if kriged else background,
         )
+        self.function = self.function.without_bases() if is_empty else self.function
         if self.collapsed and (k := self.function.n_outputs):
             # Laplace's approximation couples all classes, in each row and in the weights. Its gradient holds
             # several arrays of each size.
@@ -206,8 +241,8 @@ class MultiscaleModel(Listed):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has one kernel and constant noise."""
-        return not self.further and self.function.sole_part is not None
+        """Whether it has one kernel, constant noise and no background."""
+        return not self.further and self.function.sole_part is not None and self.background is None
 
     @property
     def families(self) -> dict[str, Family]:
@@ -225,6 +260,8 @@ class MultiscaleModel(Listed):
         sites = self.function.sites | self.other_sites
         for function in self.further.values():
             sites |= with_prefix(function.sites, function.prefix)
+        if self.background is not None:
+            sites |= with_prefix(self.background.sites, PREFIX)
         if self.collapsed or not self.function.whiten:
             sites.pop(WHITE_WEIGHTS.name, None)
         if self.collapsed and self.intercept.normal is not None:
@@ -251,6 +288,27 @@ class MultiscaleModel(Listed):
         """With these of the likelihood's parameters held fixed."""
         model = copy.copy(self)
         model.other_sites = self.other_sites | {name: Site(name, value, None) for name, value in values.items()}
+        return model
+
+    def on_table(self, data: Dataset) -> Self:
+        """With the background that suits these rows' categories, dates and groups, which an array cannot show."""
+        model = copy.copy(self)
+        model._set_background(data)
+        return model
+
+    def with_centers_near(self, widths: Tensor) -> Self:
+        """Under a prior that keeps each center within a few of these (m, d) of its start."""
+        model, (part, *series) = copy.copy(self), self.function.parts
+        site = part.sites[CENTERS.name]
+        prior = StandardizedPrior(pyro.distributions.Normal(site.start, 1.5 * widths), site.start, widths)
+        model.function = self.function.with_parts(
+            [part.with_sites({site.name: replace(site, prior=prior)}), *series]
+        )
+        return model
+
+    def with_background(self, background: BackgroundPrior, cut: Cut) -> Self:
+        model = copy.copy(self)
+        model.background, model.cut = background, cut
         return model
 
     def read(
@@ -283,6 +341,8 @@ class MultiscaleModel(Listed):
 
     def collapse(self, feature_map: FeatureMap, data: Dataset, values: Values) -> Collapsed | Laplace:
         """Integrate out the weights, and the intercept unless it is among the ``values``."""
+        if self.background is not None:
+            return self._conditioned(feature_map, data, values)[0]
         offset, std = self.intercept.given(values)
         if self.is_gaussian:
             factor = self._noise_factor(values, data.X) if self.further else None
@@ -303,10 +363,29 @@ class MultiscaleModel(Listed):
     def with_likelihood(self, posterior: Posterior) -> Posterior:
         return replace(posterior, likelihood=self.likelihood, objective=self.objective, further=self.families)
 
+    def check_sampling(self) -> None:
+        if self.background is not None and (self.further or not self.is_gaussian):
+            raise ValueError(
+                "SVI and NUTS take a background that is integrated out only under constant Gaussian noise. Use "
+                f"MAP, or at most {MAX_INPUTS_OF_SINES} inputs."
+            )
+
+    def with_sampled_background(self, posterior: Posterior, data: Dataset) -> Posterior:
+        """A ``posterior`` whose draws have its background's kernel, with the rows that this is kriged from."""
+        if self.background is None:
+            return posterior
+        data = data.to(posterior.device)
+        shares = torch.ones_like(data.y) / Places.of(data).weight
+        known = 0 * shares if data.known_std is None else shares * data.known_std.square()
+        medians = {name: median(each) for name, each in without_prefix(posterior.draws, PREFIX).items()}
+        background = Background(self.background.at(medians)[0], data.X, data.y, known, noise_shares=shares)
+
+        return replace(posterior, background=background.sized())
+
     @torch.no_grad()
     def posterior_at(self, data: Dataset, latent: Values) -> tuple[Posterior, float]:
         """At one value of the latent sites: the posterior of what was integrated out, and the log objective."""
-        function, tril, log_objective = self.function, None, math.nan
+        function, tril, background, log_objective = self.function, None, None, math.nan
         with (
             poutine.block(hide_types=["sample", "observe"]),
             poutine.trace() as tracer,
@@ -316,17 +395,27 @@ class MultiscaleModel(Listed):
             others = self._sample_others()
         values = latent | {name: site["value"] for name, site in sample_sites(tracer.trace).items()}
         if self.collapsed:
-            collapsed = self.collapse(feature_map, data, others)
+            collapsed: Collapsed | Laplace
+            if self.background is None:
+                collapsed = self.collapse(feature_map, data, others)
+            else:
+                collapsed, background = self._conditioned(feature_map, data, others)
+                values = {name: value for name, value in values.items() if not name.startswith(PREFIX)}
+                if not function.parts[0].n_basis:
+                    values |= _scales_of(background.kernel, function.n_features)
             (mean, tril), log_objective = collapsed.posterior(), float(collapsed.log_objective)
-            mean = mean.view(*function.weight_shape[:-1], -1)
+            tril = torch.block_diag(*tril) if tril.ndim > 2 else tril
+            mean = mean.reshape(*function.weight_shape[:-1], mean.numel() // (function.n_outputs or 1))
             values[WEIGHTS.name] = mean[..., : function.n_basis]
             if INTERCEPT.name not in others:
                 values[INTERCEPT.name] = self.intercept.given(others)[0] + mean[..., -1]
         draws = {name: value.detach().clone()[None] for name, value in values.items()}
-        return replace(self.posterior(draws), precision_tril=tril), log_objective
+        return replace(self.posterior(draws), precision_tril=tril, background=background), log_objective
 
     def _checked(self, objective: str) -> str:
         objective = one_of("objective", objective, OBJECTIVES)
+        if self._kriged is not None and objective != "evidence":
+            raise ValueError("A background that is integrated out is a GP itself. It needs objective='evidence'.")
         if not self.is_gaussian and objective not in ("evidence", *(("vfe", "tight") if self.collapsed else ())):
             raise ValueError(
                 f"objective={objective!r} needs Gaussian noise, or for 'vfe' and 'tight' collapsed=True."
@@ -358,6 +447,45 @@ class MultiscaleModel(Listed):
             for p in (*self.likelihood.parameters, INTERCEPT)
         }
         self.intercept = Intercept.of(self.other_sites[INTERCEPT.name])
+        self._set_background(Dataset(self._X, self._X[:, 0]))
+
+    def _set_background(self, data: Dataset) -> None:
+        if self._kriged is not None:
+            given, priors = None if isinstance(self._kriged, str) else self._kriged, self.function.priors
+            is_coarse = self.likelihood.link != "identity"
+            self.background = BackgroundPrior.of(given, data, self.size, without_prefix(priors, PREFIX), is_coarse)
+            self.cut = Cut(self.background.kernel_at({}))
+
+    def _kriging(self, feature_map: FeatureMap, data: Dataset, values: Mapping[str, Any]) -> Kriged:
+        assert self.background is not None
+        if data.X.device != self.function.device or data.X.dtype != torch.float64:
+            data = data.scratch.setdefault("converted", data.to(self.function.device))
+        noise = None
+        if self.is_gaussian:
+            noise = (values[NOISE_STD.name] * (self._noise_factor(values, data.X) if self.further else 1)).square()
+        own = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        kernel, shared = self.background.at(values[PREFIX])
+        return Kriged(data, self.likelihood, own, noise, kernel, shared, feature_map, *self.intercept.given(own))
+
+    def _conditioned(
+        self, feature_map: FeatureMap, data: Dataset, values: dict[str, Any]
+    ) -> tuple[Collapsed, Background]:
+        if feature_map.precision_tril.ndim > 2:
+            raise NotImplementedError("A background that is integrated out takes one draw at a time.")
+        return self._kriging(feature_map, data, values).conditioned()
+
+    def _draw_background(self, X: Tensor, draw: Draw, values: dict[str, Any], training: Dataset | None) -> Tensor:
+        """Its values at the rows: given the weights and the ``training`` rows, or without those from its prior."""
+        assert self.background is not None
+        if not self.is_gaussian and training is not None:
+            raise ValueError("Under Laplace's approximation, a background predicts only through an estimator.")
+        X, place = X.unique(dim=0, return_inverse=True)
+        mean, covariance = X.new_zeros(len(X)), self.background.at(values[PREFIX])[0](X)
+        if training is not None:
+            background = self._kriging(draw.feature_map, training, values).leaving(draw.at)
+            mean, covariance = background.mean(X), background.covariance(X)
+        sizes, directions = torch.linalg.eigh(covariance)
+        return (mean + directions @ (sizes.clamp(min=0).sqrt() * torch.randn_like(sizes)))[place]
 
     def _for_this_call(self, data: Dataset | None, has_targets: bool) -> Self:
         """A draw from the prior is from its own. Inference, and predictions from that, are ``for_inference``."""
@@ -372,6 +500,8 @@ class MultiscaleModel(Listed):
         out."""
         values: dict[str, Any] = self.likelihood.sample(self.other_sites, self._X)
         values |= {name: sample_function(function) for name, function in self.further.items()}
+        if self.background is not None:
+            values[PREFIX] = self.background.sample()
         if with_intercept or not self.collapsed or self.intercept.normal is None:
             values[INTERCEPT.name] = self.other_sites[INTERCEPT.name].sample()
         return values
@@ -387,6 +517,8 @@ class MultiscaleModel(Listed):
         feature_map, values = self.function.sample_features(), self._sample_others(has_intercept)
         if values_only():
             return None
+        if self.background is not None:
+            return factor("log_objective", self._kriging(feature_map, data, values).log_evidence(self.cut))
         if not self.is_exact or self.further:
             return factor("log_objective", self.collapse(feature_map, data, values).log_objective)
         # The same number, at a tenth of the cost.
@@ -414,6 +546,9 @@ class MultiscaleModel(Listed):
         """What was integrated out: as a handler supplies it, from its posterior, or else from its prior."""
         has_intercept = self.intercept.normal is None or is_supplied(INTERCEPT.name)
         feature_map, values = self.function.sample_features(), self._sample_others(has_intercept)
+        if self.background is not None:
+            is_fitted = data is None and self._has_posterior_sample()
+            values[_TRAINING] = self._training.behind_samples() if is_fitted else data
         if is_supplied(WEIGHTS.name) and (data is None or has_intercept):
             data = None
         elif data is None and self._has_posterior_sample():
@@ -426,6 +561,8 @@ class MultiscaleModel(Listed):
     def _observe(self, data: Dataset, y: Tensor | None, draw: Draw, values: dict[str, Any]) -> None:
         X, known_std, weight, cost = data.X, data.known_std, data.weight, None
         mean = draw.at(X)
+        if self.background is not None:
+            mean = mean + self._draw_background(X, draw, values, values.pop(_TRAINING))
         functions = {name: values[name].at(X) for name in self.further}
         values = {name: value for name, value in values.items() if name not in self.further}
         values |= {p.name: over_rows(values[p.name][..., None]) for p in self.likelihood.parameters}
@@ -449,3 +586,19 @@ class MultiscaleModel(Listed):
                 factor("penalty", -0.5 * cost)
             f = mean if data.exposure is None else mean + data.log_exposure
             pyro.sample("obs", cast(TorchDistribution, self.likelihood.distribution(f, values)), obs=y)
+
+
+def _checked_background(given: str | KernelLike | None, X: Tensor, names: Names) -> str | Kernel:
+    if isinstance(given, str | None):
+        return one_of("background", given, ["auto"])
+    kernel = as_kernel(given, X).with_numbered_columns(names, X.shape[1])
+    kernel.check_features(X.shape[1])
+    kernel.check_values()
+    return kernel.tested_on(X)
+
+
+def _scales_of(kernel: Kernel, n_features: int) -> Values:
+    """A fit without bases shows those of its background in their place."""
+    if LENGTHSCALE.name not in kernel.get_params():
+        return {}
+    return {LENGTHSCALE.name: kernel.lengthscale.expand(n_features), VARIANCE.name: kernel.variance}

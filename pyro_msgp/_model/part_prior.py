@@ -108,9 +108,18 @@ class PartPrior:
 
     def scaled(self, size: Tensor) -> Self:
         """One that expects a function of this size, unless the user's kernel says otherwise."""
-        return (
-            self if self.kernel_given else self.with_sites({VARIANCE.name: self.site_for(VARIANCE, size.square())})
+        if self.kernel_given or not self.n_basis:
+            return self
+        return self.with_sites({VARIANCE.name: self.site_for(VARIANCE, size.square())})
+
+    def emptied(self) -> Self:
+        """With no basis function, and so nothing latent."""
+        starts = self.family.select({key: site.start for key, site in self.sites.items()}, [])
+        empty = self.with_sites(
+            {key: replace(site, start=starts[key], prior=None) for key, site in self.sites.items()}
         )
+        empty.n_basis, empty.widths = 0, replace(empty.widths, is_default=False)
+        return empty
 
     def sample(self) -> Values:
         """Sample its sites, and give all that its ``family`` needs."""

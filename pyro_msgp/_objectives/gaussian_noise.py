@@ -27,6 +27,7 @@ from .._core.isolation import RECORDING
 from .._rkhs.features import FeatureMap, row_products, solve_transposed
 from .._rkhs.kernel import Kernel
 from .fast_path import GramInverse, fit_term, moments, unwhitened_terms
+from .kriging import RowCovariance
 
 OBJECTIVES = ("evidence", "fitc", "vfe", "tight")
 _FEW_VALUES = 2**16
@@ -81,6 +82,24 @@ def collapse(
     identity = torch.eye(products.shape[-1], dtype=products.dtype, device=products.device)
     factor = torch.linalg.cholesky(products + identity)
     log_objective = fit_term(factor) + _constant(data.mass) - 0.5 * cost
+    return Collapsed(log_objective, factor, partial(prior_tril, feature_map, intercept_std))
+
+
+def collapse_under(
+    covariance: RowCovariance, feature_map: FeatureMap, X: Tensor, targets: Tensor, intercept_std: Tensor | None
+) -> Collapsed:
+    """The same for rows that are not independent, and so the evidence of a model with a background.
+
+    The ``targets`` are what the offset leaves: (n,), or (k, n) for k functions that are independent.
+    """
+    features = feature_map.features(X)
+    if intercept_std is not None:
+        features = torch.cat([features, intercept_std.expand(1, len(X))])
+    white = _stack(
+        covariance.whiten(features), covariance.whiten(torch.atleast_2d(targets)).view_as(targets)[..., None, :]
+    )
+    factor = torch.linalg.cholesky(white @ white.mT + torch.diag(white.new_ones(white.shape[-2])))
+    log_objective = fit_term(factor) + _constant(len(X)) - 0.5 * covariance.log_det
     return Collapsed(log_objective, factor, partial(prior_tril, feature_map, intercept_std))
 
 
@@ -208,7 +227,12 @@ def exact_log_evidence(
         # N(y; f, s²)^w is N(y; f, s²/w) times a factor that does not depend on f.
         rest = 0.5 * y.shape[1] * ((1 - data.weight) * (2 * math.pi * noise).log() - data.weight.log()).sum()
         noise = noise / data.weight
-    return _LogNormalDensity.apply(covariance + torch.diag(noise), y) + rest
+    return log_normal_density(covariance + torch.diag(noise), y) + rest
+
+
+def log_normal_density(covariance: Tensor, y: Tensor) -> Tensor:
+    """Of the columns of ``y`` (n, k), summed."""
+    return _LogNormalDensity.apply(covariance, y)
 
 
 class _LogNormalDensity(torch.autograd.Function):

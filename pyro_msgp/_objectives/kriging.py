@@ -1,10 +1,9 @@
-"""An ordinary GP on its rows: exactly, or with each row depending on its nearest earlier ones (Vecchia 1988)."""
+"""The covariance of a GP's noisy rows, and its factors: dense, or by neighbors (Vecchia 1988)."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from scipy import spatial
 from torch import Tensor
 
 from .._rkhs.kernel import Kernel
-from .._runtime.background import JITTER, with_ties_broken
+from .._runtime.background import JITTER, LANDMARK_JITTER, with_ties_broken
 
 _VALUES = 2**19
 """Of the small covariance matrices at a time, on a CPU."""
@@ -33,6 +32,8 @@ class Rows:
     """Each row's variance."""
     groups: Tensor | None = None
     shared: Tensor | float = 0.0
+    n_landmarks: int = 0
+    """What the GP's values at the first so many rows explain is taken out of it, as ``features``."""
 
     def __len__(self) -> int:
         return len(self.X)
@@ -41,19 +42,35 @@ class Rows:
     def embedded(self) -> Tensor:
         return torch.cat([self.kernel.embed_rows(part) for part in self.X.split(2**15)])
 
+    @cached_property
+    def features(self) -> Tensor:
+        """(n, landmarks)"""
+        return torch.cat([self.features_at(part) for part in self.embedded.split(2048)])
+
+    def features_at(self, embedded: Tensor) -> Tensor:
+        covariances = self.kernel.between_embedded(embedded, self.embedded[: self.n_landmarks])
+        return torch.linalg.solve_triangular(self.landmark_tril.mT, covariances, upper=True, left=False)
+
+    @cached_property
+    def landmark_tril(self) -> Tensor:
+        landmarks = self.embedded[: self.n_landmarks]
+        covariance = self.kernel.between_embedded(landmarks, landmarks)
+        return torch.linalg.cholesky(covariance + LANDMARK_JITTER * covariance.diagonal().diag())
+
     def covariance(self, index: Tensor) -> Tensor:
         """(..., k, k), among the rows ``index`` (..., k). Where that is −1 stands a row that tells nothing."""
         points = self.embedded[index]
         covariance = self.kernel.between_embedded(points, points)
+        diagonal = self.noise[index] + JITTER * covariance.diagonal(dim1=-2, dim2=-1).detach()
+        if self.n_landmarks:
+            features = self.features[index]
+            covariance = covariance - features @ features.mT
         if self.groups is not None:
-            covariance = covariance + self.shared * (
-                self.groups[index][..., None] == self.groups[index][..., None, :]
-            )
+            groups = self.groups[index]
+            covariance = covariance + self.shared * (groups[..., None] == groups[..., None, :])
         if (absent := index < 0).any():
             covariance = covariance * ~(absent[..., None] | absent[..., None, :])
-        return covariance + torch.diag_embed(
-            self.noise[index] + JITTER * covariance.diagonal(dim1=-2, dim2=-1).detach()
-        )
+        return covariance + torch.diag_embed(diagonal)
 
     def nearest(self, embedded: Tensor, count: int, among: int | None = None) -> Tensor:
         """(q, count): the rows nearest to some points, ``among`` the first so many."""
@@ -74,93 +91,127 @@ class Rows:
     def _tree(self) -> spatial.KDTree:
         return spatial.KDTree(self.neighbor_coordinates.cpu().numpy())
 
-    def with_earlier(self, chosen: Tensor, count: int) -> Tensor:
-        """(len(chosen), count + 1): each of these ascending rows, after its nearest earlier ones.
+    def with_earlier(self, count: int) -> Tensor:
+        """(n, count + 1): each row, after its nearest earlier ones.
 
         One search serves all rows up to a quarter further on, which therefore do not see each other.
         """
-        count, start = min(count, len(self) - 1), min(count, len(self) - 1) + 1
-        first, every = chosen[chosen < start, None], torch.arange(count, device=chosen.device)
-        blocks = chosen[:, None].repeat(1, count + 1)
-        blocks[: len(first), :-1] = torch.where(every < first, every, -1)
+        count = min(count, len(self) - 1)
+        every, start = torch.arange(len(self), device=self.X.device), count + 1
+        blocks = every[:, None].repeat(1, count + 1)
+        blocks[:start, :-1] = torch.where(every[:count] < every[:start, None], every[:count], -1)
         while start < len(self):
             end = math.ceil(_GROWTH * start)
-            if (is_within := (chosen >= start) & (chosen < end)).any():
-                blocks[is_within, :-1] = self.nearest(self.embedded[chosen[is_within]], count, start)
+            blocks[start:end, :-1] = self.nearest(self.embedded[start:end], count, start)
             start = end
         return blocks
 
-    def with_nearest(self, chosen: Tensor, count: int) -> Tensor:
-        """The same, after its nearest other ones."""
-        nearest = self.nearest(self.embedded[chosen], min(count + 1, len(self)))
-        return torch.cat([torch.where(nearest == chosen[:, None], -1, nearest), chosen[:, None]], 1)
 
-    def conditionals(self, blocks: Tensor) -> "Conditionals":
-        """Of each block's last row, given its others."""
-        # Results that are kept between the parts' large arrays would keep their memory from being used again.
-        entries = self.X.new_empty(blocks.shape)
-        for part, part_entries in zip(in_parts(blocks), in_parts(entries), strict=True):
-            part_entries[:] = _last_row(torch.linalg.cholesky(self.covariance(part))).detach()
-        return Conditionals(blocks, entries)
+@dataclass(frozen=True)
+class Dense:
+    """A covariance Σ of n rows, by its Cholesky factor. The methods take and give values (p, n)."""
+
+    tril: Tensor
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Dense":
+        return cls(torch.linalg.cholesky(rows.covariance(torch.arange(len(rows), device=rows.X.device))))
+
+    @property
+    def log_det(self) -> Tensor:
+        return 2 * self.tril.diagonal().log().sum()
+
+    @cached_property
+    def inverse_diagonal(self) -> Tensor:
+        return torch.cholesky_inverse(self.tril).diagonal().clone()
+
+    def whiten(self, values: Tensor) -> Tensor:
+        """Such that values with the covariance Σ would be standard normal."""
+        return torch.linalg.solve_triangular(self.tril.mT, values, upper=True, left=False)
+
+    def solve(self, values: Tensor) -> Tensor:
+        """Times Σ⁻¹."""
+        return torch.linalg.solve_triangular(self.tril, self.whiten(values), upper=False, left=False)
 
 
-class Conditionals(NamedTuple):
-    """Rows of a sparse matrix, which takes values to their errors of prediction, in standard deviations."""
+@dataclass(frozen=True)
+class ByNeighbors:
+    """The same for Σ = FFᵀ + (UᵀU)⁻¹, in time and memory that grow in proportion to the rows.
 
+    The landmarks' features F carry what reaches far: a slow field, a season, the effect of a category. In what
+    they leave, each row depends on its nearest earlier ones, so U is sparse. Gyger, Furrer and Sigrist (2025) call
+    this a full-scale Vecchia approximation.
+    """
+
+    rows: Rows
     places: Tensor
     entries: Tensor
+    """With the ``places``, (n, neighbors + 1): the rows of U, whose diagonal comes last."""
 
-    def __call__(self, values: Tensor) -> Tensor:
-        """From (..., n) to (..., rows of this)."""
-        flat = values.reshape(-1, values.shape[-1]).mT.contiguous()
-        sums = torch.nn.functional.embedding_bag(
-            self.places.clamp(min=0), flat, per_sample_weights=self.entries, mode="sum"
+    @classmethod
+    def of(cls, rows: Rows, n_neighbors: int) -> "ByNeighbors":
+        places = rows.with_earlier(n_neighbors)
+        # Results that are kept between the parts' large arrays would keep their memory from being used again.
+        entries = rows.X.new_empty(places.shape)
+        for part, part_entries in zip(in_parts(places), in_parts(entries), strict=True):
+            tril = torch.linalg.cholesky(rows.covariance(part))
+            end = torch.zeros_like(tril[..., :1])
+            end[..., -1, :] = 1
+            part_entries[:] = torch.linalg.solve_triangular(tril.mT, end, upper=True)[..., 0]
+        return cls(rows, places.clamp(min=0), entries)
+
+    @cached_property
+    def landmarks(self) -> tuple[Tensor, Tensor, Tensor]:
+        """V and λ, with FᵀUᵀUF = V diag(λ) Vᵀ; and UᵀUFV, of shape (n, landmarks)."""
+        if not self.rows.n_landmarks:
+            none = self.entries[:, :0]
+            return none[:0], none[0], none
+        white = self._times(self.rows.features)
+        information, directions = torch.linalg.eigh(white.mT @ white)
+        return directions, information.clamp(min=0), self._transposed_times(white @ directions)
+
+    @property
+    def log_det(self) -> Tensor:
+        return self.landmarks[1].log1p().sum() - 2 * self.entries[:, -1].log().sum()
+
+    @cached_property
+    def inverse_diagonal(self) -> Tensor:
+        _, information, pulls = self.landmarks
+        sparse = self.entries.new_zeros(len(self.rows))
+        sparse.index_add_(0, self.places.flatten(), self.entries.square().flatten())
+        return sparse - pulls.square() @ (1 / (1 + information))
+
+    def whiten(self, values: Tensor) -> Tensor:
+        directions, information, pulls = self.landmarks
+        if len(information):
+            root = (1 + information).sqrt()
+            values = values - (values @ pulls / (root * (1 + root))) @ directions.mT @ self.rows.features.mT
+        return self._times(values.mT).mT
+
+    def solve(self, values: Tensor) -> Tensor:
+        _, information, pulls = self.landmarks
+        return self._transposed_times(self._times(values.mT)).mT - (values @ pulls / (1 + information)) @ pulls.mT
+
+    def _times(self, columns: Tensor) -> Tensor:
+        return torch.nn.functional.embedding_bag(
+            self.places, columns.contiguous(), per_sample_weights=self.entries, mode="sum"
         )
-        return sums.mT.reshape(*values.shape[:-1], len(self.places))
+
+    def _transposed_times(self, columns: Tensor) -> Tensor:
+        total = torch.zeros_like(columns)
+        for places, entries, part in zip(
+            *(a.split(2048) for a in (self.places, self.entries, columns)), strict=True
+        ):
+            for k in range(places.shape[1]):
+                total.index_add_(0, places[:, k], entries[:, k, None] * part)
+        return total
+
+
+RowCovariance = Dense | ByNeighbors
 
 
 def in_parts(blocks: Tensor) -> Iterator[Tensor]:
     return iter(blocks.split(max(1, _VALUES * (1 if blocks.is_cpu else 64) // blocks.shape[1] ** 2)))
-
-
-def log_evidence(rows: Rows, values: Tensor, index: Tensor, level: float) -> Tensor:
-    """log N(values; 0, covariance + level) of the rows ``index``, but for a constant.
-
-    Its gradient in the covariance is written out, which is several times cheaper than autograd's.
-    """
-    covariance = rows.covariance(index)
-    with torch.no_grad():
-        tril = torch.linalg.cholesky(covariance + level)
-        inverse = torch.cholesky_inverse(tril)
-        weights = torch.cholesky_solve(values[index, None], tril)[:, 0]
-        value = -0.5 * weights @ values[index] - tril.diagonal().log().sum()
-        slope = inverse.addr_(weights, weights, beta=-0.5, alpha=0.5)
-    return _with_slopes(value, (covariance, slope), (values[index], -weights))
-
-
-def log_conditionals(rows: Rows, values: Tensor, blocks: Tensor) -> Tensor:
-    """The same for each block's last row given its others, summed."""
-    covariance, targets = rows.covariance(blocks), values[blocks] * (blocks >= 0)
-    with torch.no_grad():
-        tril = torch.linalg.cholesky(covariance)
-        last = _last_row(tril)
-        z = (last * targets).sum(-1, keepdim=True)
-        value = last[:, -1].log().sum() - 0.5 * z.square().sum()
-        earlier = torch.cholesky_solve(targets[..., None], tril)[..., 0] - z * last
-        slope = (z * earlier + 0.5 * (z.square() - 1) * last)[..., None] * last[:, None]
-    return _with_slopes(value, (covariance, slope), (targets, -z * last))
-
-
-def _last_row(tril: Tensor) -> Tensor:
-    """Of the inverse."""
-    end = torch.zeros_like(tril[..., :1])
-    end[..., -1, :] = 1
-    return torch.linalg.solve_triangular(tril.mT, end, upper=True)[..., 0]
-
-
-def _with_slopes(value: Tensor, *pairs: tuple[Tensor, Tensor]) -> Tensor:
-    linear = sum(tensor.flatten() @ slope.flatten() for tensor, slope in pairs)
-    return value + (linear - torch.as_tensor(linear, device=value.device).detach())
 
 
 def compact_blocks(coordinates: Tensor, most: int) -> list[Tensor]:

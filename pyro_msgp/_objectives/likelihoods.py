@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -71,6 +72,7 @@ class Likelihood:
     """What ArviZ data call the axis of its outputs."""
     link = "identity"
     """What takes f to the mean of y."""
+    outliers: "Outliers | None" = None
 
     @property
     def has_classes(self) -> bool:
@@ -135,6 +137,11 @@ class Likelihood:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """See ``laplace.Derivatives``."""
         return _derivatives_of(lambda f: self.distribution(f, values).log_prob(y), f, weight)
+
+    def newton_terms(self, f: Tensor, data: Dataset, values: Values) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """See ``dense_laplace.Terms``."""
+        total, slope, curvature = self.derivatives(f, data.y, values, 1.0 if data.weight is None else data.weight)
+        return total, slope, curvature[0], curvature[0].clamp(min=0)
 
     def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
         """For a normal f: the mean and the variance of E[y | f], and the mean of var[y | f]."""
@@ -206,6 +213,56 @@ class Gaussian(Likelihood):
         return ((1 if data.weight is None else data.weight) / variance).sqrt().expand(1, 1, len(data))
 
 
+@dataclass(frozen=True)
+class Outliers:
+    """The wide part of a mixture of two normals. Its ``mean`` is measured from that of the narrow part."""
+
+    share: float
+    mean: float
+    std: float
+
+    @property
+    def variance(self) -> float:
+        """What it adds to that of the narrow part."""
+        return self.share * (self.std**2 + (1 - self.share) * self.mean**2)
+
+    @property
+    def parts(self) -> list[tuple[float, float, float]]:
+        """The probability, the mean and the further variance of both parts, such that the mixture's mean is 0."""
+        shift = self.share * self.mean
+        return [(1 - self.share, -shift, 0.0), (self.share, self.mean - shift, self.std**2)]
+
+
+class Contaminated(Gaussian):
+    """Gaussian noise, with a share of outliers. Its ``moments`` are those of the narrow part."""
+
+    outliers: Outliers
+
+    def __init__(self, outliers: Outliers) -> None:
+        self.outliers = outliers
+
+    def distribution(self, f: Tensor, values: Values) -> Distribution:
+        shares, means, variances = f.new_tensor(self.outliers.parts).mT
+        stds = (values[NOISE_STD.name][..., None].square() + variances).sqrt()
+        parts = dist.Normal(f[..., None] + means, stds, validate_args=False)
+        which = dist.Categorical(shares.expand(parts.batch_shape), validate_args=False)
+        return dist.MixtureSameFamily(which, parts, validate_args=False)
+
+    def moments(self, mean: Tensor, variance: Tensor, values: Values) -> tuple[Tensor, Tensor, Tensor]:
+        return Gaussian().moments(mean, variance, values)
+
+    def log_predictive(self, mean: Tensor, variance: Tensor, y: Tensor, values: Values) -> Tensor:
+        return self.distribution(
+            mean, {NOISE_STD.name: (variance + values[NOISE_STD.name].square()).sqrt()}
+        ).log_prob(y)
+
+    def cdf(self, mean: Tensor, variance: Tensor, values: Values) -> Cdf:
+        parts = [
+            (p, Gaussian().cdf(mean + shift, variance + more, values)) for p, shift, more in self.outliers.parts
+        ]
+        return lambda y: sum((p * cdf(y) for p, cdf in parts), 0 * y)
+
+
 class VaryingGaussian(Gaussian):
     """The noise's deviation is ``noise_std`` · exp(g(x))."""
 
@@ -248,6 +305,10 @@ class StudentT(Gaussian):
 
     def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
         return super().fisher_roots(f, data, values) * ((values["df"] + 1) / (values["df"] + 3)).sqrt()
+
+    def newton_terms(self, f: Tensor, data: Dataset, values: Values) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """With Fisher's information, since the curvature changes its sign (Hartmann and Vanhatalo 2019)."""
+        return *super().newton_terms(f, data, values)[:3], self.fisher_roots(f, data, values)[0].square()
 
     def as_regression(self, y: Tensor) -> Tensor:
         low, high = y.sort().values[[len(y) // 10, -1 - len(y) // 10]]
@@ -415,6 +476,10 @@ class Categorical(Bernoulli):
             weight * (chosen - p),
             (weight * p)[:, None] * (same[..., None] - p),
         )
+
+    def newton_terms(self, f: Tensor, data: Dataset, values: Values) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        weight = 1.0 if data.weight is None else data.weight
+        return *self.derivatives(f, data.y, values, weight)[:2], weight * f.softmax(0), weight * f.softmax(0)
 
     def fisher_roots(self, f: Tensor, data: Dataset, values: Values) -> Tensor:
         p = f.softmax(0)

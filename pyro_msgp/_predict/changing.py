@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._core.units import Units
+from .._families.sines import BACKGROUND
+from .._objectives.likelihoods import Contaminated
 from .._rkhs.basis import CENTERS
 from .._rkhs.features import INTERCEPT, WEIGHTS, by_output, solve_transposed
 from .posterior import Posterior
@@ -16,10 +19,21 @@ from .predictive import Predictive
 def in_users_units(posterior: Posterior, units: Units) -> Posterior:
     """A posterior that was found in standard ones."""
     posterior = _moved(posterior, units.rounded_positions(posterior.draws, posterior.parameters))
-    tril, floor = posterior.precision_tril, posterior.floor
+    tril, floor, likelihood, declared = (
+        posterior.precision_tril,
+        posterior.floor,
+        posterior.likelihood,
+        posterior.parameters,
+    )
+    if (outliers := likelihood.outliers) is not None:
+        unit = float(units.y.unit)
+        likelihood = Contaminated(replace(outliers, mean=unit * outliers.mean, std=unit * outliers.std))
+    if posterior.background is not None:
+        declared |= {f"{BACKGROUND}.{p.name}": p for p in posterior.background.kernel.declared_parameters()}
     return replace(
         posterior,
-        draws=units.users(posterior.draws, posterior.parameters),
+        likelihood=likelihood,
+        draws=units.users(posterior.draws, declared),
         spread=units.x.unit * posterior.spread,
         precision_tril=None if tril is None else tril / units.y.unit,
         floor=floor and floor.in_users_units(units),
@@ -64,22 +78,31 @@ def updated(posterior: Posterior, data: Dataset) -> Posterior:
     tril = weights.precision_tril
     information, pull = torch.diag(torch.ones_like(tril[0])), torch.zeros_like(tril[0])
     background = posterior.background
-    # A background takes the rows all at once, since they are not independent under it.
+
+    def take_in(rows: Tensor, sign: int) -> None:
+        white = torch.linalg.solve_triangular(tril, rows[:-1], upper=False)
+        information.add_(white @ white.mT, alpha=sign)
+        pull.add_(white @ rows[-1], alpha=sign)
+
+    # Under a background the rows are not independent, so the earlier ones go out, and all come in together.
     for chunk in data.chunks(len(tril), tril.device) if background is None else [data.to(tril.device)]:
         known = posterior.known_variance if chunk.known_std is None else chunk.known_std.square()
         variance = (Predictive(posterior).fitted_noise(chunk.X)[0] + known).expand(len(chunk))
         left = chunk.y - posterior.without_background.latent(chunk.X)
+        if outliers := posterior.likelihood.outliers:
+            left = left + outliers.share * outliers.mean
         if posterior.objective == "fitc":
             variance = variance + feature_map.residuals(chunk.X)[0]
         if background is None:
-            rows = torch.cat([weights.design(chunk.X), left[None]]) / variance.sqrt()
+            take_in(torch.cat([weights.design(chunk.X), left[None]]) / variance.sqrt(), 1)
         else:
+            take_in(
+                background.factor.whiten(torch.cat([weights.design(background.X), background.residuals[None]])), -1
+            )
             background = background.extended(chunk.X, left, variance)
             design = weights.design(background.X)
-            rows = background.whiten(torch.cat([design, background.residuals[None]]))[:, -len(chunk) :]
-        white = torch.linalg.solve_triangular(tril, rows[:-1], upper=False)
-        information += white @ white.mT
-        pull += white @ rows[-1]
+            take_in(background.factor.whiten(torch.cat([design, background.residuals[None]])), 1)
+
     factor = torch.linalg.cholesky(information)
     step, m = solve_transposed(tril, torch.cholesky_solve(pull[:, None], factor)[:, 0]), posterior.n_basis
     moved = {WEIGHTS.name: posterior.weights + step[:m], INTERCEPT.name: posterior.intercept + step[m:].sum()}

@@ -17,6 +17,7 @@ from .._families.gaussian import GaussianKernel
 from .._families.matern import HALF_INTEGERS
 from .._families.radial import RadialMaternKernel
 from .._families.series import LinearKernel
+from .._objectives.kriging import ByNeighbors
 from .._objectives.likelihoods import CONCENTRATION, NOISE, Gaussian
 from .._objectives.linearized import NUDGE
 from .._rkhs.basis import Layer
@@ -43,6 +44,7 @@ def mean_formulas(posterior: Posterior) -> Formulas | None:
             precision_tril=None,
             floor=None,
             laplace=None,
+            background=background and background.leaving(rivals=()),
             further={},
             likelihood=Gaussian(),
         ),
@@ -64,7 +66,7 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
     if posterior.background and not _as_own_kernel(posterior.background):
         raise ValueError(
             "Of backgrounds, only the default, a GaussianKernel or a RadialMaternKernel with nu 0.5, 1.5 or 2.5 "
-            "can be exported."
+            "can be exported, and only from a MAP fit."
         )
     weights, count = by_output(posterior.weights).mT, posterior.n_draws
     noise = weights.new_zeros(count)
@@ -117,10 +119,10 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
     if not m:
         # Empty arrays cannot be reshaped, so it gets one function without weight.
         arrays |= {name: weights.new_zeros(count, 1, posterior.n_features) for name in ("centers", "precision")}
-        arrays["weights"] = weights.new_zeros(count, 1, 1)
+        arrays["weights"] = weights.new_zeros(count, 1, weights.shape[-1])
         if "weight_root" in arrays:
             arrays["weight_root"] = torch.nn.functional.pad(arrays["weight_root"], (0, 0, 1, 0))
-    others["known_variance"] = float(posterior.known_variance)
+    others["known_variance"] = float(posterior.further_noise)
     every: dict[str, Any] = others | {name: _array(value) for name, value in arrays.items()}
     return Formulas(link, **every)
 
@@ -128,6 +130,8 @@ def formulas_of(posterior: Posterior, link: str) -> Formulas:
 def _as_own_kernel(background: Background) -> BackgroundKernel | None:
     """The same kernel, in the one form that the predictor knows."""
     kernel, nu = background.kernel, getattr(background.kernel, "nu", math.inf)
+    if background.noise_shares is not None:
+        return None
     if isinstance(kernel, BackgroundKernel):
         return kernel
     if type(kernel) not in (GaussianKernel, RadialMaternKernel) or nu not in (*HALF_INTEGERS, math.inf):
@@ -138,20 +142,39 @@ def _as_own_kernel(background: Background) -> BackgroundKernel | None:
     )
 
 
+def _kernel_tree(background: Background) -> dict[str, Any]:
+    kernel = cast(BackgroundKernel, _as_own_kernel(background))
+    settings = {name: getattr(kernel, name) for name in ("nu", "has_curves", "time_column")}
+    arrays = {name: _array(value) for name, value in kernel.get_params().items()}
+    return arrays | settings | {"numbers": kernel.numeric_columns}
+
+
 def _background(posterior: Posterior, weight_root: Tensor | None) -> dict[str, Any]:
     background = cast(Background, posterior.background)
-    kernel, X = cast(BackgroundKernel, _as_own_kernel(background)), background.X
+    X = background.X
     white = X[:, :0]
     if weight_root is not None:
         white = torch.cat([posterior.groups[0][0].values(X)[0], X.new_ones(1, len(X))]).mT @ weight_root
-    settings = {"nu": kernel.nu, "numbers": kernel.numeric_columns, "has_curves": kernel.has_curves}
+    residuals, landmarks = torch.atleast_2d(background.residuals), None
+    if isinstance(background.factor, ByNeighbors) and background.n_landmarks:
+        directions, information, pulls = background.factor.landmarks
+        root = torch.linalg.solve_triangular(background.rows.landmark_tril.mT, directions, upper=True)
+        pulls = (pulls / (1 + information)).mT
+        parts = {"root": root, "variance": 1 / (1 + information), "residuals": pulls @ residuals.mT}
+        landmarks = {name: _array(each) for name, each in (parts | {"white": pulls @ white}).items()}
     return {
-        "kernel": {name: _array(value) for name, value in kernel.get_params().items()} | settings,
-        **{name: _array(getattr(background, name)) for name in ("X", "residuals", "noise")},
+        "kernel": _kernel_tree(background),
+        "rivals": [
+            {"kernel": _kernel_tree(other), "coefficients": _array(other.coefficients[None])}
+            for other in background.under_rivals
+        ],
+        **{name: _array(getattr(background, name)) for name in ("X", "noise")},
+        "residuals": _array(residuals),
+        "landmarks": landmarks,
         "groups": None if background.groups is None else _array(background.groups),
         "shared": float(background.shared),
         "n_neighbors": background.n_neighbors,
-        "coefficients": None if background.n_neighbors else _array(background.coefficients),
+        "coefficients": None if background.n_neighbors else _array(torch.atleast_2d(background.coefficients)),
         "white": _array(white),
         "scale": posterior.function_scale,
     }

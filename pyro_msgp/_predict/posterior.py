@@ -26,10 +26,13 @@ from .basis_laplace import BasisLaplace
 from .floor import VarianceFloor
 from .further import further_parameters
 from .kernel_laplace import KernelLaplace
-from .variance import Kriged, Residual, Tuning, VariancePart, Weights
+from .variance import Kriged, Residual, Rivals, Tuning, VariancePart, Weights
 
 N_BASIS, LOG_POSTERIOR = "n_basis", "log_posterior"
 """Among draws that differ in their number of basis functions. Those beyond it have no weight."""
+
+_KRIGED_DRAWS = 200
+"""That predict, if each factors its own background. Their mean is off by a fourteenth of its deviation."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,11 @@ class Posterior:
     """For one input: its least and greatest training value."""
     known_variance: Tensor | float = 0.0
     """The known noise, if all training rows had the same. A new observation is then taken to have it too."""
+
+    @property
+    def further_noise(self) -> Tensor | float:
+        """The variance that a new observation has besides that of the fitted noise."""
+        return self.known_variance + (self.likelihood.outliers.variance if self.likelihood.outliers else 0.0)
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -168,12 +176,16 @@ class Posterior:
 
     def summands(self, X: Tensor) -> Values:
         """The posterior mean of each term, and of any background."""
+        if self.for_predicting is not self:
+            return self.for_predicting.summands(X)
         means = {term.name: X.new_zeros(()) for term in self.terms}
         for feature_map, draws in self.groups:
             values, weights = feature_map.values(X), draws[WEIGHTS.name][:, None] / self.n_draws
             for name, span, _, _ in self.terms:
                 means[name] = means[name] + (weights[..., span] @ values[:, span]).sum((0, 1))
-        return means if self.background is None else means | {"background": self.background.mean(X)}
+        if self.background is not None:
+            means[BACKGROUND] = torch.stack([each.mean(X) for each in self.backgrounds() if each]).mean(0)
+        return means
 
     @property
     def without_background(self) -> "Posterior":
@@ -196,7 +208,33 @@ class Posterior:
 
     @cached_property
     def groups(self) -> list[tuple[FeatureMap, Values]]:
-        return list(self.family.feature_maps(self.draws))
+        if not self.samples_background:
+            return list(self.family.feature_maps(self.draws))
+        draws = ({name: value[k : k + 1] for name, value in self.draws.items()} for k in range(self.n_draws))
+        return [(self.family.feature_map(each), each) for each in draws]
+
+    @property
+    def samples_background(self) -> bool:
+        """Whether each draw has a background of its own, and so is one of the ``groups``."""
+        return self.background is not None and self.background.noise_shares is not None
+
+    @cached_property
+    def for_predicting(self) -> "Posterior":
+        return self.thinned(_KRIGED_DRAWS) if self.samples_background else self
+
+    def backgrounds(self) -> Iterator[Background | None]:
+        """For each of the ``groups``. Their factors are too large to keep."""
+        for feature_map, draws in self.groups:
+            if self.background is None or not self.samples_background:
+                yield self.background
+            else:
+                explained = self.values(feature_map, draws, self.background.X)[0]
+                yield self.background.given({name: value[0] for name, value in draws.items()}, explained)
+
+    def one_draw(self, number: Tensor) -> "Posterior":
+        """With that draw's own background."""
+        draw = self.picked(number[None])
+        return replace(draw, background=next(draw.backgrounds()))
 
     @cached_property
     def collapsed_weights(self) -> Weights | None:
@@ -211,7 +249,7 @@ class Posterior:
         if self.objective != "evidence":
             parts.append(Residual())
         if self.background is not None:
-            parts.append(Kriged(self.background))
+            parts += [Kriged(self.background), *([Rivals(self.background)] if self.background.rivals else [])]
         if self.collapsed_weights is not None:
             parts.append(self.collapsed_weights)
         if self.laplace is not None:
@@ -307,13 +345,17 @@ class Posterior:
 
     def latent(self, X: Tensor) -> Tensor:
         """The posterior mean of intercept + f."""
-        bases = sum(self.values(feature_map, draws, X).sum(0) for feature_map, draws in self.groups) / self.n_draws
-        return bases + (0 if self.background is None else self.background.mean(X))  # type: ignore[return-value]
+        posterior = self.for_predicting
+        return sum(each.sum(0) for each in posterior.by_group(X)) / posterior.n_draws  # type: ignore[return-value]
 
     def each_draw(self, X: Tensor) -> Tensor:
         """intercept + f: (draws, n), or (draws, k, n)."""
-        bases = torch.cat([self.values(feature_map, draws, X) for feature_map, draws in self.groups])
-        return bases if self.background is None else bases + self.background.mean(X)
+        return torch.cat(list(self.by_group(X)))
+
+    def by_group(self, X: Tensor) -> Iterator[Tensor]:
+        for (feature_map, draws), background in zip(self.groups, self.backgrounds(), strict=True):
+            bases = self.values(feature_map, draws, X)
+            yield bases if background is None else bases + background.mean(X)
 
     def values(self, feature_map: FeatureMap, draws: Values, X: Tensor) -> Tensor:
         """intercept + f for a group of draws: (draws, n), or (draws, k, n)."""

@@ -39,6 +39,9 @@ class Moments(NamedTuple):
 class Predictive:
     posterior: Posterior
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "posterior", self.posterior.for_predicting)
+
     @property
     def sharpness(self) -> float:
         """What multiplies f. A class is chosen by f plus logistic noise, so less noise is the same as more f."""
@@ -57,9 +60,10 @@ class Predictive:
 
     def points(self, X: Tensor) -> Iterator[tuple[Points, Values]]:
         """The rows, for each group of draws."""
-        background = self.posterior.background
-        kriging = None if background is None else background.kriging(X)
-        return ((Points(X, feature_map, kriging), draws) for feature_map, draws in self.posterior.groups)
+        for (feature_map, draws), background in zip(
+            self.posterior.groups, self.posterior.backgrounds(), strict=True
+        ):
+            yield Points(X, feature_map, background, None if background is None else background.kriging(X)), draws
 
     # f within each draw.
 
@@ -68,8 +72,8 @@ class Predictive:
         posterior = self.posterior
         for points, draws in self.points(X):
             mean = posterior.values(points.feature_map, draws, X)
-            if points.kriging is not None and posterior.background is not None:
-                mean = mean + points.kriging(posterior.background.residuals)
+            if points.kriging is not None and points.background is not None:
+                mean = mean + points.kriging(points.background.residuals)
             variance = torch.zeros_like(mean if mean.ndim == 3 else mean[:, None])
             for part in posterior.variance_parts:
                 variance = variance + part.diagonal(points)
@@ -139,7 +143,7 @@ class Predictive:
             sums = sums + torch.stack([level - shift, (level - shift).square() + spread, noise]).sum(1)
         first, second, noise = sums / posterior.n_draws
         variance = (second - first.square()).clamp(min=0) if posterior.n_draws > 1 else spread[0]
-        return Moments(shift + first, variance, posterior.noise_scale * noise + posterior.known_variance)
+        return Moments(shift + first, variance, posterior.noise_scale * noise + posterior.further_noise)
 
     def covariance(self, X: Tensor) -> Tensor:
         """Of intercept + f, as (b, q, q) for sets of rows (b, q, d). It can be differentiated."""
@@ -147,10 +151,8 @@ class Predictive:
         total = self.covariance_within(X, self.parts)
         if posterior.n_draws > 1:
             mean = posterior.latent(rows)
-            for feature_map, draws in posterior.groups:
-                total = (
-                    total + products(posterior.values(feature_map, draws, rows) - mean, size) / posterior.n_draws
-                )
+            for values in posterior.by_group(rows):
+                total = total + products(values - mean, size) / posterior.n_draws
         return total
 
     def covariance_within(self, X: Tensor, parts: Sequence[tuple[VariancePart, float]]) -> Tensor:
@@ -228,7 +230,7 @@ class Predictive:
 
     def new_noise(self, X: Tensor | None = None) -> Tensor:
         """The same for a new observation, with all that widens it."""
-        return self.posterior.noise_scale * self.fitted_noise(X) + self.posterior.known_variance
+        return self.posterior.noise_scale * self.fitted_noise(X) + self.posterior.further_noise
 
     def _chunks(self, data: Dataset) -> Iterator[Dataset]:
         return (data[rows].to(self.posterior.device) for rows in self.posterior.row_chunks(len(data)))

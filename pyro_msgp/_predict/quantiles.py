@@ -32,7 +32,7 @@ def read_levels(quantiles: ArrayLike) -> np.ndarray:
 
 def predictive_quantiles(posterior: Posterior, X: Tensor, levels: np.ndarray, log_exposure: Tensor) -> np.ndarray:
     """(n, levels), at rows (c, n, d) that each have c equally likely completions."""
-    posterior, by_chunk = posterior.thinned(MOST_DRAWS), [np.empty((0, len(levels)))]
+    posterior, by_chunk = posterior.for_predicting.thinned(MOST_DRAWS), [np.empty((0, len(levels)))]
     cost = len(X) * max(posterior.numbers_for_a_row, 30 * posterior.n_draws)
     for rows in row_chunks(X.shape[1], cost, posterior.device):
         offset = log_exposure[rows].to(posterior.spread)

@@ -20,7 +20,7 @@ from .variance import WAVES, Function, LowRankPart, Reach
 def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: bool, offset: Tensor) -> Tensor:
     """Joint draws (n, count) of y, or of its mean, for f + ``offset``. Nothing but the result has that size."""
     require_room(5 * count * (len(X) + posterior.n_basis), n_samples=count, rows=len(X))
-    X, place = X.unique(dim=0, return_inverse=True)
+    posterior, (X, place) = posterior.for_predicting, X.unique(dim=0, return_inverse=True)
     predictive, likelihood = Predictive(posterior), posterior.likelihood
     covariance = predictive.covariance_within(X[None], predictive.parts)[0]
     # Only the correlations are taken from it, since each draw has a variance of its own.
@@ -100,11 +100,12 @@ def sample_functions(posterior: Posterior, count: int) -> list[SampledFunction]:
     require_room(count * (posterior.n_features + 1) * (WAVES + 5 * posterior.n_basis), n_samples=count)
     predictive, functions = Predictive(posterior), []
     for pick in _picks(posterior, count):
-        draw = posterior if posterior.n_draws == 1 else posterior.picked(pick[None])
+        draw = posterior if posterior.n_draws == 1 else posterior.one_draw(pick)
         lengthscale = draw.narrowest(lambda part: part.sigma[0].mean(0).sqrt())
         origin = draw.narrowest(lambda part: part.centers[0, 0]).nan_to_num(posinf=0)
         reach = Reach(origin, lengthscale if posterior.floor is None else posterior.floor.lengthscale)
-        changes = [(part.draw(draw.groups[0][0], reach), scale) for part, scale in predictive.parts]
+        parts = (Predictive(draw) if posterior.samples_background else predictive).parts
+        changes = [(part.draw(draw.groups[0][0], reach), scale) for part, scale in parts]
         functions.append(SampledFunction(predictive, draw, changes))
     return functions
 

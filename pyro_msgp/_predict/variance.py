@@ -37,6 +37,7 @@ class Points(NamedTuple):
     X: Tensor
     feature_map: FeatureMap
     """Of the group of draws at hand."""
+    background: Background | None
     kriging: Kriging | None
 
 
@@ -195,12 +196,14 @@ class Kriged(VariancePart):
         return points.kriging.variance
 
     def covariance(self, points: Points, size: int) -> Tensor:
-        return self.background.covariance(points.X.unflatten(0, (-1, size)))
+        assert points.background is not None
+        return points.background.covariance(points.X.unflatten(0, (-1, size)))
 
     def draw(self, feature_map: FeatureMap, reach: Reach) -> Function:
         background = self.background
         noise = background.noise.sqrt() * torch.randn_like(background.noise)
-        if type(background.kernel) not in (BackgroundKernel, GaussianKernel, RadialMaternKernel):
+        is_series = getattr(background.kernel, "time_column", None) is not None
+        if is_series or type(background.kernel) not in (BackgroundKernel, GaussianKernel, RadialMaternKernel):
             return self._by_its_variance(noise)
         if background.groups is not None:
             effects = torch.randn_like(noise.new_empty(int(background.groups.max()) + 1))
@@ -247,7 +250,7 @@ class Kriged(VariancePart):
             kriging, covariances, prior = background.kriging(X), kernel(X, landmarks), kernel.variance_at(X)
             unreached = (prior - (covariances @ root).square().sum(1)).clamp(min=0)
             shape = (covariances @ weights + (unreached + _TINY).sqrt() * waves(X)) / (prior + _TINY).sqrt()
-            from_noise = kriging._replace(weights=kriging.weights.square())(background.noise)
+            from_noise = kriging._replace(weights=kriging.weights.square(), far=None)(background.noise)
             return kriging(noise) + ((kriging.variance - from_noise).clamp(min=0) + _TINY).sqrt() * shape
 
         return draw
@@ -259,6 +262,23 @@ class Kriged(VariancePart):
         sizes, directions = torch.linalg.eigh(self.background.kernel(landmarks))
         kept = sizes > 1e-12 * sizes[-1]
         return landmarks, directions[:, kept] / sizes[kept].sqrt()
+
+
+@dataclass(frozen=True)
+class Rivals(LowRankPart):
+    """What a MAP fit does not know of its background's kernel."""
+
+    background: Background
+
+    def changes(self, X: Tensor) -> Tensor:
+        return torch.stack([other.mean(X) for other in self.background.under_rivals]) - self.background.mean(X)
+
+    def white(self, points: Points) -> Tensor:
+        return self.changes(points.X)[None]
+
+    def draw(self, feature_map: FeatureMap, reach: Reach) -> Function:
+        amounts = torch.randn_like(reach.origin.new_empty(len(self.background.rivals)))
+        return lambda X: amounts @ self.changes(X)
 
 
 def products(white: Tensor, size: int) -> Tensor:

@@ -6,6 +6,7 @@ import warnings
 from dataclasses import asdict, replace
 
 import torch
+from torch import Tensor
 
 from .. import __version__
 from .._core.cells import some_rows
@@ -16,7 +17,7 @@ from .._density.density import LogDensity
 from .._density.draws import over_draws, replay
 from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive
-from .._predict.sampling import sample_targets, with_drawn_weights
+from .._predict.sampling import draws_of_the_mean, with_drawn_weights
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .._runtime.arviz_data import InferenceData, inference_data
 from .groups import Groups, axes_of, by_chain, groups_of, shown_draws
@@ -30,7 +31,7 @@ PRIOR_DRAWS = _MAP_DRAWS = 1000
 
 def all_groups(result: FitRecord) -> Groups:
     """The arrays of every ArviZ group that the ``result`` can give. With a model, that is run again."""
-    if result.density is None and result.rows is not None:
+    if result.rows is not None:
         return _with_background(result, result.rows)
     if result.density is None:
         return groups_of(result, result.draws)
@@ -97,22 +98,36 @@ def as_data(result: FitRecord) -> InferenceData:
 
 @torch.no_grad()
 def _with_background(result: FitRecord, rows: Dataset) -> Groups:
-    """The groups of a fit that has no Pyro model. Each replicate of an observation is drawn by itself."""
+    """The groups of a MAP fit whose background is integrated out. Each run of its model would factor the rows."""
     posterior = result.posterior
     with isolated(result.seed):
         groups = groups_of(result, _with_weights(posterior))
         probes = rows.X[some_rows(rows.X, 100)]
-        values = sample_targets(posterior, probes, _MAP_DRAWS, False, probes.new_zeros(()))
+        values = draws_of_the_mean(posterior, probes, _MAP_DRAWS)
         groups |= {
-            "predictions": by_chain({"mean": values.mT}, 1),
+            "predictions": by_chain({"mean": values}, 1),
             "observed_data": {"obs": rows.y.cpu().numpy().copy()},
         }
         if may_be_pointwise(_MAP_DRAWS, len(rows)):
-            mean, variance, noise = Predictive(posterior).moments_of(rows)
-            known = 0 if rows.known_std is None else rows.known_std.square() - posterior.known_variance
-            replicates = mean + (variance + noise + known).sqrt() * torch.randn_like(mean.expand(_MAP_DRAWS, -1))
+            replicates = torch.cat(
+                [_replicates(posterior, rows[part]) for part in posterior.row_chunks(len(rows))], -1
+            )
+
             groups["posterior_predictive"] = by_chain({"obs": replicates}, 1)
     return groups
+
+
+def _replicates(posterior: Posterior, rows: Dataset) -> Tensor:
+    """(draws, n). Each is drawn by itself."""
+    predictive, likelihood = Predictive(posterior), posterior.likelihood
+    (component,) = predictive.components(rows.X)
+    if not likelihood.has_classes:
+        component = predictive.observed(
+            component, predictive.floor_variance(rows.X), rows.log_exposure, rows.known_std
+        )
+    mean, variance, values = component
+    normal = torch.randn_like(mean.expand(_MAP_DRAWS, *mean.shape[1:]))
+    return likelihood.distribution(likelihood.from_standard(normal, mean, variance), values).sample()
 
 
 def prior_draws(result: FitRecord, predictive: bool) -> Values:

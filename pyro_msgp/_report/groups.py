@@ -1,6 +1,7 @@
 """The arrays of a fit that need no run of its model, with their dimensions, as ArviZ wants them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .._core.cells import some_rows
 from .._core.parameter import Values, with_prefix
+from .._model.background_prior import FREE, PREFIX
 from .._model.function_prior import site_prefix
 from .._model.residual import INPUT_RANGE
 from .._predict.lasting import PRESENT, along_basis
@@ -32,6 +34,8 @@ def groups_of(result: FitRecord, draws: Values, lasting: bool = True) -> Groups:
     predictions = {}
     for function in result.functions:
         posterior = function.posterior(draws)
+        if (fitted := result.named[function.name]).samples_background:
+            posterior = replace(posterior, background=fitted.background)
         values = posterior.each_draw(function.probes)
         predictions[function.predictions_name] = values.unflatten(0, (-1, *posterior.plates))
         if posterior.varies:
@@ -58,7 +62,7 @@ def shown_draws(result: FitRecord, draws: Values, lasting: bool = True) -> Value
 
     Where the number of basis functions varies, it has the ``lasting`` ones of the result's own draws, or none.
     """
-    hidden, added = {LOG_POSTERIOR}, {}
+    hidden, added = {LOG_POSTERIOR, PREFIX + FREE.name}, {}
     posteriors = result.named | {function.name: function.posterior(draws) for function in result.functions}
     for name, posterior in posteriors.items():
         prefix = site_prefix(name)
@@ -73,9 +77,10 @@ def shown_draws(result: FitRecord, draws: Values, lasting: bool = True) -> Value
         if lasting and (matched := result.lasting(name)).present.size:
             values = {key: matched.posterior.draws[key] for key in along_basis(matched.posterior)}
             added |= with_prefix(values | {PRESENT: torch.from_numpy(matched.present).long()}, prefix)
-    if "" in result.posteriors and (background := result.posterior.background):
+    if "" in result.posteriors and (background := result.posterior.background) and background.noise_shares is None:
         count, kernel = len(draws[WEIGHTS.name]), background.kernel
         values = {p.name: kernel.get_params()[p.name] for p in kernel.declared_parameters() if p.shown}
+        values = {name: value for name, value in values.items() if value.numel()}
         added |= {f"background.{name}": value.expand(count, *value.shape) for name, value in values.items()}
     return {name: value for name, value in draws.items() if name not in hidden and value.numel()} | added
 

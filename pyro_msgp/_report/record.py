@@ -59,7 +59,7 @@ class FitRecord:
     density: LogDensity | None = None
     """The model, to run it again. A saved fit has none."""
     rows: Dataset | None = None
-    """In place of the model, for a fit with a background."""
+    """For a MAP fit whose background is integrated out."""
     params: Values = field(default_factory=dict)
     store: StateDict | None = None
     sites: dict[str, Any] | None = None
@@ -87,6 +87,7 @@ class FitRecord:
         point = {name: value[0] for name, value in latent.items()}
         if method == "map" and (fitted := density.bound.posterior_at(point)):
             posterior, log_objective = fitted
+            fields["rows"] = posterior.background and getattr(density.bound, "data", None)
             return cls(method, posterior.draws, {"": posterior}, log_objective=log_objective, **fields)
         try:
             draws = over_draws(

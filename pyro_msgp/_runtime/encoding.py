@@ -191,14 +191,23 @@ def encode(given: list[Any], columns: list[dict[str, Any]], names: Names) -> np.
     return np.concatenate(parts, 1)
 
 
-def _indicators(labels: np.ndarray, column: dict[str, Any], what: str) -> np.ndarray:
-    """A label that is no level stands for the one level, if there is just one, that is spelled much like it."""
+def _level_numbers(labels: np.ndarray, column: dict[str, Any]) -> np.ndarray:
+    """−1 for a label that is no level, unless just one level is spelled much like it."""
     alike = Counter(map(loosely, column["levels"]))
     places = {level: k for k, level in enumerate(column["levels"])}
     # Single letters are often codes, in which case counts.
     loose = {loosely(level): k for level, k in places.items() if alike[loosely(level)] == 1 and len(level) > 1}
-    numbers = np.array([places.get(each, loose.get(loosely(each), -1)) for each in labels], int)
-    if (unseen := sorted(set(labels[numbers < 0]) - {""})) and not column["left_out"]:
+    return np.array([places.get(each, loose.get(loosely(each), -1)) for each in labels], int)
+
+
+def unseen_labels(labels: np.ndarray, column: dict[str, Any]) -> list[str]:
+    distinct = np.array(sorted(set(labels) - {""}), object)
+    return distinct[_level_numbers(distinct, column) < 0].tolist()
+
+
+def _indicators(labels: np.ndarray, column: dict[str, Any], what: str) -> np.ndarray:
+    numbers = _level_numbers(labels, column)
+    if (numbers < 0).any() and not column["left_out"] and (unseen := unseen_labels(labels, column)):
         warnings.warn(
             f"{what} has {unseen[:5]}, which the fit did not see. Those rows are averaged over the known levels, "
             "and get wider error bars.",

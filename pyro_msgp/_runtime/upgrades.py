@@ -39,6 +39,8 @@ _NOT_CENTERED = "SumKernel", "BackgroundKernel", "FunctionKernel", "LinearKernel
 _MOST_BASIS = 200
 """The default limit of jumps."""
 _GUIDE_TEST_DRAWS = 4000
+_NO_SERIES: Entries = {"trend": np.zeros(()), "growth": np.zeros(()), "memory": np.ones(())}
+_NO_SERIES |= dict.fromkeys(["periods", "seasons", "season_widths"], np.zeros(0))
 
 
 def has_checksum(header: dict[str, str]) -> bool:
@@ -53,6 +55,11 @@ def upgraded(tree: Any, kind: str, version: int) -> Any:
     if kind == "predictor":
         for column in (tree.get("encoding") or {"columns": []})["columns"]:
             column |= _zone_of(column)
+        if background := tree["formulas"].get("background"):
+            background["kernel"] |= _NO_SERIES | {"time_column": None}
+            by_output = {name: background[name] for name in ("residuals", "coefficients")}
+            background |= {name: each[None] for name, each in by_output.items() if each is not None}
+            background |= {"landmarks": None, "rivals": []}
         return {"encoding": None} | tree
     content = _opened(_with_listed_fields(tree))
     if "result" in content:
@@ -79,6 +86,9 @@ def _object(name: str, values: Entries) -> Entries:
     fields = {field: values.pop(attribute) for attribute, field in names.items() if attribute in values}
     if "lengthscale" in values and "centers" not in values and name not in _NOT_CENTERED:
         fields["stationary"] = True
+    if name == "BackgroundKernel":
+        values |= {key: {"type": "tensor", "value": value} for key, value in _NO_SERIES.items()}
+        fields["time_column"] = None
     if name == "FunctionKernel":
         fields.setdefault("stretches", True)
     return {"values": _stored(values), "fields": _stored(fields)}
@@ -101,7 +111,7 @@ def _zone_of(column: Entries) -> Entries:
 def _posterior(posterior: Entries) -> Entries:
     noise = posterior.pop("noise_family", None)
     defaults = {
-        **dict.fromkeys(["encoding", "background", "extent", "link"]),
+        **dict.fromkeys(["encoding", "background", "extent", "link", "outliers"]),
         "floor": posterior.pop("remoteness"),
         "laplace": posterior.pop("doubt", None),
         "further": _stored({"noise": noise} if noise else {}),
@@ -153,6 +163,7 @@ def _estimator(content: Entries) -> Entries:
         settings = _opened(content["settings"])
         choice = _choice(_opened(attributes), posterior, config)
         config = {"trend": "constant", "noise": "constant", "n_noise_basis": None, "background": None} | config
+        config["kriged"] = False
         if fit["method"] == "jump":
             choice["most_basis"] = settings["n_basis"] if isinstance(settings["n_basis"], int) else _MOST_BASIS
             # Format 3 had the prior of that number among the settings alone.
@@ -189,7 +200,7 @@ def _choice(attributes: Entries, posterior: Entries, config: Entries) -> Entries
         "rotated": basis == "RotatedBasis" and (by_default or chose_its_inputs),
         "rmse": winner.get("held_out_rmse"),
         "log_density": winner.get("held_out_log_density"),
-        "held_out": winner.get("name", "rotated").startswith("rotated"),
+        "held_out": "rows" if winner.get("name", "rotated").startswith("rotated") else "each",
     }
 
 

@@ -1,0 +1,110 @@
+"""The end of a background's fit: scores and error bars from leaving out what a new row would lack."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from .._objectives.likelihoods import NOISE_STD, Component
+from .._predict.posterior import Posterior
+from .._report.findings import Remedies, in_misfit
+from .._report.result import Result
+from .._runtime.diagnosis import judge_optimizer
+from .background import BackgroundFit
+from .task import Finished, Trial
+
+_FOLDS = 5
+_PRIOR_ROWS = 10
+"""Few left-out errors say little of the error bars, so the model's own variance counts as so many more."""
+_ROWS_EACH, _MOST_REFITTED = 3, 400
+"""With fewer places for each number of the kernel, and so few in all, each fold fits the kernel again. On 40 rows
+of 50 columns of noise, the kernel that had seen a row gave it half the error of a new one."""
+_MOST_RIVALS, _RIVALED = 20, 1500
+"""Up to so many numbers of the kernel and so many places, the band has the kernel's own uncertainty. Each number
+costs a factorization."""
+_FUTURE = 0.15
+_CHECKED = 4000
+
+
+def trial_of(fit: BackgroundFit, name: str, handicap: float = 0.0) -> Trial:
+    return Trial(name, fit.left_out(), fit.n_basis, lambda: finished(fit), fit, handicap)
+
+
+def finished(fit: BackgroundFit) -> Finished:
+    places, at_places, how = fit.places, fit.cavity, "each"
+    n_numbers = sum(site.start.numel() for site in fit.prior.sites.values() if site.is_latent)
+    has_time = not fit.task.search.monitor.stopped
+    if places.groups is not None and len(labels := places.groups.unique(return_inverse=True)[1]) and labels.any():
+        order = np.random.default_rng(0).permutation(int(labels.max()) + 1)
+        at_places, how = fit.by_folds(order[labels.cpu().numpy()] % _FOLDS, refit=False), "groups"
+    elif _is_overfitted(fit, n_numbers) and has_time:
+        at_places, how = fit.by_folds(np.arange(len(places)) % _FOLDS, refit=True), "folds"
+    posterior = fit.posterior
+    if fit.model.is_gaussian and n_numbers <= _MOST_RIVALS and len(places) <= _RIVALED and has_time:
+        posterior = replace(posterior, background=fit.background.leaving(rivals=fit.rivals()))
+    result = calibrated(fit, posterior, at_places, 0 if how == "folds" else n_numbers)
+    column = getattr(fit.prior.kernel, "time_column", None)
+    if column is not None and how == "each" and len(places) >= 2 / _FUTURE and has_time:
+        times = places.X[:, column].cpu().numpy()
+        is_late = times > np.quantile(times, 1 - _FUTURE)
+        if is_late.any():
+            at_places, how = fit.by_folds(is_late - 1, refit=False), "future"
+    return Finished(result, fit.left_out(at_places), how)
+
+
+def _is_overfitted(fit: BackgroundFit, n_numbers: int) -> bool:
+    count = len(fit.places)
+    is_default = fit.task.kernel is None and fit.model.is_gaussian and not fit.n_basis
+    return is_default and 2 * _FOLDS <= count < min(_ROWS_EACH * n_numbers, _MOST_REFITTED)
+
+
+def calibrated(fit: BackgroundFit, posterior: Posterior, at_places: Component, n_numbers: int) -> Result:
+    """With error bars that suit the left-out errors. The kernel's ``n_numbers`` have seen those places."""
+    findings = []
+    if fit.model.is_gaussian:
+        places, noise = fit.places, posterior.draws[NOISE_STD.name][0].square()
+        pooled = places.pooled(places.data.y, noise)
+        z = (pooled.values - at_places.mean) / (at_places.variance + pooled.variance).sqrt()
+        known = z.isfinite() if fit.apart is None else z.isfinite() & (places.total(fit.apart.to(z)) == 0)
+        count = int(known.sum())
+        scale = (float(z[known].square().sum()) + _PRIOR_ROWS) / (count + _PRIOR_ROWS)
+        used = min(n_numbers / 2, count / 4) * min(1, count / len(places))
+        scale *= (count + used + 1) / (count - used + 1)
+        background = posterior.background
+        assert background is not None
+        # As in a linear regression, each number of a basis function adds as much variance as its weight does.
+        widening = 1.0 + 2 * places.X.shape[1] * bool(fit.n_basis or posterior.family is not fit.posterior.family)
+        posterior = replace(
+            fit.with_outliers(posterior),
+            function_scale=scale,
+            noise_scale=scale * float(1 + background.shared / noise),
+            background=background.leaving(weight_scale=widening),
+        )
+        findings = _in_left_out(fit, at_places if places.groups is None else fit.cavity, known)
+    return Result.of(
+        posterior,
+        diagnosis=judge_optimizer("map", fit.converged).with_findings(findings + on_outliers(fit)),
+        losses=np.array(fit.losses[1:]),
+        converged=fit.converged,
+        log_objective=fit.conditioned[1],
+    )
+
+
+def _in_left_out(fit: BackgroundFit, at_places: Component, known: torch.Tensor) -> list[str]:
+    places, chosen = fit.places, known.nonzero()[:_CHECKED, 0]
+    pooled = places.pooled(places.data.y, at_places.values[NOISE_STD.name].square())
+    z = (pooled.values - at_places.mean) / (at_places.variance + pooled.variance).sqrt()
+    rows = replace(places.data, X=places.X[chosen], y=z[chosen], known_std=None, weight=None, groups=None)
+    remedies = Remedies.open_to(fit.model, may_add_bases=False)
+    return in_misfit(rows, fit.model.function.spread.cpu().numpy(), True, remedies)
+
+
+def on_outliers(fit: BackgroundFit) -> list[str]:
+    if fit.apart is None:
+        return []
+    rows = fit.apart.nonzero()[:, 0].tolist()
+    return [
+        f"{len(rows)} row(s) lie far from what their neighbors suggest: {fit.data.numbers(rows[:20])}. They count "
+        "as a heavy tail of the noise, which the curve does not follow. Check them. If they are features, use "
+        "background=None."
+    ]

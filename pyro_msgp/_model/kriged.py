@@ -1,0 +1,212 @@
+"""A model's background, integrated out on its rows: exactly under Gaussian noise, and else by Laplace's method."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.dataset import Dataset
+from .._core.parameter import Values
+from .._objectives import dense_laplace
+from .._objectives.dense_laplace import Terms
+from .._objectives.gaussian_noise import Collapsed, collapse_under, log_normal_density
+from .._objectives.kriging import Rows, compact_blocks
+from .._objectives.likelihoods import Likelihood
+from .._objectives.places import Places
+from .._predict.background import MOST_EXACT, Background
+from .._rkhs.features import FeatureMap
+from .._rkhs.kernel import Kernel
+
+_NEWTON_BLOCK = 1000
+"""Newton's method runs on blocks of so many places, and ``_SWEEPS`` on all then join those up."""
+_SWEEPS, _SETTLED = 20, 1e-2
+"""The most of those; and the change in the log likelihood, in nats, that is not worth another."""
+_THINNING = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """How the evidence takes many places: in blocks that lie together, as if those were independent."""
+
+    kernel: Kernel
+    """Which tells what lies together."""
+    size: int = MOST_EXACT
+    most: int | None = None
+    """The places that are enough to fit a kernel. With this limit, further blocks of ever thinner samples show
+    what changes slowly. Their sum is then a composite likelihood, which has the mode but not the spread."""
+    around: Tensor | None = None
+    """Points that must lie in some block."""
+
+    def blocks(self, X: Tensor) -> list[Tensor]:
+        if len(X) <= self.size:
+            return [torch.arange(len(X), device=X.device)]
+        kernel = self.kernel
+        coordinates = torch.cat([kernel.neighbor_coordinates(kernel.embed_rows(part)) for part in X.split(2**15)])
+        if self.most is None:
+            return compact_blocks(coordinates, self.size)
+
+        def nearest(point: Tensor, among: int) -> Tensor:
+            return (coordinates[:among] - point).square().sum(1).topk(self.size, largest=False).indices
+
+        if len(X) <= self.most:
+            blocks, each = compact_blocks(coordinates, self.size), 1
+        else:
+            count = self.most // self.size
+            points = [*coordinates[:count]]
+            if self.around is not None:
+                points += [*kernel.neighbor_coordinates(kernel.embed_rows(self.around))]
+            blocks, each = [nearest(point, len(X)) for point in points], max(1, count // 8)
+        among = len(X) // _THINNING
+        while among > self.size:
+            blocks += [nearest(point, among) for point in coordinates[among - each : among]]
+            among //= _THINNING
+        return [*blocks, torch.arange(among, device=X.device)]
+
+
+class _Block(NamedTuple):
+    places: Tensor
+    rows: Tensor
+    of_row: Tensor
+    """Each row's number among those places."""
+
+    @classmethod
+    def of(cls, places: Places, index: Tensor) -> "_Block":
+        numbers = index.new_full((len(places),), -1)
+        numbers[index] = torch.arange(len(index), device=index.device)
+        rows = (numbers[places.of_row] >= 0).nonzero()[:, 0]
+        return cls(index, rows, numbers[places.of_row[rows]])
+
+
+@dataclass(frozen=True)
+class Kriged:
+    """The model at one value of its latent sites, on some rows."""
+
+    data: Dataset
+    likelihood: Likelihood
+    values: Values
+    """The likelihood's parameters."""
+    noise: Tensor | None
+    """Its variance, () or (n,), if it is Gaussian."""
+    kernel: Kernel
+    shared: Tensor | float
+    feature_map: FeatureMap
+    offset: Tensor
+    """() or (k,)"""
+    intercept_std: Tensor | None
+
+    @cached_property
+    def places(self) -> Places:
+        return Places.of(self.data)
+
+    def log_evidence(self, cut: Cut) -> Tensor:
+        """With the weights and the intercept integrated out too, in each block by itself."""
+        if self.data.scratch.get("cut") is not cut:
+            blocks = [_Block.of(self.places, index) for index in cut.blocks(self.places.X)]
+            self.data.scratch.update(cut=cut, blocks=blocks)
+        blocks = self.data.scratch["blocks"]
+        used = torch.cat([block.places for block in blocks]).unique()
+        if self.noise is not None:
+            pooled = self.places.pooled(self.data.y - self.offset, self.noise)
+            covariance, targets = self._covariances(used, pooled.variance[used]), pooled.values[:, None]
+            within = pooled.log_density[used].sum()
+            return sum((log_normal_density(covariance(each), targets[each.places]) for each in blocks), within)
+        covariance, total = self._covariances(used, self.places.X.new_zeros(len(used))), self.offset.new_zeros(())
+        for block in blocks:
+            matrix, mean = covariance(block), self.offset.view(-1, 1).expand(-1, len(block.places))
+            coefficients = self._find_mode(block, matrix)
+            total = total + dense_laplace.log_evidence(matrix, mean, partial(self._terms, block), coefficients)
+        return total
+
+    @torch.no_grad()
+    def conditioned(self) -> tuple[Collapsed, Background]:
+        """The posterior of the weights and the intercept, and the background with what those leave."""
+        if self.noise is not None:
+            pooled = self.places.pooled(self.data.y - self.offset, self.noise)
+            collapsed, background = self._regression(self._background(pooled.values, pooled.variance))
+            within = pooled.log_density.sum()
+            return replace(collapsed, log_objective=collapsed.log_objective + within), background
+        X, offset = self.places.X, self.offset[..., None]
+        whole = _Block.of(self.places, torch.arange(len(X), device=X.device))
+        covariance, log_evidence = self._covariances(whole.places, X.new_zeros(len(X))), X.new_zeros(())
+        for index in Cut(self.kernel, _NEWTON_BLOCK).blocks(X):
+            block = _Block.of(self.places, index)
+            matrix, terms_at = covariance(block), partial(self._terms, block)
+            coefficients = self._find_mode(block, matrix)
+            log_evidence += dense_laplace.log_evidence(matrix, offset + 0 * coefficients, terms_at, coefficients)
+        mode = self._modes.clone()
+        terms = self._terms(whole, mode)
+        information = terms.information[0]
+        if len(mode) > 1:
+            # The classes get one noise, and so one factor. This bound on their curvature keeps the sweeps stable.
+            shares = terms.information / terms.information.sum(0)
+            information = 2 * (terms.information * (1 - shares)).amax(0).clamp(min=1e-8)
+        background, step = self._background(mode, 1 / information), 1.0
+        last_change = mode.new_tensor(torch.inf)
+        for _ in range(_SWEEPS):
+            targets = mode + terms.slope * background.noise
+            collapsed, background = self._regression(
+                background.leaving((targets - offset).view(*self.offset.shape, -1))
+            )
+            change = targets - background.noise * background.coefficients - mode
+            if (size := (information * change.square()).sum()) < _SETTLED:
+                break
+            step, last_change = step / 2 if size > last_change else step, size
+            mode += step * change
+            terms = self._terms(whole, mode)
+        return replace(collapsed, log_objective=log_evidence), background
+
+    def leaving(self, explained: Callable[[Tensor], Tensor]) -> Background:
+        """Under Gaussian noise: the background, with what the intercept and these bases leave."""
+        assert self.noise is not None
+        pooled = self.places.pooled(self.data.y - explained(self.data.X), self.noise)
+        return self._background(pooled.values, pooled.variance)
+
+    def _background(self, targets: Tensor, noise: Tensor) -> Background:
+        places = self.places
+        return Background(self.kernel, places.X, targets, noise, places.groups, self.shared).sized()
+
+    def _regression(self, background: Background) -> tuple[Collapsed, Background]:
+        X, targets = background.X, background.residuals
+        collapsed = collapse_under(background.factor, self.feature_map, X, targets, self.intercept_std)
+        mean, m = collapsed.posterior()[0], self.feature_map.precision_tril.shape[-1]
+        explained = self.feature_map.evaluate(mean[..., :m], X) + mean[..., m:].sum(-1, keepdim=True)
+        return collapsed, background.leaving(targets - explained)
+
+    def _covariances(self, used: Tensor, noise: Tensor) -> Callable[[_Block], Tensor]:
+        """Gives that of everything in any block of the ``used`` places, which ascend."""
+        X, groups = self.places.X[used], self.places.groups
+        rows = Rows(self.kernel, X, noise, None if groups is None else groups[used], self.shared)
+        features = self.feature_map.features(X)
+        if self.intercept_std is not None:
+            features = torch.cat([features, self.intercept_std.expand(1, len(X))])
+
+        def covariance(block: _Block) -> Tensor:
+            index = torch.searchsorted(used, block.places)
+            return torch.addmm(rows.covariance(index), features[:, index].mT, features[:, index])
+
+        return covariance
+
+    @property
+    def _modes(self) -> Tensor:
+        """(k, places): where the last search for a mode ended."""
+        if "modes" not in self.data.scratch:
+            self.data.scratch["modes"] = self.offset.detach().view(-1, 1).repeat(1, len(self.places))
+        return self.data.scratch["modes"]
+
+    @torch.no_grad()
+    def _find_mode(self, block: _Block, covariance: Tensor) -> Tensor:
+        guess = self._modes[:, block.places]
+        mean = self.offset.view(-1, 1).expand_as(guess)
+        coefficients = dense_laplace.find_mode(covariance, mean, partial(self._terms, block), guess)
+        self._modes[:, block.places] = mean + coefficients @ covariance
+        return coefficients
+
+    def _terms(self, block: _Block, f: Tensor) -> Terms:
+        rows = self.data[block.rows]
+        total, *by_row = self.likelihood.newton_terms(f[:, block.of_row] + rows.log_exposure, rows, self.values)
+        slope, curvature, information = (torch.zeros_like(f).index_add(1, block.of_row, each) for each in by_row)
+        # An outlier's curvature is negative, and a sure class has next to none.
+        return Terms(total, slope, curvature.maximum(0.05 * information) + 1e-10, information + 1e-10)
