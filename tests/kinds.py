@@ -38,7 +38,7 @@ _BAYESIAN = {
     "sines_counts": (
         ms.MultiscaleRegressor,
         np.exp(_signal).round(),
-        {"likelihood": "poisson", "background": ms.GaussianKernel(_SCALES)},
+        {"likelihood": "poisson", "background": ms.GaussianKernel(_SCALES), "objective": "evidence"},
     ),
     "laplace_rotated": (ms.MultiscaleRegressor, y, {"basis": "rotated", "objective": "evidence"}),
     "exact": (ms.MultiscaleRegressor, y, {"basis": "exact", "priors": {"intercept": 50.0}}),
@@ -90,7 +90,14 @@ _DEFAULTS = {
     },
     "background_and_bases": {"n_basis": 2, "background": ms.RadialMaternKernel(_SCALES), "trend": "linear"},
 }
-KINDS = [*_BAYESIAN, *_MACHINES, *_DEFAULTS, "sparsified", "calibrated"]
+_BY_LIKELIHOOD = {
+    "background_counts": (ms.MultiscaleRegressor, np.exp(_signal).round(), {"likelihood": "negative_binomial"}),
+    "background_student_t": (ms.MultiscaleRegressor, y, {"likelihood": "student_t"}),
+    "background_outliers": (ms.MultiscaleRegressor, y + 20 * np.isin(np.arange(45), [5, 9, 30]), {}),
+    "background_two_classes": (ms.MultiscaleClassifier, TWO, {}),
+    "background_three_classes": (ms.MultiscaleClassifier, THREE, {}),
+}
+KINDS = [*_BAYESIAN, *_MACHINES, *_DEFAULTS, *_BY_LIKELIHOOD, "sparsified", "calibrated"]
 NOT_EXPORTED = ["spline", "periodic", "rational_quadratic", "polynomial"]
 
 
@@ -108,6 +115,9 @@ def fitted(kind):
             return ms.MultiscaleRegressor(random_state=0, **_DEFAULTS[kind]).fit(
                 X, y + (X[NAMES[1]] > 0), known_std=0.1
             )
+    if kind in _BY_LIKELIHOOD:
+        estimator, own, options = _BY_LIKELIHOOD[kind]
+        return estimator(random_state=0, **options).fit(X, own)
     if kind == "sparsified":
         with short_run():
             return ms.sparsify(SVC(gamma=1e-6).fit(X, TWO), 3, max_iter=15, random_state=0)

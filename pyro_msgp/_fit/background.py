@@ -59,6 +59,8 @@ class BackgroundFit:
     outliers: Outliers | None = None
     apart: Tensor | None = None
     """(n,): which rows those are."""
+    events: Tensor | None = None
+    """(n,): the rows that have a basis function of their own, whose center and widths are held."""
 
     @classmethod
     def first(cls, task: Task) -> "BackgroundFit":
@@ -176,7 +178,7 @@ class BackgroundFit:
         posterior, background = self.posterior, self.background
         feature_map, X, std = posterior.groups[0][0], background.X, self.model.intercept.prior[1]
         features = [feature_map.features(X)[0], *([] if std is None else [std.expand(1, len(X))])]
-        if m := 0 if self.task.has_own_bases else self.n_basis:
+        if m := 0 if self.task.has_own_bases or self.events is not None else self.n_basis:
             sizes = by_output(posterior.weights)[0, :, :m].abs().amax(0)[:, None] * feature_map.values(X)[0, :m]
             for column, centers, sigma in zip(X.mT, posterior.centers[0].mT, posterior.sigma[0].mT, strict=True):
                 z = (column - centers[:, None]) / sigma[:, None].sqrt()
@@ -184,7 +186,8 @@ class BackgroundFit:
         errors, variance = background.left_out(torch.cat(features))
         mean = posterior.without_background.latent(X) + background.residuals - errors
         values = {p.name: posterior.draws[p.name][0] for p in self.model.likelihood.parameters}
-        return Component(mean, (variance - background.noise).clamp(min=0), values)
+        variance = (variance - background.noise).clamp(min=0)
+        return Component(mean + variance / 2 if self.likelihood.has_counts else mean, variance, values)
 
     @property
     def size(self) -> float:

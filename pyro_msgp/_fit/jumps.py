@@ -44,6 +44,8 @@ _MOST_DETAIL = 10_000
 
 _SUPPORTED = 0.7
 """From this leverage, a place decides its own prediction, and the draws cannot tell how it would fare."""
+_BEYOND = 0.1
+"""Of the targets' range."""
 _MOST_UNSUPPORTED = 0.1
 """The share of such places. Bases that truly win had up to 0.06. At 0.25 they seemed to beat the background on
 100 rain gauges, and had 1.45 times its error."""
@@ -82,7 +84,7 @@ def jump_bases(task: Task, best: Trial) -> list[Trial]:
     leverage = draws.var(0) / variance * len(sizing.rows) / len(rows)
     free, size = (1 - leverage).clamp(min=1 - _SUPPORTED), float(leverage.sum())
     errors, unsupported = (targets - draws.mean(0)) / free, leverage > _SUPPORTED
-    if unsupported.double().mean() > _MOST_UNSUPPORTED:
+    if unsupported.double().mean() > _MOST_UNSUPPORTED or (unsupported.any() and _overshoots(jumps, rows)):
         return []
     one_basis = cache(lambda: sizing.one_basis(jumps, must_be_calm=False))
     if len(scored) < len(places) and errors.square().mean() < _HOPELESS * best.left_out.errors.square().nanmean():
@@ -94,7 +96,7 @@ def jump_bases(task: Task, best: Trial) -> list[Trial]:
 
     moments = at_all_places(targets - errors, math.nan), at_all_places(variance * (1 / free - 1), 0)
     left_out = LeftOut.of(places, jumps.likelihood, Component(*moments, {NOISE_STD.name: noise.sqrt()}))
-    handicap = best.fit.handicap_of_bases(size) if best.fit.apart is None else 1.0
+    handicap = best.fit.handicap_of_bases(size) if best.fit.data is task.data else 1.0
     return [
         Trial(
             "bases",
@@ -106,6 +108,13 @@ def jump_bases(task: Task, best: Trial) -> list[Trial]:
             at_all_places(unsupported, False)[places.of_row],
         )
     ]
+
+
+def _overshoots(jumps: Posterior, rows: Dataset) -> bool:
+    """Whether the mean goes well beyond all targets between the rows, as a bump through two wild rows can."""
+    centers = jumps.labelled().centers[0].clamp(rows.X.amin(0), rows.X.amax(0))
+    low, high = rows.y.aminmax()
+    return bool(((jumps.latent(centers) - (low + high) / 2).abs() > (0.5 + _BEYOND) * (high - low)).any())
 
 
 class _Attempt(NamedTuple):

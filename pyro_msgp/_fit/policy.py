@@ -19,8 +19,8 @@ Candidate = Callable[[Task, Trial], list[Trial]]
 """It is given the best trial so far, and may find that it has nothing to add."""
 
 
-_SPIKE = 1.2
-"""What a candidate is charged for passing through an outlier, over the error of one that ignores it."""
+_SPIKE = 0.2
+"""What a candidate is charged for a free spike through an outlier or an event, as a share of that row's loss."""
 
 
 def candidates(task: Task) -> list[Candidate]:
@@ -32,13 +32,9 @@ def candidates(task: Task) -> list[Candidate]:
     # Leaving out one row of a group says nothing of whether bases hold for a new group.
     if task.data.groups is not None or len(task.places) < FEWEST_SIZED:
         return [heavy_tails]
-    if _needs_background(task):
-        return [heavy_tails, bases_over_background]
-    return [
-        heavy_tails,
-        bases_over_background,
-        jump_bases if task.data.X.shape[1] <= MAX_INPUTS else rotated_bases,
-    ]
+    if task.data.X.shape[1] > MAX_INPUTS:
+        return [heavy_tails] if _needs_background(task) else [heavy_tails, rotated_bases]
+    return [heavy_tails, bases_over_background, *([] if _needs_background(task) else [jump_bases])]
 
 
 def _needs_background(task: Task) -> bool:
@@ -81,10 +77,14 @@ def beats(task: Task, challenger: Trial, best: Trial) -> bool:
     if challenger.handicap == -math.inf:
         return True
     mine, theirs = (_losses(task, each, best) for each in (challenger, best))
-    apart = torch.zeros_like(mine, dtype=torch.bool) if best.fit.apart is None else best.fit.apart
-    gains = (theirs - mine).masked_fill(apart, 0)
+    gains, no_rows = theirs - mine, torch.zeros_like(mine, dtype=torch.bool)
+    apart, events = (no_rows if rows is None else rows for rows in (best.fit.apart, best.fit.events))
+    # No model predicts an outlier, and nor can a basis function that rests on the row itself.
+    gains = gains.masked_fill(apart, 0)
+    if challenger.fit.events is not None:
+        gains = gains.masked_fill(challenger.fit.events, 0)
     if challenger.unsupported is not None:
-        gains = torch.where(challenger.unsupported, (1 - _SPIKE) * theirs * apart, gains)
+        gains = torch.where(challenger.unsupported, -_SPIKE * theirs * (apart | events), gains)
     gains = task.places.total(gains)
     gains = gains[gains.isfinite()]
     return len(gains) > 1 and bool(gains.mean() > challenger.handicap * gains.std() / math.sqrt(len(gains)))

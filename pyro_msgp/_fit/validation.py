@@ -65,7 +65,10 @@ def calibrated(fit: BackgroundFit, posterior: Posterior, at_places: Component, n
         places, noise = fit.places, posterior.draws[NOISE_STD.name][0].square()
         pooled = places.pooled(places.data.y, noise)
         z = (pooled.values - at_places.mean) / (at_places.variance + pooled.variance).sqrt()
-        known = z.isfinite() if fit.apart is None else z.isfinite() & (places.total(fit.apart.to(z)) == 0)
+        is_usual = torch.ones_like(places.data.y, dtype=torch.bool)
+        for rows in (fit.apart, fit.events):
+            is_usual = is_usual if rows is None else is_usual & ~rows
+        known = z.isfinite() & (places.total((~is_usual).to(z)) == 0)
         count = int(known.sum())
         scale = (float(z[known].square().sum()) + _PRIOR_ROWS) / (count + _PRIOR_ROWS)
         used = min(n_numbers / 2, count / 4) * min(1, count / len(places))
@@ -100,11 +103,14 @@ def _in_left_out(fit: BackgroundFit, at_places: Component, known: torch.Tensor) 
 
 
 def on_outliers(fit: BackgroundFit) -> list[str]:
-    if fit.apart is None:
-        return []
-    rows = fit.apart.nonzero()[:, 0].tolist()
+    treatments = [
+        (fit.apart, "They count as a heavy tail of the noise, which the curve does not follow."),
+        (fit.events, "They lie together, so each has a narrow basis function. The event's shape is a guess."),
+    ]
     return [
-        f"{len(rows)} row(s) lie far from what their neighbors suggest: {fit.data.numbers(rows[:20])}. They count "
-        "as a heavy tail of the noise, which the curve does not follow. Check them. If they are features, use "
-        "background=None."
+        f"{int(rows.sum())} row(s) lie far from what the others suggest: "
+        f"{fit.data.numbers(rows.nonzero()[:20, 0].tolist())}. {treatment} Check them. If they are features, "
+        "use background=None."
+        for rows, treatment in treatments
+        if rows is not None
     ]

@@ -9,13 +9,13 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from .._core.cells import some_rows
 from .._core.dataset import SAMPLE, Dataset
 from .._core.parameter import Parameter, Priors, Scales, Values
 from .._core.sites import Site, make_site, report
 from .._core.units import spread
 from .._families.background import BackgroundKernel
 from .._families.sines import BACKGROUND
+from .._objectives.places import Places
 from .._rkhs.kernel import Kernel
 from .._runtime.encoding import Encoding
 from .auto_prior import MAX_INPUTS
@@ -165,7 +165,7 @@ def _default_kernel(data: Dataset, scale: Tensor) -> tuple[BackgroundKernel, dic
     inputs, source = source.unique(return_inverse=True)
     d, levels = len(inputs), [j for columns in categories for j in columns]
     kernel = BackgroundKernel.for_rows(
-        X[some_rows(X, 2 * SAMPLE)], levels, has_curves=d > 1 and data.count * d <= _CURVED_VALUES
+        Places.of(data).X[: 2 * SAMPLE], levels, has_curves=d > 1 and data.count * d <= _CURVED_VALUES
     )
     unit, has_effect, is_warped = kernel.unit, kernel.has_effect, torch.ones_like(kernel.unit)
     is_field = int(X.shape[1] <= MAX_INPUTS)

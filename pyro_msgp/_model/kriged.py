@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy import linalg
 from torch import Tensor
 
 from .._core.dataset import Dataset
@@ -24,6 +26,7 @@ _NEWTON_BLOCK = 1000
 """Newton's method runs on blocks of so many places, and ``_SWEEPS`` on all then join those up."""
 _SWEEPS, _SETTLED = 20, 1e-2
 """The most of those; and the change in the log likelihood, in nats, that is not worth another."""
+_VARIATIONAL_ROUNDS, _NODES = 3, 9
 _THINNING = 4
 
 
@@ -131,13 +134,12 @@ class Kriged:
         X, offset = self.places.X, self.offset[..., None]
         whole = _Block.of(self.places, torch.arange(len(X), device=X.device))
         covariance, log_evidence = self._covariances(whole.places, X.new_zeros(len(X))), X.new_zeros(())
-        for index in Cut(self.kernel, _NEWTON_BLOCK).blocks(X):
+        mode, std = self._modes.clone(), torch.zeros_like(self._modes)
+        for index in Cut(self.kernel, int(_NEWTON_BLOCK / len(mode) ** 0.5)).blocks(X):
             block = _Block.of(self.places, index)
-            matrix, terms_at = covariance(block), partial(self._terms, block)
-            coefficients = self._find_mode(block, matrix)
-            log_evidence += dense_laplace.log_evidence(matrix, offset + 0 * coefficients, terms_at, coefficients)
-        mode = self._modes.clone()
-        terms = self._terms(whole, mode)
+            mode[:, index], std[:, index], of_block = self._normal_posterior(block, covariance(block))
+            log_evidence += of_block
+        terms = self._expected_terms(whole, std, mode)
         information = terms.information[0]
         if len(mode) > 1:
             # The classes get one noise, and so one factor. This bound on their curvature keeps the sweeps stable.
@@ -155,8 +157,39 @@ class Kriged:
                 break
             step, last_change = step / 2 if size > last_change else step, size
             mode += step * change
-            terms = self._terms(whole, mode)
+            terms = self._expected_terms(whole, std, mode)
         return replace(collapsed, log_objective=log_evidence), background
+
+    def _normal_posterior(self, block: _Block, covariance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean and the deviation of f, and Laplace's log evidence.
+
+        For classes and counts the mode is a poor mean: it gives timid probabilities, and rates that are a quarter
+        too low. So those go on to the nearest normal by the variational bound (Opper and Archambeau 2009).
+        """
+        coefficients, terms_at = self._find_mode(block, covariance), partial(self._terms, block)
+        level = self.offset.view(-1, 1).expand_as(coefficients)
+        log_evidence = dense_laplace.log_evidence(covariance, level, terms_at, coefficients)
+        mean, std = level + coefficients @ covariance, torch.zeros_like(level)
+        for done in range(0 if self.likelihood.link == "identity" else _VARIATIONAL_ROUNDS):
+            # A whole step can swing back and forth.
+            std = torch.lerp(std, dense_laplace.variances(covariance, terms_at(mean)).sqrt(), 0.7 if done else 1.0)
+            terms_at = partial(self._expected_terms, block, std)
+            mean = level + dense_laplace.find_mode(covariance, level, terms_at, mean) @ covariance
+        return mean, std, log_evidence
+
+    def _expected_terms(self, block: _Block, std: Tensor, mean: Tensor) -> Terms:
+        """Over a normal f: by quadrature for one function, and by opposite pairs of fixed points for several."""
+        if not std.any():
+            return self._terms(block, mean)
+        nodes, weights = (mean.new_tensor(each) for each in np.polynomial.hermite_e.hermegauss(_NODES))
+        if len(mean) > 1:
+            signs = mean.new_tensor(linalg.hadamard(2 ** len(mean).bit_length())[:, 1 : 1 + len(mean)])
+            nodes = torch.cat([side * size * signs for side in (-1, 1) for size in (0.4, 1.356)])
+            weights = torch.ones_like(nodes[:, 0])
+        every = [self._terms(block, mean + std * node.view(-1, 1)) for node in nodes]
+        return Terms(
+            *(torch.tensordot(weights / weights.sum(), torch.stack(each), 1) for each in zip(*every, strict=True))
+        )
 
     def leaving(self, explained: Callable[[Tensor], Tensor]) -> Background:
         """Under Gaussian noise: the background, with what the intercept and these bases leave."""

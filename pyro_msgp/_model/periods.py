@@ -89,14 +89,14 @@ class Calendar:
         if encoding is None or DATE not in (kinds := [column["kind"] for column in encoding.columns]):
             return None
         (j,) = encoding.places[kinds.index(DATE)]
-        times, place = data.X[:, j].unique(return_inverse=True)
+        times, place, counts = data.X[:, j].unique(return_inverse=True, return_counts=True)
         if len(times) < _FEWEST_TIMES:
             return None
         # Whatever units the rows are in, the encoding has the range of the dates in days.
         span, spacing = float(times[-1] - times[0]), float(times.diff().median())
         days = float(encoding.bounds[1, j] - encoding.bounds[0, j]) / span
         periods = [each / days for each in CALENDAR.values() if 1.9 * spacing < each / days < span / 1.5]
-        means = torch.zeros_like(times).index_reduce(0, place, data.y, "mean", include_self=False)
+        means = torch.zeros_like(times).index_add(0, place, data.y) / counts
         return cls(j, periods + _cycle(times - times[0], means, periods))
 
 

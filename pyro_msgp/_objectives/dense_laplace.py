@@ -70,15 +70,15 @@ class _Regression:
     def spread(self) -> tuple[Tensor, Tensor]:
         """The sum of R's diagonal blocks (n, n), and the posterior covariance in each row (k, k, n)."""
         blocks, explained = self.uncoupled.sum(0), self.uncoupled @ self.covariance
-        variances = torch.diag_embed((self.covariance.diagonal() - (explained * self.covariance).sum(1)).mT)
+        spread = torch.diag_embed((self.covariance.diagonal() - (explained * self.covariance).sum(1)).mT)
         if self.coupling is not None:
             of_rows, of_values = (
                 torch.linalg.solve_triangular(self.coupling, each, upper=False)
                 for each in (self.uncoupled, explained)
             )
             blocks = blocks - of_rows.flatten(0, 1).mT @ of_rows.flatten(0, 1)
-            variances = variances + of_values.permute(2, 0, 1) @ of_values.permute(2, 1, 0)
-        return blocks, variances.permute(1, 2, 0)
+            spread = spread + of_values.permute(2, 0, 1) @ of_values.permute(2, 1, 0)
+        return blocks, spread.permute(1, 2, 0)
 
 
 def _as_matrices(curvature: Tensor) -> Tensor:
@@ -117,6 +117,14 @@ def find_mode(
     return coefficients
 
 
+def variances(covariance: Tensor, terms: Terms) -> Tensor:
+    """(k, n): each function's posterior variance. What all classes have in common is left out."""
+    matrices = _Regression(covariance, terms.information).spread()[1]
+    if len(matrices) > 1:
+        matrices = matrices - 2 * matrices.mean(0) + matrices.mean((0, 1))
+    return matrices.diagonal().mT.clamp(min=0)
+
+
 def log_evidence(
     covariance: Tensor, mean: Tensor, terms_at: Callable[[Tensor], Terms], coefficients: Tensor
 ) -> Tensor:
@@ -126,12 +134,15 @@ def log_evidence(
         terms = terms_at(mode)
         posterior = _Regression(covariance, terms.information)
         value = terms.total - 0.5 * (coefficients * (mode - mean)).sum() - 0.5 * posterior.log_det
-    if not torch.is_grad_enabled():
+    if not (
+        torch.is_grad_enabled()
+        and (covariance.requires_grad or mean.requires_grad or terms_at(mode).total.requires_grad)
+    ):
         return value
     with torch.no_grad():
-        blocks, variances = posterior.spread()
+        blocks, spread = posterior.spread()
     attached = terms_at(mode.requires_grad_())
-    determinant = -0.5 * (variances * _as_matrices(attached.information)).sum()
+    determinant = -0.5 * (spread * _as_matrices(attached.information)).sum()
     (along_mode,) = torch.autograd.grad(determinant + 0 * mode.sum(), mode, retain_graph=True)
     with torch.no_grad():
         is_same = torch.equal(terms.curvature, terms.information)

@@ -74,6 +74,9 @@ class Predictive:
             mean = posterior.values(points.feature_map, draws, X)
             if points.kriging is not None and points.background is not None:
                 mean = mean + points.kriging(points.background.residuals)
+                if posterior.likelihood.has_counts:
+                    # The likelihood reads this as the log of the mean rate, and the background is log-normal.
+                    mean = mean + points.kriging.variance / 2
             variance = torch.zeros_like(mean if mean.ndim == 3 else mean[:, None])
             for part in posterior.variance_parts:
                 variance = variance + part.diagonal(points)

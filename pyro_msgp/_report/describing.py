@@ -10,7 +10,9 @@ from scipy import special
 from torch import Tensor
 
 from .._density.importance import FEWEST, smoothed
+from .._families.background import BackgroundKernel
 from .._families.rotated import RotatedRule
+from .._model.periods import CALENDAR
 from .._objectives.likelihoods import CONCENTRATION, DF, NOISE_STD
 from .._predict.effects import importances, own_columns, scales, with_independent_columns
 from .._predict.parameters import count_bases, medians_of
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
 LOG_DENSITY = "mean log density"
 _DRAWS = 100
+_SERIES_ROWS, _VISIBLE = 300, 0.05
+"""The rows at which a season is measured, and the share of the curve's deviation from which it is named."""
 _METHODS = {"map": "MAP", "svi": "SVI", "nuts": "NUTS", "jump": "reversible-jump MCMC"}
 
 
@@ -52,7 +56,34 @@ def in_words(posterior: Posterior, method: str) -> str:
         kernel = "a Gaussian kernel" if nu == math.inf else kernel
         how = f"by {neighbors} nearest neighbors among" if neighbors else "exact on"
         parts.append(f"and a background with {kernel}, {how} {len(background.X):,} distinct rows")
-    return f"{', '.join(parts)}. It was fitted by {_METHODS.get(method, 'L-BFGS')}."
+    return f"{', '.join(parts)}. {_series_in_words(posterior)}It was fitted by {_METHODS.get(method, 'L-BFGS')}."
+
+
+def _series_in_words(posterior: Posterior) -> str:
+    """The parts of a series that are large enough to see. Its times are in days."""
+    background = posterior.background
+    if (
+        background is None
+        or not isinstance(kernel := background.kernel, BackgroundKernel)
+        or kernel.time_column is None
+    ):
+        return ""
+    X, found = background.X[:_SERIES_ROWS], []
+    embedded, unit = kernel.embed_rows(X), float(kernel.unit[kernel.time_column])
+    (time, size), mean = embedded[:, -2:].mT, background.mean(X).reshape(-1, len(X))[0]
+    if abs(float(torch.corrcoef(torch.stack([time, mean]))[0, 1])) > 0.5:
+        found.append("a trend")
+    for k, period in enumerate((kernel.periods * unit).tolist()):
+        others = kernel.seasons.index_fill(0, time.new_tensor([k]).long(), 0)
+        season = (
+            kernel(X, background.X) - kernel.with_values(seasons=others)(X, background.X)
+        ) @ background.coefficients.reshape(-1, len(background.X))[0]
+        if season.std() > _VISIBLE * mean.std():
+            names = [name for name, days in CALENDAR.items() if math.isclose(days, period, rel_tol=1e-3)]
+            found.append(f"a {names[0]} season" if names else f"a cycle of {float(f'{period:.2g}'):g} days")
+    if size.max() > 1.5 * size.min() and kernel.growth > 0:
+        found.append(f"growth of its swings, {float(size.max() / size.min()):.1f}-fold over the data")
+    return f"Over time it has {', '.join(found) or 'no clear trend or season'}. "
 
 
 @torch.no_grad()
@@ -71,6 +102,8 @@ def noise_in_words(posterior: Posterior, rows: Tensor | None) -> str:
     if posterior.further and rows is not None:
         return f"Gaussian, with a standard deviation that varies from {new.min():.3g} to {new.max():.3g}."
     text = f"Gaussian, with the standard deviation {fitted:.3g}."
+    if wide := posterior.likelihood.outliers:
+        return f"{text} {wide.share:.2%} are outliers, with the mean {wide.mean:.3g} and sd {wide.std:.3g}."
     differs = not math.isclose(new[0], fitted, rel_tol=0.05)
     return text + (f" For a new row, the error bars take it as {new[0]:.3g}." if differs else "")
 

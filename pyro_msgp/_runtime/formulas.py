@@ -161,6 +161,7 @@ class Formulas:
             white = values @ self.weight_root[:m] + self.weight_root[m]
             if self._background is not None:
                 mean, variance, taken = self._background.moments(x)
+                mean = mean + variance / 2 if self.link == "rate" else mean
                 level, within, white = level + mean, within + variance, white - taken
             white = white.reshape((-1, k, self.weight_root.shape[1] // k))
             within = within + _squares(white).reshape((1, -1, k))

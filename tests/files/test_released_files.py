@@ -44,6 +44,9 @@ PREDICTORS = [
     "varying",
     "background",
     "background_and_bases",
+    "background_counts",
+    "background_outliers",
+    "background_three_classes",
 ]
 
 

@@ -1,6 +1,5 @@
 """The default fit: bases over a background."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import torch
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern
-from support import randn, short_run, wave
+from support import randn, short_run
 
 from pyro_msgp import (
     MultiscaleFunction,
@@ -20,13 +19,8 @@ from pyro_msgp import (
     plots,
     run_map,
 )
-from pyro_msgp._core.dataset import Dataset
 from pyro_msgp._fit import policy
-from pyro_msgp._fit.background import BackgroundFit
-from pyro_msgp._fit.policy import beats
-from pyro_msgp._fit.search import Search
-from pyro_msgp._fit.task import Task, Trial
-from pyro_msgp._objectives.kriging import Rows, log_conditionals, log_evidence
+from pyro_msgp._objectives.kriging import ByNeighbors
 from pyro_msgp._predict.background import Background
 from pyro_msgp._predict.predictive import Predictive
 
@@ -63,9 +57,9 @@ def fitted(request):
     options = {"both": {"background": RadialMaternKernel(0.4, nu=0.5)}, "trend": {"trend": "linear"}}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(policy, "jump_bases", lambda task, best: [])
-        for module in ("_predict.background", "_fit.background", "_fit.task"):
-            patch.setattr(f"pyro_msgp.{module}.MOST_EXACT", 100 if request.param == "neighbors" else 4000)
-        patch.setattr("pyro_msgp._fit.background._TERMS", 100)
+        patch.setattr("pyro_msgp._predict.background.MOST_EXACT", 100 if request.param == "neighbors" else 4000)
+        patch.setattr("pyro_msgp._fit.validation._RIVALED", 0 if request.param == "neighbors" else 1500)
+
         model = fit(X, y, **options.get(request.param, {}))
     assert model.background_ is not None
     assert (model.n_basis_ > 0) == (request.param in ("both", "trend"))
@@ -136,7 +130,9 @@ def test_the_joint_posterior_and_update_are_one_dense_gp():
     features = feature_map.features(rows)
     prior = (features.T @ features + kernel(rows)).numpy() + (10 * y[:90].std()) ** 2
     weights = np.linalg.solve(prior[:120, :120] + model.noise_std_**2 * np.eye(120), prior[:120, 120:])
-    unwidened = replace(posterior, function_scale=1.0, background=replace(posterior.background, weight_scale=1.0))
+    unwidened = replace(
+        posterior, function_scale=1.0, background=replace(posterior.background, weight_scale=1.0, rivals=())
+    )
     mean, covariance = model.predict(NEW), Predictive(unwidened).covariance(rows[None, 120:])[0]
     np.testing.assert_allclose(mean, y[:90].mean() + (y - y[:90].mean()) @ weights, atol=1e-4)
     np.testing.assert_allclose(covariance, prior[120:, 120:] - prior[120:, :120] @ weights, atol=1e-5)
@@ -151,47 +147,37 @@ def test_a_background_alone_is_scikit_learns_gp():
     assert model.log_objective_ == pytest.approx(peer.log_marginal_likelihood_value_, abs=1e-4)
 
 
-def test_with_enough_neighbors_it_is_exact():
-    X, values, every = randn(40, 2), randn(40).requires_grad_(), torch.arange(40)
-    lengthscale = torch.tensor([0.7, 1.2]).double().requires_grad_()
-    rows = Rows(RadialMaternKernel(lengthscale), X, torch.full((40,), 0.1).double())
-    plain = torch.distributions.MultivariateNormal(0 * values, rows.covariance(every)).log_prob(values)
+@pytest.mark.parametrize("n_landmarks", [0, 12])
+def test_with_enough_neighbors_it_is_exact(n_landmarks):
+    X, values, new = randn(40, 2), randn(40), randn(5, 2)
+    exact = Background(RadialMaternKernel([0.7, 1.2]), X, values, torch.full((40,), 0.1).double())
+    near = replace(exact, n_neighbors=200, n_landmarks=n_landmarks)
+    assert isinstance(near.factor, ByNeighbors)
     for found in (
-        log_evidence(rows, values, every, 0.0),
-        log_conditionals(rows, values, rows.with_earlier(every, 50)),
+        lambda each: each.mean(new),
+        lambda each: each.kriging(new).variance,
+        lambda each: each.covariance(new),
+        lambda each: each.factor.log_det,
+        lambda each: each.factor.solve(X.T),
+        lambda each: each.factor.whiten(X.T) @ each.factor.whiten(X.T).T,
+        lambda each: each.left_out(X.T),
     ):
-        assert found.item() == pytest.approx(plain.item() + 20 * math.log(2 * math.pi))
-        gradients = [
-            torch.autograd.grad(each, [lengthscale, values], retain_graph=True) for each in (found, plain)
-        ]
-        torch.testing.assert_close(*gradients)
-    exact, near = (
-        Background(RadialMaternKernel(0.7), X, values.detach(), rows.noise, n_neighbors=k) for k in (None, 200)
-    )
-    new = randn(5, 2)
-    torch.testing.assert_close(near.mean(new), exact.mean(new))
-    torch.testing.assert_close(near.covariance(new), exact.covariance(new))
-    torch.testing.assert_close(near.whiten(X.T), exact.whiten(X.T))
-    (one, variance), (other, expected) = near.left_out(every), exact.left_out(every)
-    torch.testing.assert_close((one(X[:, 0]), variance), (other(X[:, 0]), expected))
+        torch.testing.assert_close(found(near), found(exact))
 
 
-def test_the_candidates():
-    def names(*sizes, **flags):
-        return [each.__name__ for each in policy.candidates(policy.Problem(*sizes, **flags))]
+def test_leaving_out_is_a_fit_to_the_other_rows():
+    X, values, noise = randn(20, 2), randn(20), torch.full((20,), 0.1).double()
+    covariance = RadialMaternKernel(0.7)(X) + X @ X.T + torch.diag(noise)
+    weights = torch.linalg.solve(covariance[1:, 1:], covariance[1:, 0])
+    residuals = values - X @ X.T @ torch.linalg.solve(covariance, values)
+    errors, variances = Background(RadialMaternKernel(0.7), X, residuals, noise).left_out(X.T)
+    assert errors[0] == pytest.approx(values[0] - weights @ values[1:])
+    assert variances[0] == pytest.approx(covariance[0, 0] - weights @ covariance[1:, 0])
 
-    assert names(10, 1) == names(500, 2, has_groups=True) == ["background_alone"]
-    assert names(500, 2)[2:] == ["bases_over_background", "jump_bases"]
-    assert names(500, 8) == ["background_alone", "heavy_tails"]
-    assert names(10_000, 8)[-1] == "rotated_bases"
 
-
-def test_a_size_or_a_sampler_means_no_background_and_sines_need_few_inputs():
-    X, y = rough_field(40)
+def test_a_size_means_no_background():
     with short_run():
-        assert fit(X, y, n_basis=3, max_iter=3).background_ is None
-    with pytest.raises(ValueError, match=r"inference='map'.*background=None"):
-        fit(np.c_[X, X**2, X**3, X**4], y, background=RadialMaternKernel(1.0), inference="nuts")
+        assert fit(*rough_field(40), n_basis=3, max_iter=3).background_ is None
 
 
 def test_time_limit_gives_the_best_so_far():
@@ -282,15 +268,6 @@ class TestOrdinaryData:
         assert rmse(fit(X, truth + self.noise).predict(X), truth) < 0.1
 
 
-def test_bases_that_fit_many_places_one_by_one_do_not_win():
-    task = Task(Search(None, Dataset(*wave(100)), "auto", 1, 0), lambda n: MultiscaleModel(wave(100)[0], n))
-    errors = torch.ones(100, dtype=torch.float64) + torch.arange(100) % 2
-    best = Trial("background", errors, errors, 0, 90.0, None, BackgroundFit.first(task))
-    for count, wins in [(5, True), (25, False)]:
-        bases = Trial("bases", errors / 2, errors, 30, 40.0, None, unsupported=torch.arange(100) < count)
-        assert beats(task, bases, best) == wins
-
-
 @pytest.mark.medium
 def test_rotated_bases_beside_a_background_are_unsure_far_away(tmp_path):
     rng = np.random.default_rng(0)
@@ -310,9 +287,10 @@ def test_rotated_bases_beside_a_background_are_unsure_far_away(tmp_path):
 def test_a_kernel_that_is_fitted_in_blocks_sees_a_slow_drift(monkeypatch):
     x = np.arange(450.0)[:, None]
     y = x[:, 0] / 40 + np.sin(x[:, 0] / 2) + rng(0).normal(0, 0.1, len(x))
-    monkeypatch.setattr(policy, "candidates", lambda problem: [policy.background_alone])
+    monkeypatch.setattr(policy, "candidates", lambda task: [])
     whole = fit(x, y)
-    monkeypatch.setattr("pyro_msgp._fit.background._BLOCK", 100)
+    for name in ("_ONE_BLOCK", "_MAP_BLOCK"):
+        monkeypatch.setattr(f"pyro_msgp._fit.background.{name}", 100)
     in_blocks = fit(x, y)
     assert in_blocks.log_objective_ == pytest.approx(whole.log_objective_, abs=3)
     far = [each.predict([[1e5]], return_std=True)[1] for each in (in_blocks, whole)]

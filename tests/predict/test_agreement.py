@@ -48,7 +48,28 @@ def assert_draws_have(draws, mean, std):
     [kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.medium) for kind in [*REGRESSORS, *OTHERS]],
 )
 def test_all_ways_to_predict_agree(kind, tmp_path):
-    model = fit_of(kind)
+    assert_all_agree(fit_of(kind), ROWS, tmp_path, not (kind in NOT_EXPORTED or kind.endswith("_background")))
+
+
+@pytest.mark.medium
+def test_they_agree_for_a_series(tmp_path):
+    dates, months = pd.date_range("2010", periods=80, freq="MS"), np.arange(60)
+    values = np.exp(months / 40) * (5 + np.sin(np.pi * months / 6)) + np.random.default_rng(0).normal(0, 0.2, 60)
+    model = ms.MultiscaleRegressor(random_state=0).fit(pd.DataFrame({"date": dates[:60]}), values)
+    assert_all_agree(model, pd.DataFrame({"date": dates[[30, 62, 79]]}), tmp_path, True)
+
+
+@pytest.mark.medium
+def test_they_agree_for_a_background_whose_kernel_is_sampled(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(48, 4))
+    with short_run():
+        model = ms.MultiscaleRegressor(
+            2, inference="svi", background=ms.RadialMaternKernel(2.0), max_iter=60, num_samples=12, random_state=0
+        ).fit(rows[3:], np.sin(rows[3:]).sum(1))
+    assert_all_agree(model, pd.DataFrame(rows[:3]), tmp_path, False)
+
+
+def assert_all_agree(model, ROWS, tmp_path, is_exported):
     has_counts, is_own = model.likelihood in ("poisson", "negative_binomial"), callable(model.likelihood)
     (mean, std), inner = model.predict(ROWS, True), model.predict(ROWS, True, include_noise=False)[1]
     np.testing.assert_allclose(model.predict(ROWS), mean, rtol=1e-9)
@@ -84,7 +105,7 @@ def test_all_ways_to_predict_agree(kind, tmp_path):
     loaded = ms.load(tmp_path / "model", **({"likelihood": model.likelihood} if is_own else {}))
     np.testing.assert_array_equal(loaded.predict(ROWS, True), (mean, std))
     np.testing.assert_array_equal(loaded.sample_y(ROWS, 3), model.sample_y(ROWS, 3))
-    if not (kind in NOT_EXPORTED or is_own or kind.endswith("_background")):
+    if is_exported and not is_own:
         np.testing.assert_allclose(model.to_predictor().predict(ROWS, True), (mean, std), rtol=1e-6)
 
 
