@@ -16,11 +16,13 @@ from .bayesian import BayesianEstimator
 class MultiscaleClassifier(Classifier, BayesianEstimator):
     """Sparse GP classification: one function for two classes, or one for each class on a shared basis.
 
-    Under MAP the weights are integrated out by Laplace's approximation; SVI and NUTS sample them whitened.
+    Under MAP the weights and any background are integrated out by Laplace's approximation. SVI and NUTS sample
+    them whitened.
 
     Args:
-        n_basis: m. By default 50, or the number of ``centers`` given. "auto" lets the data choose.
-        basis, kernel, trend, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
+        n_basis: m. By default MAP fits a ``background``, with bases only where they pay. Otherwise it is 50, or
+            the number of ``centers`` given. "auto" lets the data choose.
+        basis, kernel, background, trend, objective, inference, priors, centers: As for ``MultiscaleRegressor``.
         guide, batch_size, max_iter, num_chains, num_samples, num_warmup, warm_start, callback: Likewise.
         target_accept, engine, time_limit, device, dtype, n_jobs, random_state, verbose: Likewise.
 

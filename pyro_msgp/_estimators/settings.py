@@ -214,7 +214,7 @@ def _configure(
         and method == "map"
         and free
         and not is_sum
-        and noise_model.name == "gaussian"
+        and (noise_model.name == "gaussian" or background.of_candidates)
         and len(data) == data.count
     ):
         # Such a fit may choose its own size, so few rows are no reason for a warning.

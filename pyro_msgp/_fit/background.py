@@ -12,6 +12,7 @@ from torch import Tensor
 from .._core.dataset import Dataset
 from .._core.parameter import Values
 from .._density.density import LogDensity
+from .._families.background_numbers import ADDITIVE, FINE
 from .._infer.bound import bind
 from .._infer.optimize import Maximizer
 from .._model.auto_prior import MAX_INPUTS
@@ -37,9 +38,7 @@ _TOL, _TOL_EACH, _WINDOW = 0.5, 0.002, 5
 """The nats that five iterations must gain: at least, and for each place. Less moves the error by 0.2% at most."""
 BRIEF = 8
 """The iterations after which two starts, or two smoothnesses, are compared."""
-_FINE, _ADDITIVE = {"lengthscale": -2.5}, {"lengthscale": -1.0, "variance": -1.0, "effect": 2.0}
-"""Starts, as steps from the medians. From those, fine detail can pass for noise, and among many inputs a large
-smooth field can stand in for their own effects."""
+
 _NUDGE, _FLATTEST = 1e-3, 1 / 9
 """A step for the curvature; and the least of that, which is the broadest prior's."""
 _SPARSER = 0.7
@@ -113,13 +112,16 @@ class BackgroundFit:
         losses = (*self.losses, *descent.losses[bool(self.losses) :])
         return replace(self, values=density.values(descent.point), losses=losses, converged=descent.converged)
 
+    def settled(self) -> "BackgroundFit":
+        return self if self.converged else self.fitted()
+
     def _density(self) -> LogDensity:
         return LogDensity.of(
             bind(self.model, (self.data,), {}), self.model.latent_only(self.values), jacobian=True
         )
 
     def rivals(self) -> tuple[Kernel, ...]:
-        """A standard deviation from the fitted kernel, along each axis of its posterior's curvature."""
+        """A standard deviation from the fitted kernel, by the symmetric root of its posterior's covariance."""
         density = self._density()
         names = [site.name for site in self.prior.sites.values() if site.is_latent]
         numbers = torch.arange(len(density.start), device=density.start.device)
@@ -133,7 +135,7 @@ class BackgroundFit:
         slopes = torch.stack([density.value_and_gradient(density.start + _NUDGE * step)[1] for step in steps])
         curvature = (slope - slopes)[:, own] / _NUDGE
         sizes, directions = torch.linalg.eigh((curvature + curvature.mT) / 2)
-        moves = (directions * sizes.clamp(min=_FLATTEST).rsqrt()).mT @ steps
+        moves = (directions * sizes.clamp(min=_FLATTEST).rsqrt()) @ directions.mT @ steps
         return tuple(self.prior.kernel_at(density.values(density.start + move)) for move in moves)
 
     def fitted_afresh(self) -> "BackgroundFit":
@@ -141,7 +143,7 @@ class BackgroundFit:
         starts = [Values()]
         if self.task.kernel is None and self.model.is_gaussian:
             is_field = self.data.X.shape[1] <= MAX_INPUTS
-            starts = [{}, self.prior.moved(_FINE)] if is_field else [self.prior.moved(_ADDITIVE)]
+            starts = [{}, self.prior.moved(FINE)] if is_field else [self.prior.moved(ADDITIVE)]
         trials = [replace(self, values=start).fitted(BRIEF) for start in starts]
         return min(trials, key=lambda trial: trial.losses[-1]).cut_anew().fitted()
 

@@ -1,7 +1,6 @@
 """Bases over the background: added one at a time where they pay, and then fitted together with it."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,8 +13,8 @@ from .._rkhs.basis import CENTERS, SIGMA
 from .._rkhs.kernel import LENGTHSCALE
 from .background import BackgroundFit
 from .jumps import FREE
-from .task import Task, Trial
-from .validation import trial_of
+from .task import Task
+from .validation import Trial, trial_of
 
 _PLACES, _WIDTHS = 60, 7
 """Of the bases that are tried: at as many of the worst and of random places."""
@@ -47,7 +46,7 @@ def bases_over_background(task: Task, best: Trial) -> list[Trial]:
         if not len(more.centers) or (task.search.monitor.stopped and task.n_basis is None):
             break
         bases = Bases(fit.posterior.centers[0], fit.posterior.sigma[0]).joined(more)
-        fit = replace(with_bases(fit, bases, {}), events=None).fitted(_STEPS)
+        fit = with_bases(fit, bases, {}).fitted(_STEPS)
     if fit is best.fit:
         return []
     return [

@@ -16,8 +16,8 @@ from .._objectives.likelihoods import NOISE_STD, Outliers
 from .._rkhs.kernel import VARIANCE
 from .background import BackgroundFit
 from .both import Bases, with_bases
-from .task import Task, Trial
-from .validation import trial_of
+from .task import Task
+from .validation import Trial, trial_of
 
 _WIDER = 10.0
 """The wide part's least deviation, in those of the narrow part."""
@@ -75,14 +75,17 @@ def heavy_tails(task: Task, best: Trial) -> list[Trial]:
         return []
     errors = _errors_of_rows(fit)[0]
     along = _runs(fit, apart * np.sign(errors))
-    unusual = apart
-    if 0 < (in_run := along.any(1)).sum() <= _MOST_IN_RUNS:
-        apart = apart & ~in_run
-        fit = _with_events(_with_noise(fit, np.abs(errors) * (apart + _ROUGH * in_run), apart), along, errors)
-    fit = fit.restated(outliers=_wide_part(errors, unusual, apart, task.places.weight.cpu().numpy()))
-    if apart.any():
+    in_run, weight = along.any(1) & (along.any(1).sum() <= _MOST_IN_RUNS), task.places.weight.cpu().numpy()
+    fit = fit.restated(outliers=_wide_part(errors, apart, apart & ~in_run, weight))
+    if not in_run.any():
         return [trial_of(fit, "background, with outliers", handicap=-1.0)]
-    return [trial_of(fit, "background, with events")]
+    apart = apart & ~in_run
+    events = _with_events(_with_noise(fit, np.abs(errors) * (apart + _ROUGH * in_run), apart), along, errors)
+    # Free bases get their chance at the run.
+    outliers = _wide_part(errors, apart, apart, weight) if apart.any() else None
+    rest = replace(_with_noise(fit, np.abs(errors) * apart, apart), outliers=outliers)
+    trial = trial_of(events, "background, with events", handicap=-1.0 if apart.any() else 0.0)
+    return [replace(trial, fit=rest, events=events.events)]
 
 
 def _with_noise(fit: BackgroundFit, further_std: np.ndarray, apart: np.ndarray) -> BackgroundFit:

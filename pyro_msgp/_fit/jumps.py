@@ -26,7 +26,8 @@ from .._predict.predictive import Predictive
 from .._report.findings import CANCELLING, cancelling
 from .._report.result import Result
 from .search import Candidate, Search
-from .task import Finished, LeftOut, Task, Trial
+from .task import LeftOut, Task
+from .validation import Finished, Trial
 
 _JUMP_ROWS = 4000
 FEWEST_SIZED = 20
@@ -96,7 +97,7 @@ def jump_bases(task: Task, best: Trial) -> list[Trial]:
 
     moments = at_all_places(targets - errors, math.nan), at_all_places(variance * (1 / free - 1), 0)
     left_out = LeftOut.of(places, jumps.likelihood, Component(*moments, {NOISE_STD.name: noise.sqrt()}))
-    handicap = best.fit.handicap_of_bases(size) if best.fit.data is task.data else 1.0
+    handicap = best.fit.handicap_of_bases(size) if best.fit.apart is None and best.events is None else 1.0
     return [
         Trial(
             "bases",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,13 +13,15 @@ from .both import bases_over_background, own_bases_over_background
 from .heavy_tails import heavy_tails
 from .jumps import FEWEST_SIZED, jump_bases
 from .rotated import rotated_bases
-from .task import Task, Trial
-from .validation import trial_of
+from .task import Task
+from .validation import Trial, trial_of
 
 Candidate = Callable[[Task, Trial], list[Trial]]
 """It is given the best trial so far, and may find that it has nothing to add."""
 
 
+_TWICE_FACTORED = 20_000
+"""With more places, a second background would take longer to judge than to fit."""
 _SPIKE = 0.2
 """What a candidate is charged for a free spike through an outlier or an event, as a share of that row's loss."""
 
@@ -47,7 +50,8 @@ def _needs_background(task: Task) -> bool:
 
 def fit_default(task: Task) -> tuple[Trial, list[Trial]]:
     """The winner, and all the trials."""
-    tried = [best := background_alone(task)]
+    tried = backgrounds(task)
+    best = tried[-1] if beats(task, tried[-1], tried[0]) else tried[0]
     for candidate in candidates(task):
         if task.n_basis or task.has_own_bases or not task.search.monitor.stopped:
             for trial in candidate(task, best):
@@ -56,20 +60,22 @@ def fit_default(task: Task) -> tuple[Trial, list[Trial]]:
     return best, tried
 
 
-def background_alone(task: Task) -> Trial:
-    """Its smoothness goes from 1.5 down, or else up, for as long as the posterior rises."""
+def backgrounds(task: Task) -> list[Trial]:
+    """The likeliest smoothness, from 1.5 down or else up; and the roughest, which suffers least where it is wrong."""
     best = BackgroundFit.first(task).fitted_afresh()
-    for smoothnesses in [[0.5], [2.5, math.inf]] if task.kernel is None else []:
-        first = best
-        for nu in smoothnesses if not task.search.monitor.stopped else ():
-            other = best.with_smoothness(nu).fitted(BRIEF)
-            if other.losses[-1] >= best.losses[-1]:
-                break
-            best = other
-        if best is not first:
-            best = best if best.converged else best.fitted()
+    if task.kernel is not None or task.search.monitor.stopped:
+        return [trial_of(best, "background")]
+    rough = best.with_smoothness(0.5).fitted(BRIEF)
+    if rough.losses[-1] < best.losses[-1]:
+        return [trial_of(rough.settled(), "background")]
+    for nu in (2.5, math.inf):
+        if (smoother := best.with_smoothness(nu).fitted(BRIEF)).losses[-1] >= best.losses[-1]:
             break
-    return trial_of(best, "background")
+        best = smoother
+    trials = [trial_of(best.settled(), "background")]
+    if task.model.is_gaussian and task.data.groups is None and len(task.places) <= _TWICE_FACTORED:
+        trials.append(trial_of(replace(rough, converged=True), "rough background"))
+    return trials
 
 
 def beats(task: Task, challenger: Trial, best: Trial) -> bool:
@@ -78,11 +84,11 @@ def beats(task: Task, challenger: Trial, best: Trial) -> bool:
         return True
     mine, theirs = (_losses(task, each, best) for each in (challenger, best))
     gains, no_rows = theirs - mine, torch.zeros_like(mine, dtype=torch.bool)
-    apart, events = (no_rows if rows is None else rows for rows in (best.fit.apart, best.fit.events))
+    apart, events = (no_rows if rows is None else rows for rows in (best.fit.apart, best.events))
     # No model predicts an outlier, and nor can a basis function that rests on the row itself.
     gains = gains.masked_fill(apart, 0)
-    if challenger.fit.events is not None:
-        gains = gains.masked_fill(challenger.fit.events, 0)
+    if challenger.events is not None:
+        gains = gains.masked_fill(challenger.events, 0)
     if challenger.unsupported is not None:
         gains = torch.where(challenger.unsupported, -_SPIKE * theirs * (apart | events), gains)
     gains = task.places.total(gains)

@@ -8,19 +8,21 @@ from torch import Tensor
 
 from .._core.dataset import SAMPLE
 from .._families.rotated import MAX_TURNING
-from .._infer.starts import fit_pilot, fresh_starts
+from .._infer.starts import continued_starts, fit_pilot, fresh_starts
 from .._objectives.gaussian_noise import collapse_under
 from .._objectives.likelihoods import Component
 from .._predict.posterior import Posterior
 from .._rkhs.features import INTERCEPT, WEIGHTS
 from .background import BackgroundFit
 from .search import Candidate
-from .task import Finished, Task, Trial
-from .validation import calibrated, on_outliers
+from .task import Task
+from .validation import Finished, Trial, calibrated, on_outliers
 
 _ROWS_EACH, _FEWEST, _MOST = 7, 5, 45
 """The rows for each number of the basis, and the limits on the basis functions. With fewer rows they overfit."""
 
+_PROMISING, _GROWTH, _MOST_GROWN = 0.8, 1.65, 60
+"""Bases with under this share of the background's squared error grow by so much, if that pays."""
 _HELD_OUT, _STEPS = 1000, 60
 
 
@@ -32,19 +34,39 @@ def affordable(n_places: int, n_features: int) -> int:
 def rotated_bases(task: Task, best: Trial) -> list[Trial]:
     """They are fitted without the outliers, and without some places, at which they are then judged."""
     fit, places, search = best.fit, task.places, task.search
-    if (m := affordable(*places.X.shape)) < _FEWEST or fit.n_basis:
+    if (m := affordable(*places.X.shape)) < _FEWEST or best.n_basis:
         return []
     every = torch.arange(len(places), device=places.X.device)
     is_held = every < min(_HELD_OUT, len(places) // 5)
     is_sound = every >= 0 if fit.apart is None else places.total(fit.apart.double()) == 0
     kept, model, pilot = task.rows_at(every[is_sound & ~is_held]), task.build(m, basis="rotated"), None
+    given = {}
     if model.function.needs_lengthscales:
         pilot = fit_pilot(model, kept, search.seed)
-        model = task.build(m, basis="rotated", kernel=model.function.family.kernel_at(pilot))
+        given = {"kernel": model.function.family.kernel_at(pilot)}
+        model = task.build(m, basis="rotated", **given)
     model, steps = model.variant(*Candidate("evidence", 3.0)), min(_STEPS, search.max_iter)
     starts = fresh_starts(model, kept.sample(SAMPLE, search.seed), pilot, search.seed)
     first = search.on_all_rows(model, kept, starts[:1], steps).posterior
     values = first.in_chunks(first.latent, places.X)
+
+    def error(values: Tensor) -> Tensor:
+        return (
+            (fit.cavity.mean + fit.background.coefficients / fit.background.factor.inverse_diagonal - values)[
+                is_held & is_sound
+            ]
+            .square()
+            .mean()
+        )
+
+    more = min(_MOST_GROWN, int(_GROWTH * m))
+    if more > m and error(values) < _PROMISING * error(fit.cavity.mean) and not search.monitor.stopped:
+        larger = task.build(more, basis="rotated", **given).variant(*Candidate("evidence", 3.0))
+        grown = search.on_all_rows(
+            larger, kept, continued_starts(larger, kept, first.draw(0), search.seed)[-1:]
+        ).posterior
+        if error(theirs := grown.in_chunks(grown.latent, places.X)) < error(values):
+            model, first, values, m = larger, grown, theirs, more
 
     # What the background makes of the bases' values shows which share of those it pays to keep.
     background, cavity, judged = fit.background, fit.cavity, is_held & is_sound

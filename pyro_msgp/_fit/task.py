@@ -1,10 +1,10 @@
-"""What every candidate of a default fit is given, and what it gives back."""
+"""What every candidate of a default fit is given, and how it is scored."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,8 @@ from .._core.dataset import Dataset
 from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_STD, Component, Likelihood
 from .._objectives.places import Places
-from .._report.result import Result
 from .._rkhs.kernel import Kernel
 from .search import Search
-
-if TYPE_CHECKING:
-    from .background import BackgroundFit
 
 
 @dataclass(frozen=True)
@@ -99,28 +95,3 @@ class LeftOut(NamedTuple):
         return rmse if self.errors.isfinite().any() else None, float(
             (weight * self.log_densities).nansum() / weight.sum()
         )
-
-
-class Finished(NamedTuple):
-    result: Result
-    left_out: LeftOut
-    how: str
-    """What was left out; see ``Choice.held_out``."""
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A candidate that has run as far as it takes to judge it."""
-
-    name: str
-    left_out: LeftOut
-    n_basis: int
-    finish: Callable[[], Finished]
-    fit: "BackgroundFit"
-    """That of the background, from which other candidates go on."""
-    handicap: float = 0.0
-    """The standard errors by which it must win. If it is negative, it may lose by so many."""
-    unsupported: Tensor | None = None
-    """The rows on which alone some part of it rests. Nothing tells whether those are features or outliers."""
-    rotates: bool = False
-    """Whether it has rotated bases. Those are judged on places that were held out of their fit."""

@@ -1,17 +1,21 @@
-"""The end of a background's fit: scores and error bars from leaving out what a new row would lack."""
+"""A candidate's trial, and its end: scores and error bars from leaving out what a new row would lack."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from .._families.background import BackgroundKernel
 from .._objectives.likelihoods import NOISE_STD, Component
 from .._predict.posterior import Posterior
 from .._report.findings import Remedies, in_misfit
 from .._report.result import Result
 from .._runtime.diagnosis import judge_optimizer
 from .background import BackgroundFit
-from .task import Finished, Trial
+from .task import LeftOut
 
 _FOLDS = 5
 _PRIOR_ROWS = 10
@@ -24,6 +28,33 @@ _MOST_RIVALS, _RIVALED = 20, 1500
 costs a factorization."""
 _FUTURE = 0.15
 _CHECKED = 4000
+
+
+class Finished(NamedTuple):
+    result: Result
+    left_out: LeftOut
+    how: str
+    """What was left out; see ``Choice.held_out``."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate that has run as far as it takes to judge it."""
+
+    name: str
+    left_out: LeftOut
+    n_basis: int
+    finish: Callable[[], Finished]
+    fit: BackgroundFit
+    """That of the background, from which other candidates go on."""
+    handicap: float = 0.0
+    """The standard errors by which it must win. If it is negative, it may lose by so many."""
+    unsupported: Tensor | None = None
+    """The rows on which alone some part of it rests. Nothing tells whether those are features or outliers."""
+    rotates: bool = False
+    """Whether it has rotated bases. Those are judged on places that were held out of their fit."""
+    events: Tensor | None = None
+    """The rows that have a basis function of their own."""
 
 
 def trial_of(fit: BackgroundFit, name: str, handicap: float = 0.0) -> Trial:
@@ -43,9 +74,10 @@ def finished(fit: BackgroundFit) -> Finished:
     if fit.model.is_gaussian and n_numbers <= _MOST_RIVALS and len(places) <= _RIVALED and has_time:
         posterior = replace(posterior, background=fit.background.leaving(rivals=fit.rivals()))
     result = calibrated(fit, posterior, at_places, 0 if how == "folds" else n_numbers)
-    column = getattr(fit.prior.kernel, "time_column", None)
-    if column is not None and how == "each" and len(places) >= 2 / _FUTURE and has_time:
-        times = places.X[:, column].cpu().numpy()
+    kernel = fit.prior.kernel
+    is_series = isinstance(kernel, BackgroundKernel) and kernel.numeric_columns == [kernel.time_column]
+    if is_series and how == "each" and len(places) >= 2 / _FUTURE and has_time:
+        times = places.X[:, cast(BackgroundKernel, kernel).time_column].cpu().numpy()
         is_late = times > np.quantile(times, 1 - _FUTURE)
         if is_late.any():
             at_places, how = fit.by_folds(is_late - 1, refit=False), "future"
@@ -93,7 +125,7 @@ def calibrated(fit: BackgroundFit, posterior: Posterior, at_places: Component, n
     )
 
 
-def _in_left_out(fit: BackgroundFit, at_places: Component, known: torch.Tensor) -> list[str]:
+def _in_left_out(fit: BackgroundFit, at_places: Component, known: Tensor) -> list[str]:
     places, chosen = fit.places, known.nonzero()[:_CHECKED, 0]
     pooled = places.pooled(places.data.y, at_places.values[NOISE_STD.name].square())
     z = (pooled.values - at_places.mean) / (at_places.variance + pooled.variance).sqrt()

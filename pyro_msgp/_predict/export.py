@@ -160,7 +160,7 @@ def _background(posterior: Posterior, weight_root: Tensor | None) -> dict[str, A
         directions, information, pulls = background.factor.landmarks
         root = torch.linalg.solve_triangular(background.rows.landmark_tril.mT, directions, upper=True)
         pulls = (pulls / (1 + information)).mT
-        parts = {"root": root, "variance": 1 / (1 + information), "residuals": pulls @ residuals.mT}
+        parts = {"root": root, "spread": 1 / (1 + information), "residuals": pulls @ residuals.mT}
         landmarks = {name: _array(each) for name, each in (parts | {"white": pulls @ white}).items()}
     return {
         "kernel": _kernel_tree(background),

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .._density.importance import FEWEST, smoothed
 from .._families.background import BackgroundKernel
+from .._families.calendar import CALENDAR
 from .._families.rotated import RotatedRule
-from .._model.periods import CALENDAR
 from .._objectives.likelihoods import CONCENTRATION, DF, NOISE_STD
 from .._predict.effects import importances, own_columns, scales, with_independent_columns
 from .._predict.parameters import count_bases, medians_of

@@ -51,8 +51,8 @@ class BackgroundFormulas:
     scale: float
     """Of its variance."""
     landmarks: dict[str, np.ndarray] | None
-    """By neighbors: the "root" that takes covariances with the first rows to features, the "variance" of those
-    features' weights, and the weights that the "residuals" and the "white" design give them."""
+    """By neighbors: the "root" that takes covariances with the first rows to features, the variance or
+    "spread" of their weights, and the weights that the "residuals" and the "white" design give them."""
     rivals: list[dict[str, Any]]
     """Other values of the "kernel", each with its "coefficients"."""
 
@@ -87,7 +87,7 @@ class BackgroundFormulas:
         if far := self.landmarks:
             left = own - (weights @ theirs)[:, 0]
             mean, taken = mean + left @ far["residuals"], taken + left @ far["white"]
-            variance = variance + (left * left) @ far["variance"][:, None]
+            variance = variance + (left * left) @ far["spread"][:, None]
         return mean, self.scale * variance, taken
 
     def _embed(self, x: Array) -> _Embedded:

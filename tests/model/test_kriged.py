@@ -36,7 +36,7 @@ def model_of(likelihood, n_basis=0, **options):
 
 def evidence_of(likelihood, **held):
     density = log_density(*model_of(likelihood, background=KERNEL, priors=HELD | held))
-    return float(density(density.start))
+    return density.value_and_gradient(density.start)[0]
 
 
 def test_the_evidence_is_the_normal_density_of_all_rows():
