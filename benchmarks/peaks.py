@@ -80,24 +80,37 @@ def potassium(chosen):
         row(likelihood, len(fit.peaks_), *figures, f"{seconds:.1f}")
 
 
-def simulated_spectrum(seed):
+FLAWS = "none", "uneven axis", "spikes", "saturation"
+
+
+def simulated_spectrum(seed, flaw):
     """300 channels with one to five tailing peaks. Returns the counts, and each peak's mode, width and area."""
     rng, x, fine = np.random.default_rng(seed), np.arange(300.0), np.arange(0, 300, 0.01)
+    if flaw == "uneven axis":
+        x = np.geomspace(10, 310, 300) - 10
     count, tail, std = rng.integers(1, 6), rng.uniform(0.3, 2), rng.uniform(1.5, 3.5)
     level = np.exp(rng.uniform(np.log(0.3), np.log(100)))
     rate, truth = level * np.exp(-x / rng.uniform(200, 1000)), []
     for start in rng.uniform(20, 260, count):
-        shape = exponnorm(tail, start, std * rng.uniform(0.8, 1.25))
+        # An instrument's lines are about as many channels wide everywhere.
+        start = np.interp(start, np.arange(300), x)
+        shape = exponnorm(tail, start, std * rng.uniform(0.8, 1.25) * np.interp(start, x, np.gradient(x)))
         area = np.sqrt(1 + level) * np.exp(rng.uniform(np.log(20), np.log(2000)))
         curve, rate = shape.pdf(fine), rate + area * shape.pdf(x)
         truth.append((fine[curve.argmax()], np.ptp(fine[curve > curve.max() / 2]), area))
-    return x, rng.poisson(rate), np.array(truth)
+    counts = rng.poisson(rate)
+    if flaw == "spikes":
+        counts[rng.choice(300, 3)] += (rng.uniform(0.5, 3, 3) * rate.max()).astype(int) + 30
+        counts[rng.choice(300)] = 0
+    if flaw == "saturation":
+        counts = counts.clip(max=int(level + 5 * np.sqrt(level) + 0.6 * rate.max()))
+    return x, counts, np.array(truth)
 
 
-def judged(seed):
+def judged(seed, flaw):
     """For each peak above 0.9: whether it is false, and whether its 95% interval has the true peak's area, and
     that of all true peaks that it stands for. With the number of true peaks."""
-    x, counts, truth = simulated_spectrum(seed)
+    x, counts, truth = simulated_spectrum(seed, flaw)
     fit = ours(x, counts, likelihood="poisson")[0]
     peaks, areas, found = fit.peaks_, fit.to_arviz()["posterior"]["area"].values, []
     near = np.abs(peaks["center"].to_numpy()[:, None] - truth[:, 0]) < truth[:, 1] / 2
@@ -110,16 +123,18 @@ def judged(seed):
         merged = free & (near.sum(0) == 1)
         merged[match] = is_taken[match] = True
         found.append((False, low < truth[match, 2] < high, low < truth[merged, 2].sum() < high))
-    return len(truth), found
+    return len(truth), found, fit.diagnose().predictions.ok
 
 
 def simulated(chosen):
-    runs, seconds = timed(lambda: [judged(seed) for seed in range(chosen.spectra or 100)])
-    false, alone, together = np.transpose([each for _, found in runs for each in found])
     columns = "true peaks", "listed above 0.9", "false", "areas covered", "counting merged peaks as one"
-    header("spectra", *columns, "seconds each")
-    shares = (f"{each.mean():.1%}" for each in (false, alone[~false], together[~false]))
-    row(len(runs), sum(count for count, _ in runs), len(false), *shares, f"{seconds / len(runs):.1f}")
+    header("flaw", "spectra", *columns, "converged", "seconds each")
+    for flaw in FLAWS:
+        runs, seconds = timed(lambda flaw=flaw: [judged(seed, flaw) for seed in range(chosen.spectra or 25)])
+        counts, found, converged = zip(*runs, strict=True)
+        false, alone, together = np.transpose([each for of_run in found for each in of_run])
+        shares = (f"{np.mean(each):.1%}" for each in (false, alone[~false], together[~false], converged))
+        row(flaw, len(runs), sum(counts), len(false), *shares, f"{seconds / len(runs):.1f}")
 
 
 def nist(chosen):
@@ -136,6 +151,6 @@ def nist(chosen):
 
 if __name__ == "__main__":
     parts = {"lactose": lactose, "potassium": potassium, "simulated": simulated, "nist": nist}
-    chosen = options(__doc__, list(parts), spectra=(int, "how many to simulate"))
+    chosen = options(__doc__, list(parts), spectra=(int, "how many to simulate with each flaw"))
     for part in chosen.only:
         parts[part](chosen)

@@ -13,17 +13,13 @@ import torch
 from scipy import ndimage, special, stats
 
 from .._objectives.likelihoods import NOISE_STD, Outliers
+from .._objectives.outliers import MAD, in_wide_part
 from .._rkhs.kernel import VARIANCE
 from .background import BackgroundFit
 from .both import Bases, with_bases
 from .task import Task
 from .validation import Trial, trial_of
 
-_WIDER = 10.0
-"""The wide part's least deviation, in those of the narrow part."""
-_NARROW = stats.t(8)
-"""Of the narrow part's standardized errors, whose variances are themselves only estimates. Under a normal, the
-rough spots of a real table were set apart too, which cost 8% in error."""
 _MOST = 0.3
 _ROUNDS, _LOCAL, _FEWEST = 5, 30, 20
 _DISTURBING = 0.25
@@ -39,7 +35,6 @@ _ROUGH, _FLAT = 0.1, 30.0
 does not depend on, in that input's spread."""
 _ONE_SIDED = 3.0
 """The nats that a mean of the wide part must gain for even odds. Three equal typos gain about as much."""
-_MAD = 1.4826
 
 
 def heavy_tails(task: Task, best: Trial) -> list[Trial]:
@@ -54,9 +49,9 @@ def heavy_tails(task: Task, best: Trial) -> list[Trial]:
         if not done:
             # The plain fit may have bent its kernel to pass through the worst rows.
             y = given.y.cpu().numpy() - float(given.y.median())
-            is_extreme = _in_wide_part(marginal := y / (_MAD * np.median(np.abs(y)) or y.std() + 1e-300))
+            is_extreme = in_wide_part(marginal := y / (MAD * np.median(np.abs(y)) or y.std() + 1e-300))
             errors, z = np.where(is_extreme, y, errors), np.where(is_extreme, marginal, z)
-        is_wide = _in_wide_part(z)
+        is_wide = in_wide_part(z)
         if (in_run := _runs(fit, is_wide * np.sign(z)).any(1)).sum() > _MOST_IN_RUNS:
             is_feature = is_feature | in_run
         is_wide &= ~is_feature
@@ -137,28 +132,18 @@ def _robust(fit: BackgroundFit, errors: np.ndarray, std: np.ndarray) -> np.ndarr
     """In robust deviations. Where the noise is larger all around, a large error is no outlier."""
     sizes = np.abs(z := (errors - np.median(errors)) / std)
     typical = max(np.median(sizes), 0.01)
-    large, at = np.flatnonzero(sizes > 2 * _MAD * typical), fit.places.of_row.cpu().numpy()
+    large, at = np.flatnonzero(sizes > 2 * MAD * typical), fit.places.of_row.cpu().numpy()
     of_place = np.zeros(len(fit.places))
     of_place[at] = sizes
     scale = np.full(len(z), typical)
     scale[large] = np.median(of_place[_nearest(fit, at[large], _LOCAL)], 1).clip(min=typical)
-    return z / (_MAD * scale)
+    return z / (MAD * scale)
 
 
 def _nearest(fit: BackgroundFit, places: np.ndarray, count: int) -> np.ndarray:
     """(places, count) other places."""
     rows = fit.background.rows
     return rows.nearest(rows.embedded[places.tolist()], min(count + 1, len(rows)))[:, 1:].cpu().numpy()
-
-
-def _in_wide_part(z: np.ndarray) -> np.ndarray:
-    """By expectation maximization, for the wide part's share and width."""
-    share, width, narrow = 1 / len(z), max(_WIDER, np.abs(z).max()), _NARROW.logpdf(z)
-    for _ in range(10):
-        chances = special.expit(special.logit(share) + stats.norm.logpdf(z, 0, width) - narrow) + 1e-12
-        share, width = min(chances.mean(), 0.5), max(_WIDER, math.sqrt(chances @ z**2 / chances.sum()))
-    # Farthest out, the t's tail would win again.
-    return np.abs(z) >= np.abs(z[chances > 0.5]).min(initial=np.inf)
 
 
 def _runs(fit: BackgroundFit, signs: np.ndarray) -> np.ndarray:

@@ -61,7 +61,7 @@ def fit_default(task: Task) -> tuple[Trial, list[Trial]]:
 
 
 def backgrounds(task: Task) -> list[Trial]:
-    """The likeliest smoothness, from 1.5 down or else up; and the roughest, which suffers least where it is wrong."""
+    """The likeliest smoothness, from 1.5 down or else up; and the roughest, which suffers least if it is wrong."""
     best = BackgroundFit.first(task).fitted_afresh()
     if task.kernel is not None or task.search.monitor.stopped:
         return [trial_of(best, "background")]

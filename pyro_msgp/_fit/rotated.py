@@ -6,13 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._core.dataset import SAMPLE
+from .._core.dataset import SAMPLE, Dataset
 from .._families.rotated import MAX_TURNING
 from .._infer.starts import continued_starts, fit_pilot, fresh_starts
+from .._model.model import MultiscaleModel
 from .._objectives.gaussian_noise import collapse_under
 from .._objectives.likelihoods import Component
 from .._predict.posterior import Posterior
 from .._rkhs.features import INTERCEPT, WEIGHTS
+from .._rkhs.kernel import LENGTHSCALE
 from .background import BackgroundFit
 from .search import Candidate
 from .task import Task
@@ -39,38 +41,14 @@ def rotated_bases(task: Task, best: Trial) -> list[Trial]:
     every = torch.arange(len(places), device=places.X.device)
     is_held = every < min(_HELD_OUT, len(places) // 5)
     is_sound = every >= 0 if fit.apart is None else places.total(fit.apart.double()) == 0
-    kept, model, pilot = task.rows_at(every[is_sound & ~is_held]), task.build(m, basis="rotated"), None
-    given = {}
-    if model.function.needs_lengthscales:
-        pilot = fit_pilot(model, kept, search.seed)
-        given = {"kernel": model.function.family.kernel_at(pilot)}
-        model = task.build(m, basis="rotated", **given)
-    model, steps = model.variant(*Candidate("evidence", 3.0)), min(_STEPS, search.max_iter)
-    starts = fresh_starts(model, kept.sample(SAMPLE, search.seed), pilot, search.seed)
-    first = search.on_all_rows(model, kept, starts[:1], steps).posterior
-    values = first.in_chunks(first.latent, places.X)
-
-    def error(values: Tensor) -> Tensor:
-        return (
-            (fit.cavity.mean + fit.background.coefficients / fit.background.factor.inverse_diagonal - values)[
-                is_held & is_sound
-            ]
-            .square()
-            .mean()
-        )
-
-    more = min(_MOST_GROWN, int(_GROWTH * m))
-    if more > m and error(values) < _PROMISING * error(fit.cavity.mean) and not search.monitor.stopped:
-        larger = task.build(more, basis="rotated", **given).variant(*Candidate("evidence", 3.0))
-        grown = search.on_all_rows(
-            larger, kept, continued_starts(larger, kept, first.draw(0), search.seed)[-1:]
-        ).posterior
-        if error(theirs := grown.in_chunks(grown.latent, places.X)) < error(values):
-            model, first, values, m = larger, grown, theirs, more
-
-    # What the background makes of the bases' values shows which share of those it pays to keep.
     background, cavity, judged = fit.background, fit.cavity, is_held & is_sound
     errors = background.coefficients / background.factor.inverse_diagonal
+    held = Dataset(places.X[judged], (cavity.mean + errors)[judged])
+    model, first = _grown(task, m, task.rows_at(every[is_sound & ~is_held]), held, errors[judged].square().mean())
+    m, values = model.function.n_basis, first.in_chunks(first.latent, places.X)
+
+    # What the background makes of the bases' values shows which share of those it pays to keep.
+
     missed = background.factor.solve((values - values.mean())[None])[0] / background.factor.inverse_diagonal
     share = float((errors[judged] @ missed[judged] / missed[judged].square().sum()).nan_to_num(0).clamp(0, 1))
     together = cavity._replace(mean=(cavity.mean + share * missed).masked_fill(~is_held, math.nan))
@@ -81,7 +59,9 @@ def rotated_bases(task: Task, best: Trial) -> list[Trial]:
         return Finished(result, fit.left_out(together), "rows")
 
     def finish_alone() -> Finished:
-        result = search.on_all_rows(model, task.rows_at(every[is_sound]), [first.draw(0)], steps)
+        result = search.on_all_rows(
+            model, task.rows_at(every[is_sound]), [first.draw(0)], min(_STEPS, search.max_iter)
+        )
         result = search.judged(model, search.widened(model, result))
         result = replace(result, diagnosis=result.judged().with_findings(on_outliers(fit)))
         return Finished(result.with_posterior(fit.with_outliers(result.posterior)), fit.left_out(alone), "rows")
@@ -91,6 +71,37 @@ def rotated_bases(task: Task, best: Trial) -> list[Trial]:
         Trial("rotated bases and background", fit.left_out(together), m, finish_together, fit, rotates=True),
         Trial("rotated bases", fit.left_out(alone), m, finish_alone, fit, handicap, rotates=True),
     ]
+
+
+def _grown(task: Task, m: int, kept: Dataset, held: Dataset, to_beat: Tensor) -> tuple[MultiscaleModel, Posterior]:
+    """A fit of m bases. If that is far ahead on the ``held`` rows: the best of it, a larger one, and both."""
+    search, pilot, given = task.search, None, {}
+    if (model := task.build(m, basis="rotated")).function.needs_lengthscales:
+        pilot = fit_pilot(model, kept, search.seed)
+        given = {"kernel": model.function.family.kernel_at(pilot)}
+
+    def model_of(size: int) -> MultiscaleModel:
+        return task.build(size, basis="rotated", **given).variant(*Candidate("evidence", 3.0))
+
+    def fitted(model: MultiscaleModel, max_iter: int) -> tuple[MultiscaleModel, Posterior]:
+        starts = fresh_starts(model, kept.sample(SAMPLE, search.seed), pilot, search.seed)[:1]
+        return model, search.on_all_rows(model, kept, starts, min(max_iter, search.max_iter)).posterior
+
+    def error(fit: tuple[MultiscaleModel, Posterior]) -> float:
+        return float((fit[1].latent(held.X) - held.y).square().mean())
+
+    first, more = fitted(model_of(m), _STEPS), min(_MOST_GROWN, int(_GROWTH * m))
+    if error(first) > _PROMISING * to_beat or search.monitor.stopped:
+        return first
+    second, both = fitted(model_of(more), search.max_iter), model_of(m + more)
+    one, other = (posterior.draw(0) for _, posterior in (first, second))
+    # Only under the shorter lengthscales are the widths of both permitted.
+    family = both.function.family
+    joined = one | family.joined(family.basis_in(one), family.basis_in(other))
+    joined[LENGTHSCALE.name] = one[LENGTHSCALE.name].minimum(other[LENGTHSCALE.name])
+
+    starts = continued_starts(both, kept, joined, search.seed)
+    return min(first, second, (both, search.fit(both, kept, starts, 0).posterior), key=error)
 
 
 @torch.no_grad()

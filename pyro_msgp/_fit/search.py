@@ -22,6 +22,7 @@ from .._infer.bound import bind
 from .._infer.map import run_quietly
 from .._infer.progress import Monitor
 from .._infer.starts import continued_starts, fit_pilot, fresh_starts, needs_pilot, suits_second_order
+from .._model.auto_prior import MAX_INPUTS
 from .._model.model import MultiscaleModel
 from .._predict.posterior import Posterior
 from .._report.result import Result
@@ -46,6 +47,8 @@ _MANY = 2000
 """From this many rows, holding some out is dear, and counting parameters is a fair guide."""
 _AMPLE = 100
 """With this many rows for each parameter, more can lower the error by half a percent at most."""
+_FEWEST_EACH = 4
+"""Rows for each parameter of a basis that grows."""
 FOLDS = 5
 _BRIEF = 20
 MOST_HELD_OUT = 1000
@@ -251,6 +254,8 @@ class Search:
             best, misses = (last, 0) if last.score > best.score + 0.01 else (best, misses + 1)
 
         best = self._try(best.model, candidate, kept, held_out, [best.values])
+        if candidate.objective == "evidence" and len(kept) >= _MANY and first.function.n_features > MAX_INPUTS:
+            best = self._grow_afresh(best, kept, held_out, most)
         if (
             candidate.objective == "evidence"
             and len(paying := _paying(best.model, best.result.posterior)) < best.model.function.n_basis
@@ -258,6 +263,24 @@ class Search:
             values = best.model.function.family.select(best.values, paying)
             pruned = self._try(self.build(len(paying)), candidate, kept, held_out, [values])
             best = pruned if _standard_errors(best.scores - pruned.scores) < _MARGIN else best
+        return best
+
+    def _grow_afresh(self, best: Trial, kept: Dataset, held_out: Dataset, most: int) -> Trial:
+        """Among many inputs, functions that were added late settle badly. So larger bases start anew."""
+        each = count_parameters(best.model)[1] / best.model.function.n_basis
+        most = min(most, int(len(kept) / (_FEWEST_EACH * each)))
+        while (
+            m := min(most, 2 * best.model.function.n_basis)
+        ) > best.model.function.n_basis and not self.monitor.stopped:
+            model = self.build(m)
+            larger = self._try(model, best.candidate, kept, held_out, self._fresh(model, kept)[:1])
+            if model.function.widths.is_default:
+                larger = _best(
+                    larger, self._try(model, Candidate("evidence", 3.0), kept, held_out, [larger.values])
+                )
+            if _standard_errors(larger.scores - best.scores) < _MARGIN:
+                break
+            best = larger
         return best
 
     def _finish(self, chosen: Trial) -> Result:

@@ -14,12 +14,12 @@ from .shapes import SHAPES, Form
 _FREE = 6
 """The peaks whose places and widths are fitted. Of the others, only the heights are."""
 
-CENTER, LOG_WIDTH, SHARE, TAIL = range(4)
+CENTER, LOG_WIDTH, SHARE, TAIL, LEAN = range(5)
 
 
 class Fitted(NamedTuple):
     peaks: np.ndarray
-    """(m, 4)"""
+    """(m, 5)"""
     residuals: np.ndarray
     envelopes: Envelopes
     cost: float
@@ -27,7 +27,7 @@ class Fitted(NamedTuple):
 
 @dataclass(frozen=True)
 class BestFit:
-    """``peaks`` (m, 4) are those of one draw, and have these ``heights``. ``baseline`` has its columns."""
+    """``peaks`` (m, 5) are those of one draw, and have these ``heights``. ``baseline`` has its columns."""
 
     shape: str
     x: np.ndarray
@@ -56,7 +56,7 @@ class BestFit:
         """A peak without a tail has no slope toward one, so each side is tried."""
         starts = [self.peaks[self.is_free]]
         if self.shape in ("auto", "skewed") and len(starts[0]) and abs(starts[0][0, TAIL]) < 0.5:
-            starts += [np.c_[starts[0][:, :TAIL], np.full(len(starts[0]), tail)] for tail in (-0.7, 0.7)]
+            starts += [_with_tail(starts[0], tail) for tail in (-0.7, 0.7)]
         return min(map(self._from, starts), key=lambda each: each.cost)
 
     def with_one_more(self, fitted: Fitted) -> Fitted:
@@ -64,30 +64,32 @@ class BestFit:
         peaks = fitted.peaks
         worst = (np.abs(self._distances(peaks)) < 1) @ np.square(fitted.residuals / self.std)
         k, starts = worst.argmax(), []
-        for tail in (peaks[:, TAIL], 0 * peaks[:, TAIL]):
+        for tail in (peaks[0, TAIL], 0.0):
             pair = (
-                peaks[[k, k]] + np.outer([-1, 1], [0.25 * np.exp(peaks[k, LOG_WIDTH]), 0, 0, 0]) - [0, 0.15, 0, 0]
+                peaks[[k, k]]
+                + np.outer([-1, 1], [0.25 * np.exp(peaks[k, LOG_WIDTH]), 0, 0, 0, 0])
+                - [0, 0.15, 0, 0, 0]
             )
-            start = np.concatenate([np.delete(peaks, k, 0), pair])
-            starts.append(np.c_[start[:, :TAIL], np.full(len(start), tail[0])])
+            starts.append(_with_tail(np.concatenate([np.delete(peaks, k, 0), pair]), tail))
         return min(map(self._from, starts), key=lambda each: each.cost)
 
     def _from(self, start: np.ndarray) -> Fitted:
         m, widths = len(start), np.exp(start[:, LOG_WIDTH])
         # Which entries of the peaks each number moves, and how far.
         moves = [
-            np.outer(np.eye(m)[k], np.eye(4)[j]) * (widths[k] if j == CENTER else 1)
+            np.outer(np.eye(m)[k], np.eye(5)[j]) * (widths[k] if j == CENTER else 1)
             for k in range(m)
             for j in (CENTER, LOG_WIDTH, *([SHARE] if self.shape == "voigt" else []))
         ]
         moves += [
-            np.outer(np.ones(m), np.eye(4)[j])
-            for j in {"auto": [SHARE, TAIL], "skewed": [TAIL]}.get(self.shape, [])
+            np.outer(np.ones(m), np.eye(5)[j])
+            for j in {"auto": [SHARE, TAIL, LEAN], "skewed": [TAIL]}.get(self.shape, [])
         ]
 
         def peaks_at(steps: np.ndarray) -> np.ndarray:
-            peaks = start + np.tensordot(steps, np.reshape(moves, (len(moves), m, 4)), 1)
+            peaks = start + np.tensordot(steps, np.reshape(moves, (len(moves), m, 5)), 1)
             peaks[:, SHARE] = np.abs(peaks[:, SHARE]).clip(max=1)
+            peaks[:, LEAN] = peaks[:, LEAN].clip(-0.9, 0.9)
             return peaks
 
         steps = np.zeros(len(moves))
@@ -117,7 +119,9 @@ class BestFit:
         return (self.x - peaks[:, CENTER, None]) / np.exp(peaks[:, LOG_WIDTH, None])
 
     def _profiles(self, peaks: np.ndarray) -> np.ndarray:
-        z, share, tail = map(
-            torch.from_numpy, (self._distances(peaks), peaks[:, SHARE, None], peaks[:, TAIL, None])
-        )
-        return SHAPES[self.shape].profile(z, Form(share, tail)).numpy()
+        z, *form = map(torch.from_numpy, (self._distances(peaks), *peaks.T[SHARE:, :, None]))
+        return SHAPES[self.shape].profile(z, Form(*form)).numpy()
+
+
+def _with_tail(peaks: np.ndarray, tail: float) -> np.ndarray:
+    return np.where(np.arange(peaks.shape[1]) == TAIL, tail, peaks)

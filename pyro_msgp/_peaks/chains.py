@@ -1,19 +1,24 @@
 """Sampling a spectrum's peaks: a pilot chain that learns the misfit, and the chains that follow its course."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
+import torch
 from scipy import ndimage, signal
 from torch import Tensor
 
-from .._infer.jump.chains import STAGES, Chain, Run, run_chains
+from .._infer.jump.chains import NUM_WARMUP, STAGES, Chain, Kept, Run, run_chains
 from .._infer.jump.space import Programs
 from .._infer.jump.walker import Draws, Walker, draws_of, numbers_of_a_walker
 from .._native.program import Program
 from .._native.recorder import compile_values
+from .._report.groups import by_chain
+from .._runtime.arviz_data import labelled
+from .._runtime.diagnosis import Diagnosis, judge_chains
 from .._runtime.memory import require_room
-from .best_fit import BestFit, Fitted
+from .best_fit import LEAN, SHARE, BestFit, Fitted
 from .misfit import MOST, UNEXPLAINED, Envelopes, Misfit, measure_misfit
 from .space import FORM, OF_A_PEAK, Peaks
 
@@ -22,11 +27,20 @@ _ROUNDS, _DRAWS, _VISITS = (5, 20), 24, 40
 
 _COOLING = 25.0
 """The most by which a variance falls in a round, so that large peaks settle before small ones are born."""
+_LEANING, _UPRIGHT = 0.06, 0.1
+"""A peak that leans is no modified Gaussian, and so no shape of ours is exactly its own: its misfit is taken as at
+least so much for each unit of lean. Log-normal, gamma and skew-normal peaks leave about that. A lean below the
+second is none."""
+_EXACT_FROM = 0.75
+"""The share of the warm-up in which counts have the Gaussian that stands in for them. Far from the mode, the
+Poisson likelihood is much the flatter, and a chain that corrected for that would refuse every step toward it."""
 
 
 class Weighing(NamedTuple):
     """How the points count, in the order of x."""
 
+    targets: np.ndarray
+    """With draws for those that are censored."""
     known: np.ndarray
     """The variance that is given, or that the counts have."""
     extra: np.ndarray
@@ -34,15 +48,17 @@ class Weighing(NamedTuple):
 
 
 class PeakChain(Chain):
-    def __init__(self, walker: Walker, course: list[Weighing]) -> None:
+    def __init__(self, walker: Walker, course: list[Weighing], num_warmup: int) -> None:
         super().__init__()
         self.walkers, self.progress, self.course = [walker], walker.chain.progress, course
+        # However short the warm-up, it must follow the course slowly enough.
+        self.visits, self.hurry = walker.visits, max(1.0, NUM_WARMUP / 2 / max(1, num_warmup))
 
     def warm(self, stage: int) -> None:
+        self.walkers[0].visits = round(self.visits * (self.hurry if stage < STAGES else 1))
         self.walkers[0].warm(stage / STAGES)
-        _weigh(
-            self.walkers[0], self.course[min(len(self.course) - 1, int(stage / (0.7 * STAGES) * len(self.course)))]
-        )
+        weighing = self.course[min(len(self.course) - 1, int(stage / (0.7 * STAGES) * len(self.course)))]
+        _weigh(self.walkers[0], weighing, is_exact=stage >= _EXACT_FROM * STAGES)
 
     def advance(self, until: int) -> None:
         self.walkers[0].advance(until)
@@ -56,20 +72,36 @@ def sample_peaks(space: Peaks, run: Run, **sizes: object) -> tuple[Draws, bool, 
     )
     programs = space.compile()
     model = (
-        compile_values(lambda point: _log_poisson(space, point), space.X.new_ones(2 * n)) if space.counts else None
+        compile_values(lambda point: _log_poisson(space, point), space.X.new_ones(3 * n)) if space.counts else None
     )
     pilot = Pilot(space, _walker(space, programs, model, replace(run, visits=_VISITS), _DRAWS, run.seed))
     course, misfit = pilot.run()
-    # Each peak needs about so many visits for a draw.
-    run = replace(run, visits=min(run.visits, 16 * (pilot.count + 1)))
-    chains = [PeakChain(_walker(space, programs, model, run, run.capacity, seed), course) for seed in run.seeds]
+    # Each peak needs about so many visits for a draw. A lean and a tail together mix slowly.
+    run = replace(run, visits=min(run.visits, (24 if pilot.leans else 8) * (pilot.count + 1)))
+    chains = [
+        PeakChain(_walker(space, programs, model, run, run.capacity, seed), course, run.length.num_warmup)
+        for seed in run.seeds
+    ]
     for chain in chains:
         # Under another shape, a peak would be born as two, and a merger seldom finds the tail that it needs.
         chain.walkers[0].chain.shared[FORM] = pilot.chain.shared[FORM]
-    kept = run_chains(chains, run, lambda kept: kept, None)
+    kept = run_chains(chains, run, lambda kept: kept, partial(_convergence, space))
     draws = kept.draws(0)
     space.check_draws(programs, draws.shared, draws.own)
     return draws, kept.interrupted, misfit
+
+
+def _convergence(space: Peaks, kept: Kept) -> Diagnosis:
+    """Of the curve at some points, and at the last draw's peaks."""
+    spectrum = space.spectrum(kept.draws(0))
+    x = torch.cat([space.X[:: 1 + len(space.X) // 100, 0], spectrum.draws["center"][-1]])
+    chains, stats = len(kept.chains), {"lp": kept.draws(0).stats["lp"]}
+    groups = {
+        "posterior": {},
+        "predictions": by_chain({"mean": spectrum.values(x)}, chains),
+        "sample_stats": stats,
+    }
+    return judge_chains(labelled(groups, {})[0], ())
 
 
 def _walker(space: Peaks, programs: Programs, model: Program | None, run: Run, length: int, seed: int) -> Walker:
@@ -84,26 +116,31 @@ def _walker(space: Peaks, programs: Programs, model: Program | None, run: Run, l
 
 
 def _log_poisson(space: Peaks, point: Tensor) -> Tensor:
-    """Of the values, and the points' weights. A rate below zero costs as much as one above."""
+    """Of the values, the points' weights, and their precisions in the Gaussian that may take its place.
+
+    A rate below zero costs as much as one above.
+    """
     assert space.counts is not None
-    (values, weights), y = point.view(2, -1), space.regression.data.y
+    (values, weights, precisions), y = (
+        point.view(3, -1),
+        space.regression.data.y[space.X[:, 0].argsort(stable=True)],
+    )
     # Rounding has left the counts a hair from whole numbers.
-    rate, counts = space.counts.users(values), space.counts.users(y[space.X[:, 0].argsort(stable=True)]).round()
-    return (weights * (counts * rate.clamp(min=1e-9).log() - rate.abs())).sum()[None]
+    rate, counts = space.counts.users(values), space.counts.users(y).round()
+    poisson = weights * (counts * rate.clamp(min=1e-9).log() - rate.abs())
+    return (poisson + precisions * values * (y - values / 2)).sum()[None]
 
 
-def _weigh(walker: Walker, weighing: Weighing) -> None:
-    chain, (known, extra, weight) = walker.chain, weighing
+def _weigh(walker: Walker, weighing: Weighing, is_exact: bool = False) -> None:
+    chain, (targets, known, extra, weight) = walker.chain, weighing
     if chain.has_stand_in:
         # The stand-in is the likelihood's own curvature at the pilot's rate.
-        output = chain.outputs[0]
-        output.precisions[:] = weight / (known + extra)
-        output.shifts[:], chain.model.point[len(known) :] = (
-            output.precisions * chain.noise.targets,
-            output.precisions * known,
-        )
-        chain.noise.mass = 0.0
+        output, is_measured = chain.outputs[0], cast(Peaks, walker.space).censoring.side == 0
+        output.precisions[:] = precisions = is_measured * weight / (known + extra)
+        output.shifts[:], chain.noise.mass = precisions * targets, 0.0
+        chain.model.point[len(known) :] = np.r_[is_exact * precisions * known, (not is_exact) * precisions]
         return
+    chain.noise.targets[:] = targets
     chain.noise.known[:], chain.noise.weights[:], chain.noise.mass = known + extra, weight, weight * len(known)
     for shift, direction in zip(walker.space.shifts, chain.directions, strict=True):
         direction.reweighs = shift.changes_noise
@@ -113,6 +150,8 @@ class _Found(NamedTuple):
     misfit: Misfit
     envelopes: Envelopes
     known: np.ndarray
+    peaks: np.ndarray
+    """(m, 5), of the best fit."""
 
 
 class Pilot:
@@ -120,25 +159,35 @@ class Pilot:
 
     def __init__(self, space: Peaks, walker: Walker) -> None:
         self.space, self.walker, self.chain = space, walker, walker.chain
-        self.x, self.y = space.X[walker.order, 0], walker.chain.noise.targets
-        self.given, self.count = walker.chain.noise.known.copy(), 0
+        self.x, self.y = space.X[walker.order, 0], walker.chain.noise.targets.copy()
+        self.random, self.completed = np.random.default_rng(0), self.y
+        # At first a flat top may hide any height, and a clipped baseline little.
+        self.unseen = (space.censoring.side * (self.y - np.median(self.y)) * 10) ** 2
+        self.given, self.count, self.leans = walker.chain.noise.known.copy(), 0, False
 
     def run(self) -> tuple[list[Weighing], Misfit]:
         """Each round's weighing, and the last misfit."""
         smoothed = ndimage.uniform_filter1d(self.y, 5)
-        misfit, envelopes, known = self._measured(*self._humps(smoothed), self._known_at(smoothed))
+        misfit, envelopes, known, humps = self._measured(*self._humps(smoothed), self._known_at(smoothed))
+        if len(humps):
+            # From a plain Gaussian, a skewed peak would be several before the chain had found its form.
+            self.chain.shared[FORM] = self.space.numbers_of(humps[0, SHARE:])
         first = misfit._replace(share=MOST, is_smooth=True)
-        course, settled = [Weighing(known, first.variance(envelopes), 1 / first.noise_span)], 0
+        course, settled = [self._weighing(known, first.variance(envelopes), first)], 0
         self.walker.warm(0.5)
         while len(course) <= _ROUNDS[1] and (settled < 3 or len(course) <= _ROUNDS[0]):
-            misfit, envelopes, known = self._round(last := course[-1])
+            misfit, envelopes, known, peaks = self._round(last := course[-1])
+            self.leans = bool(
+                (np.abs(peaks[:, LEAN]) > _UPRIGHT).any() and misfit.share * np.ptp(self.y) > misfit.noise
+            )
             wanted, slowest = misfit.variance(envelopes), last.extra * last.weight / misfit.noise_span / _COOLING
             is_cool = (slowest <= wanted + 0.1 * (known + misfit.noise**2)).all()
-            course.append(
-                Weighing(known, wanted if is_cool else np.maximum(wanted, slowest), 1 / misfit.noise_span)
-            )
+            course.append(self._weighing(known, wanted if is_cool else np.maximum(wanted, slowest), misfit))
             settled = settled + 1 if is_cool and 2 * misfit.noise_span * last.weight > 1 else 0
         return course, misfit
+
+    def _weighing(self, known: np.ndarray, extra: np.ndarray, misfit: Misfit) -> Weighing:
+        return Weighing(self.completed, known + self.unseen, extra, 1 / misfit.noise_span)
 
     def _round(self, weighing: Weighing) -> _Found:
         _weigh(self.walker, weighing)
@@ -147,22 +196,29 @@ class Pilot:
         spectrum = self.space.spectrum(draws_of([self.walker], [slice(_DRAWS // 2, _DRAWS)]))
         # A peak that comes and goes is no part of the fit.
         counts = spectrum.draws["height"].count_nonzero(1)
-        self.count, known = int(counts.min()), self._known_at(spectrum.values(self.x).mean(0).numpy())
+        mean = spectrum.values(self.x).mean(0).numpy()
+        self.count, known = int(counts.min()), self._known_at(mean)
+        std = np.sqrt(known + float(spectrum.draws["noise_std"].square().mean()))
+        self.completed, self.unseen = self.space.censoring.completed(self.y, mean, std, self.random)
         center, height, width, *form = (
             spectrum.draws[name][counts.argmin(), : self.count].numpy() for name in OF_A_PEAK
         )
         return self._measured(np.c_[center, np.log(width), *form], height, known)
 
     def _measured(self, peaks: np.ndarray, heights: np.ndarray, known: np.ndarray) -> _Found:
-        std = np.sqrt(known + (self.space.counts is None) * self.space.noise**2)
+        total = known + self.unseen
+        std = np.sqrt(total + (self.space.counts is None) * self.space.noise**2)
         baseline = self.space.regression.fixed.numpy()[:, self.walker.order]
-        fit = BestFit(self.space.shape, self.x.numpy(), self.y, std, baseline, peaks, heights)
+        fit = BestFit(self.space.shape, self.x.numpy(), self.completed, std, baseline, peaks, heights)
 
         def measured(fitted: Fitted) -> _Found:
             least = self.space.least_noise if self.space.counts is None else None
-            return _Found(
-                measure_misfit(fitted.residuals, known, fitted.envelopes, least), fitted.envelopes, known
-            )
+            misfit = measure_misfit(fitted.residuals, total, fitted.envelopes, least)
+            if (
+                lean := np.abs(fitted.peaks[:, LEAN]).max(initial=0)
+            ) > _UPRIGHT and misfit.share < _LEANING * lean:
+                misfit = misfit._replace(share=min(MOST, _LEANING * lean), is_smooth=True)
+            return _Found(misfit, fitted.envelopes, known, fitted.peaks)
 
         misfit = measured(best := fit.best())
         if not (share := misfit.misfit.share) or not len(best.peaks):
@@ -191,13 +247,12 @@ class Pilot:
             left, right = (
                 np.interp(sizes[side], np.arange(len(smoothed)), self.x) for side in ("left_ips", "right_ips")
             )
-            widths = np.maximum(right - left, self.space.narrowest)
+            widths = np.maximum(right - left, self.space.narrowest(self.x.numpy()[at]))
             spans.append(
                 np.c_[
                     self.x.numpy()[at],
                     np.log(widths),
-                    0 * at,
-                    0 * at,
+                    np.zeros((len(at), 3)),
                     np.minimum(sizes["prominences"], np.abs(smoothed[at])),
                 ]
             )

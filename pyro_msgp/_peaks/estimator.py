@@ -5,11 +5,12 @@ import json
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import ndimage
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
@@ -40,11 +41,15 @@ from .._runtime.diagnosis import Diagnosis, judge_chains
 from .._runtime.files import FilePath
 from .._runtime.memory import require_room
 from .chains import sample_peaks
+from .detector import bad_points
 from .misfit import UNEXPLAINED, Misfit
 from .shapes import SHAPES
-from .space import WIDEST, Peaks, Spectrum
+from .space import OF_A_PEAK, WIDEST, Peaks, Spectrum
 
-_FEWEST = 10
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+_FEWEST, _LISTED = 10, 20
 _QUANTITIES = "center", "height", "fwhm", "area"
 
 
@@ -52,15 +57,16 @@ class MultiscalePeaks(Regressor, BaseEstimator):
     """Peaks on a smooth baseline, of which the number is sampled too. It needs no starting values.
 
     Args:
-        shape: "auto" lets the data choose a tail and a Lorentzian share, which all peaks have in common. "skewed"
-            has only the tail, on either side. Or "gaussian", "lorentzian", or "voigt", in which each peak has
-            its own mixture of those two.
+        shape: "auto" lets the data choose a tail, a lean and a Lorentzian share, which all peaks have in common.
+            "skewed" has only the tail, on either side. Or "gaussian", "lorentzian", or "voigt", in which each
+            peak has its own mixture of those two.
         likelihood: "gaussian"; or "poisson" for counts, whose rate is the peaks plus the baseline.
         sign: "positive", "negative" for dips, or "both".
         baseline_degree: The baseline is a polynomial of at most this degree, and no rougher than the data demand.
         min_probability: ``peaks_`` lists the peaks that are at least this probable.
         max_peaks: The most that a draw may have.
-        num_chains, num_samples, num_warmup: The chains, and the draws of each that are kept and left out.
+        num_chains, num_samples, num_warmup: The chains, and the draws of each that are kept and left out. At the
+            default lengths, chains that have not converged run on, up to four times as long.
         n_jobs, random_state, verbose: As for ``MultiscaleRegressor``.
 
     Attributes:
@@ -70,6 +76,8 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         noise_std_: The posterior median. It is 0 for counts.
         tail_, lorentzian_share_: Likewise. The first is the length of the exponential tail in standard deviations
             of the Gaussian, and is negative if the tail comes first.
+        lean_: Likewise, from −1 to 1: how far the right side is stretched and the left one squeezed.
+        bad_points_: The positions of spikes and dead pixels, which the fit has left out.
         misfit_: How far the data depart from the peaks' shape, as a share of their height.
         interrupted_fit_: After sampling was interrupted in a fitted estimator: another one, with the draws so far.
 
@@ -120,10 +128,12 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         sign = one_of("sign", self.sign, ("positive", "negative", "both"))
 
         low, high = data.X.amin(0), data.X.amax(0)
+        data, bad = _without_bad_points(data, has_counts, sign)
         units = Units(Scale(low + (high - low) / 2, (high - low) / 2, rounds=True), Scale.of(data.y))
         require_room(float(degree) * len(data), baseline_degree=degree, rows=len(data))
         space = Peaks(units.standard_data(data), shape, sign, degree, most, units.y if has_counts else None)
-        run = Run(length, spawn_seeds(self.random_state, 1)[0], self.n_jobs, self.verbose)
+        is_open = (self.num_warmup, self.num_samples) == (NUM_WARMUP, NUM_SAMPLES)
+        run = Run(length, spawn_seeds(self.random_state, 1)[0], self.n_jobs, self.verbose, may_grow=is_open)
         try:
             chains, interrupted, misfit = sample_peaks(space, run, baseline_degree=degree)
         except NotCompilable as reason:
@@ -131,6 +141,8 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         state: dict[str, Any] = {"shape": shape, "draws": space.spectrum(chains).draws, "stats": chains.stats}
         state["units"] = [float(value) for scale in (units.x, units.y) for value in (scale.origin, scale.unit)]
         state |= {"diagnosis": None, "has_counts": has_counts, "misfit": misfit.share, "hides_feet": True}
+        state["bad_points"], order = bad, data.X[:, 0].argsort(stable=True)
+        censored = data.X[order, 0].numpy()[space.censoring.side != 0]
         if misfit.share and not has_counts:
             # Where the misfit may be everywhere, the chains cannot tell the noise.
             state["draws"]["noise_std"].fill_(misfit.noise)
@@ -139,8 +151,8 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         limits, fit._data = fit._at_limits(space) + at_the_most(chains.n_basis, most, "Raise max_peaks."), data
         convergence = judge_chains(labelled(fit._groups(), {})[0], _QUANTITIES)
         fit._state["diagnosis"] = convergence.with_findings(
-            limits + fit._overlaps() + fit._in_residuals(space, misfit)
-        ).with_remarks(_remarks(misfit))
+            limits + fit._overlaps() + fit._clear_feet() + fit._in_residuals(space, misfit)
+        ).with_remarks(_remarks(misfit, bad, censored))
         state = {name: value for name, value in vars(fit).items() if name != "interrupted_fit_"}
         keep_fit(self, lambda holder: setattr(holder, "__dict__", state), interrupted)
         for message in limits:
@@ -185,7 +197,8 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         chosen, arguments = f"{len(self.peaks_)} peak(s) of the shape {shape!r}, on a smooth baseline.", {}
         if shape in ("auto", "skewed") and len(self.peaks_):
             chosen += f" Their tail is {self.tail_:.2f}, and their Lorentzian share {self.lorentzian_share_:.2f}."
-            if shape == "auto" and not self.lorentzian_share_:
+            chosen += f" They lean by {self.lean_:.2f}." if self.lean_ else ""
+            if shape == "auto" and not (self.lorentzian_share_ or self.lean_):
                 arguments = {"shape": "skewed" if self.tail_ else "gaussian"}
         noise = f"Gaussian, with the standard deviation {self.noise_std_:.3g}."
         return Summary(
@@ -238,23 +251,32 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         save_state(path, type(self).__name__, self.get_params(), self._state)
 
     def _restore(self, state: Mapping[str, Any]) -> Self:
+        self._state, self._data = dict(state), None
+        self._spectrum = Spectrum(state["shape"], state["draws"])
+        self._listed = self._spectrum.with_heights(~(self._spectrum.feet & state["hides_feet"]))
+        self._units = Units(Scale(*state["units"][:2]), Scale(*state["units"][2:]))
+        self._peaks, self.peaks_ = self._table(self._listed)
+        self.noise_std_ = float(self._units.y.unit * state["draws"]["noise_std"].median())
+        self.lorentzian_share_, self.tail_, self.lean_ = (
+            float(self._spectrum.draws[name].median()) for name in OF_A_PEAK[3:]
+        )
+        self.misfit_, self.bad_points_ = state["misfit"], state["bad_points"]
+        return self
+
+    def _table(self, spectrum: Spectrum) -> tuple[dict[str, np.ndarray], "DataFrame"]:
+        """The draws of each peak that recurs, in the user's units, and their summary."""
         # Importing pandas takes a second.
         import pandas
 
-        self._state, self._data = dict(state), None
-        self._spectrum = Spectrum(state["shape"], state["draws"])
-        self._listed = self._spectrum.without_feet() if state["hides_feet"] else self._spectrum
-        self._units = units = Units(Scale(*state["units"][:2]), Scale(*state["units"][2:]))
-        center, height, width = (self._listed.draws[name] for name in _QUANTITIES[:3])
-        users = (
-            units.x.users(center),
-            units.y.unit * height,
-            units.x.unit * width,
-            units.x.unit * units.y.unit * self._spectrum.areas,
+        (center, height, width), (x, y) = (
+            (spectrum.draws[name] for name in _QUANTITIES[:3]),
+            vars(self._units).values(),
         )
-
-        places = recurring(center.numpy()[..., None], width.numpy()[..., None], height.numpy(), state["least"])
-        self._peaks = {
+        users = x.users(center), y.unit * height, x.unit * width, x.unit * y.unit * spectrum.areas
+        places = recurring(
+            center.numpy()[..., None], width.numpy()[..., None], height.numpy(), self._state["least"]
+        )
+        draws = {
             name: np.where(places >= 0, np.take_along_axis(values.numpy(), places, 1), np.nan)
             for name, values in zip(_QUANTITIES, users, strict=True)
         }
@@ -262,17 +284,11 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         # A few draws share a peak out between two, which would rule a mean or a variance.
         levels = {
             name: np.nanquantile(values, [0.16, 0.5, 0.84], 0).reshape(3, places.shape[1])
-            for name, values in self._peaks.items()
+            for name, values in draws.items()
         }
         table |= {name: median for name, (_, median, _) in levels.items()}
         table |= {f"{name}_std": (high - low) / 2 for name, (low, _, high) in levels.items()}
-        self.peaks_: pandas.DataFrame = pandas.DataFrame(table)
-        self.noise_std_ = float(units.y.unit * state["draws"]["noise_std"].median())
-        self.tail_, self.lorentzian_share_ = (
-            float(self._spectrum.draws[name].median()) for name in ("tail", "lorentzian_share")
-        )
-        self.misfit_ = state["misfit"]
-        return self
+        return draws, pandas.DataFrame(table)
 
     def _standard(self, x: ArrayLike) -> Tensor:
         check_is_fitted(self)
@@ -300,9 +316,8 @@ class MultiscalePeaks(Regressor, BaseEstimator):
     def _in_residuals(self, space: Peaks, misfit: Misfit) -> list[str]:
         data, spectrum = space.regression.data, self._spectrum.thinned(50)
         mean = spectrum.values(data.X[:, 0]).mean(0)
-        variance = spectrum.draws["noise_std"].square().mean() + torch.from_numpy(
-            misfit.variance(spectrum.envelopes(data.X[:, 0]))
-        )
+        allowed = torch.from_numpy(misfit.variance(spectrum.envelopes(data.X[:, 0])))
+        variance = spectrum.draws["noise_std"].square().mean() + allowed
         if space.counts is not None:
             variance += space.counts.users(mean).clamp(min=0.1) / space.counts.unit**2
         elif data.known_std is not None:
@@ -312,15 +327,25 @@ class MultiscalePeaks(Regressor, BaseEstimator):
             "baseline_degree.",
             "If these are counts, use likelihood='poisson'.",
         )
-        findings = in_misfit(
-            replace(data, y=(data.y - mean) / variance.sqrt(), names=("x",)), None, space.counts is None, remedies
-        )
+        order = data.X[:, 0].argsort(stable=True)
+        # Where the misfit rules the variance, that is only an allowance.
+        measured = order[torch.from_numpy(space.censoring.side == 0) & (2 * allowed < variance)[order]]
+        residuals = replace(data, y=(data.y - mean) / variance.sqrt(), names=("x",))[measured]
+        findings = in_misfit(residuals, None, space.counts is None, remedies)
         if self.misfit_ > UNEXPLAINED:
             findings.append(
                 f"The residuals have structure under the peaks, of {self.misfit_:.0%} of their height. "
                 "Try another shape."
             )
         return findings
+
+    def _clear_feet(self) -> list[str]:
+        feet = self._table(self._spectrum.with_heights(self._spectrum.feet))[1]
+        return [
+            f"A low peak at {foot.center:.6g}, of the height {foot.height:.3g} and the area {foot.area:.3g}, is "
+            "not listed, since it may be the foot of its high neighbor. It counts as baseline."
+            for foot in feet.query("probability > 0.9").itertuples()
+        ]
 
     def _overlaps(self) -> list[str]:
         """Two peaks of like widths that are under half a width apart make one hump."""
@@ -339,10 +364,11 @@ class MultiscalePeaks(Regressor, BaseEstimator):
     def _at_limits(self, space: Peaks) -> list[str]:
         findings, unit = [], self._units.x.unit
         for center, width in zip(self.peaks_["center"], self.peaks_["fwhm"], strict=True):
-            if width < 1.25 * unit * space.narrowest:
+            narrowest = unit * float(space.narrowest(self._standard([center]).numpy())[0])
+            if width < 1.25 * narrowest:
                 findings.append(
                     f"The width of the peak at {center:.6g} is at its lower limit, the spacing of x "
-                    f"({unit * space.narrowest:.3g}). It may be narrower and higher, or a single bad point."
+                    f"({narrowest:.3g}). It may be narrower and higher, or a single bad point."
                 )
             elif width > 0.85 * unit * WIDEST:
                 findings.append(
@@ -372,13 +398,29 @@ def _as_counts(data: Dataset, likelihood: str) -> tuple[Dataset, bool]:
     return data, likelihood == "poisson"
 
 
-def _remarks(misfit: Misfit) -> list[str]:
-    if not misfit.share:
-        return []
-    return [
-        f"The data depart from the peaks' shape by about {misfit.share:.2%} of their height. The error "
-        "bars allow for that, and a shoulder of that size would not be listed."
-    ]
+def _without_bad_points(data: Dataset, has_counts: bool, sign: str) -> tuple[Dataset, np.ndarray]:
+    """With the positions of those."""
+    order = data.X[:, 0].argsort(stable=True)
+    x, y, known = data.X[order, 0].numpy(), data.y[order].numpy(), data.known_std
+    variance = None if known is None else known[order].square().numpy()
+    is_bad = bad_points(x, y, ndimage.median_filter(y, 7) + 1 if has_counts else variance, sign)
+    return data[order[~is_bad]], x[is_bad]
+
+
+def _remarks(misfit: Misfit, bad: np.ndarray, censored: np.ndarray) -> list[str]:
+    remarks = {
+        f"The data depart from the peaks' shape by about {misfit.share:.2%} of their height. The error bars allow "
+        "for that, and a shoulder of that size would not be listed.": misfit.share,
+        f"{len(bad)} bad point(s), such as spikes or dead pixels, were set apart, at {_listed(bad)}.": len(bad),
+        f"{len(censored)} point(s) are saturated at the detector's ceiling or clipped at its floor, at "
+        f"{_listed(censored)}. They count only as limits, so the peaks there rest on their flanks and on their "
+        "shape.": len(censored),
+    }
+    return [remark for remark, applies in remarks.items() if applies]
+
+
+def _listed(positions: np.ndarray) -> str:
+    return ", ".join(f"{each:.6g}" for each in positions[:_LISTED]) + " and others" * (len(positions) > _LISTED)
 
 
 def _positions(x: ArrayLike, check: bool = True) -> Tensor:

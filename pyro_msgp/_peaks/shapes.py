@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .tails import LONGEST, SHORTEST, landmarks, modified_gaussian
+from .tails import LONGEST, SHORTEST, bend, landmarks, modified_gaussian, unbent
 
 _POLES = (
     (0.3723407830, 1.5818807860, -2.3532143827, 0.9382587821),
@@ -29,6 +29,8 @@ class Form(NamedTuple):
     """The Lorentzian's: of the width in a Voigt shape, and else of the height."""
     tail: Tensor
     """The length of an exponential tail, in the Gaussian's standard deviations; negative for one in front."""
+    lean: Tensor | float = 0.0
+    """From −1 to 1: how far one side is stretched and the other squeezed. It skews a peak without a long tail."""
 
 
 class Shape(NamedTuple):
@@ -36,6 +38,8 @@ class Shape(NamedTuple):
     area: Callable[[Form], Tensor | float]
     reach: Callable[[Form], Tensor | float] = lambda form: math.inf
     """Beyond this distance it is negligible."""
+    middle: Callable[[Form], Tensor | float] = lambda form: 0.0
+    """Halfway between the two places where it halves."""
 
 
 def _gaussian(z: Tensor, form: Form) -> Tensor:
@@ -58,21 +62,35 @@ def _voigt_area(form: Form) -> Tensor:
 
 def _tailed(z: Tensor, form: Form) -> Tensor:
     """A modified Gaussian, plus a Lorentzian that has the same maximum and halves at the same two places."""
-    k = _length(form)
-    mode, left, right, top = landmarks(k)
-    x = z * torch.where(form.tail < 0, -(left + right), left + right)
-    wings = 1 / (1 + (x * torch.where(x < 0, 1 / left, 1 / right)).square())
-    return (1 - form.share) / top * modified_gaussian(x + mode, k) + form.share * wings
+    k, (lean, front, back) = _length(form), _leaning(form)
+    mode, _, _, top, _ = landmarks(k)
+    x = z * torch.where(form.tail < 0, -(front + back), front + back)
+    wings = 1 / (1 + (x * torch.where(x < 0, 1 / front, 1 / back)).square())
+    return (1 - form.share) / top * modified_gaussian(unbent(x, lean) + mode, k) + form.share * wings
+
+
+def _leaning(form: Form) -> tuple[Tensor, Tensor, Tensor]:
+    """The lean toward the tail; and how far it is to half the maximum, away from the tail and along it."""
+    lean, (_, left, right, _, _) = form.lean * torch.where(form.tail < 0, -1.0, 1.0), landmarks(_length(form))
+    return lean, left - lean * bend(left), right + lean * bend(right)
 
 
 def _tailed_area(form: Form) -> Tensor:
-    _, left, right, top = landmarks(_length(form))
-    return (1 - form.share) * 2 * _length(form) / (top * (left + right)) + form.share * math.pi / 2
+    (lean, front, back), (*_, top, bent) = _leaning(form), landmarks(_length(form))
+    core = 2 * _length(form) * (1 + lean * bent) / (top * (front + back))
+    return (1 - form.share) * core + form.share * math.pi / 2
+
+
+def _tailed_middle(form: Form) -> Tensor:
+    _, front, back = _leaning(form)
+    return (back - front) / (back + front) * torch.where(form.tail < 0, -0.5, 0.5)
 
 
 def _tailed_reach(form: Form) -> Tensor:
-    _, left, right, _ = landmarks(_length(form))
-    return (_GAUSSIAN_REACH + 18 * _length(form) / (left + right)).maximum(1000 * form.share.sqrt())
+    lean, front, back = _leaning(form)
+    return ((1 + lean.abs()) * (_GAUSSIAN_REACH + 18 * _length(form) / (front + back))).maximum(
+        1000 * form.share.sqrt()
+    )
 
 
 def _length(form: Form) -> Tensor:
@@ -95,9 +113,9 @@ def _convolved(z: Tensor, damping: Tensor) -> Tensor:
 
 
 SHAPES = {
-    "auto": Shape(_tailed, _tailed_area, _tailed_reach),
+    "auto": Shape(_tailed, _tailed_area, _tailed_reach, _tailed_middle),
     "gaussian": Shape(_gaussian, lambda form: math.sqrt(math.pi) / _GAUSSIAN_RATE, lambda form: _GAUSSIAN_REACH),
     "lorentzian": Shape(_lorentzian, lambda form: math.pi / 2),
     "voigt": Shape(_voigt, _voigt_area),
-    "skewed": Shape(_tailed, _tailed_area, _tailed_reach),
+    "skewed": Shape(_tailed, _tailed_area, _tailed_reach, _tailed_middle),
 }

@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyro.distributions as dist
 import torch
+from scipy import ndimage
 from torch import Tensor
 
 from .._core.dataset import Dataset, row_chunks
@@ -13,6 +15,7 @@ from .._core.units import Scale
 from .._infer.jump.space import Regression, Shift, Space
 from .._infer.jump.walker import Draws
 from .._model.auto_prior import log_prior_m
+from .detector import Censoring
 from .misfit import MOST, Envelopes
 from .shapes import SHAPES, Form
 
@@ -23,11 +26,13 @@ _EDGE = math.sqrt(3)
 _SLOWEST_DECAY = 0.7
 
 
-_PLAIN_TAIL, _SHARE_STD = 0.6, 0.8
-"""Under "auto", these give a prior chance of about a half each to no tail, and to no Lorentzian share."""
+_PLAIN_TAIL, _PLAIN_LEAN, _SHARE_STD = 0.6, 1.0, 0.8
+"""Under "auto", these give a prior chance of a half to no tail and to no Lorentzian share, and 0.7 to no lean."""
+_KNOTS, _NEARBY = 256, 15
+"""Of the table of places; and the points over which the spacing of x is a median."""
 
-FORM = slice(3, 5)
-"""The shared numbers that give the tail and the Lorentzian share."""
+FORM = slice(3, 6)
+"""The shared numbers that give the tail, the Lorentzian share and the lean."""
 
 _FINEST = 1e-7
 """The least noise, as a share of the targets' standard deviation."""
@@ -36,9 +41,10 @@ _FINEST = 1e-7
 class Peaks(Space):
     """``data`` have one input, from −1 to 1, and standardized targets. For ``counts``, that scale leads back.
 
-    The shared numbers give the noise, the baseline's size, how fast its coefficients decay, and the tail and the
-    Lorentzian share of all peaks. A peak's own give its center, its width, its share in a Voigt shape, and the
-    scale of its height's prior.
+    The shared numbers give the noise, the baseline's size, how fast its coefficients decay, and the form of all
+    peaks. A peak's own give its center, its width, its share in a Voigt shape, and the
+    scale of its height's prior. The center's number is its rank among the points, so that the prior and the least
+    width follow an uneven axis.
     """
 
     batch = 64
@@ -49,11 +55,18 @@ class Peaks(Space):
         self.positive, self.sign = sign != "both", -1.0 if sign == "negative" else 1.0
         # A tail as heavy as the regressor's would let broad, faint peaks stand in for the baseline.
         self.log_prior_m = log_prior_m(dist.Geometric(x.new_tensor(0.5)), most)
-        self.n_own, self.start = 3 + (shape == "voigt"), x.new_zeros(5)
-        self.narrowest = float(x.unique().diff().median())
-        self.log_range = math.log(WIDEST / self.narrowest)
+        self.n_own, self.start = 3 + (shape == "voigt"), x.new_zeros(6)
+        distinct = x.unique().numpy()
+        self.n_distinct = len(distinct)
+        ranks = np.linspace(0, len(distinct) - 1, _KNOTS + 1)
+        spacings = ndimage.median_filter(np.diff(distinct), _NEARBY, mode="nearest")
+        self._places = x.new_tensor(np.interp(ranks, np.arange(len(distinct)), distinct))
+        self._spacings = x.new_tensor(np.interp(ranks, np.arange(len(spacings)) + 0.5, spacings))
         # Differences between neighbors are mostly noise. Where most are zero, the targets were rounded.
         steps = data.y[x.argsort(stable=True)].diff().abs()
+        self.censoring = Censoring.of(data.y[x.argsort(stable=True)].numpy(), counts is not None)
+        is_measured = torch.from_numpy(self.censoring.side == 0)
+        steps = steps[is_measured[1:] | is_measured[:-1]]
         rounding = float(steps[steps > 0].min()) / math.sqrt(12) if steps.any() else 0.0
         self.least_noise = max(rounding if counts is None and steps.median() == 0 else 0.0, _FINEST)
         self.noise = max(float(steps.median()) / 0.954, rounding, 10 * _FINEST)
@@ -61,13 +74,17 @@ class Peaks(Space):
             math.log(2 * self.noise),
             math.log(max(float(data.y.max() - data.y.min()), 2 * self.noise)),
         )
-        noise, size, decay, tail, share = torch.diag(x.new_ones(5))
+        noise, size, decay, tail, share, lean = torch.diag(x.new_ones(6))
         self.shifts = ([Shift(noise, changes_noise=True)] if counts is None else []) + [Shift(size), Shift(decay)]
         self.shifts += [
             Shift(axis, x.new_zeros(self.n_own), waits=True)
-            for axis in {"auto": [tail, share], "skewed": [tail]}.get(shape, [])
+            for axis in {"auto": [tail, share, lean, tail - lean / 3], "skewed": [tail]}.get(shape, [])
         ]
-        self.widening = _EDGE / self.log_range * torch.diag(x.new_ones(self.n_own))[1]
+        self.widening = _EDGE / (WIDEST / self._spacings.median()).log() * torch.diag(x.new_ones(self.n_own))[1]
+
+    def narrowest(self, centers: np.ndarray) -> np.ndarray:
+        """The least full width of peaks at these places."""
+        return np.interp(centers, self._places.numpy(), self._spacings.numpy())
 
     def describe_shared(self, shared: Tensor) -> list[Tensor]:
         # The baseline may be anything from as small as the noise to as large as the peaks.
@@ -85,7 +102,8 @@ class Peaks(Space):
         constant = -(self.n_own - 1) * math.log(2 * _EDGE) - 0.5 * math.log(2 * math.pi)
         log_prior = torch.where((own[:-1].abs() < _EDGE).all(), constant - 0.5 * own[-1].square(), -math.inf)
         reach = SHAPES[self.shape].reach(form) * width
-        return [log_prior, center - reach, center + reach, 0.5 * _EDGE * width]
+        ranks = width / (self._by_rank(self._spacings, own) * self.n_distinct)
+        return [log_prior, center - reach, center + reach, _EDGE * ranks]
 
     def column(self, shared: Tensor, own: Tensor, X: Tensor) -> list[Tensor]:
         center, width, form = self._peak(shared, own)
@@ -96,9 +114,9 @@ class Peaks(Space):
         return [((low + high) / 2 + (0.3 + (high - low) / 4) * pairs[0, 0, -1]).exp(), pairs.new_zeros(len(pairs))]
 
     def spectrum(self, found: Draws) -> "Spectrum":
-        center, width, (share, tail) = self._peak(found.shared[:, None], found.own)
+        center, width, form = self._peak(found.shared[:, None], found.own)
         draws = {"center": center, "height": self.sign * found.weights[:, 0], "fwhm": width}
-        draws |= {"lorentzian_share": share.expand_as(center).clone(), "tail": tail.expand_as(center).clone()}
+        draws |= {name: each + 0 * center for name, each in zip(OF_A_PEAK[3:], form, strict=True)}
         draws |= {
             "baseline": found.fixed_weights,
             "noise_std": (self.counts is None) * self._noise_std(found.shared),
@@ -117,8 +135,27 @@ class Peaks(Space):
             form = Form(nothing, shared[..., 3].sinh())
         elif self.shape == "auto":
             tail = shared[..., 3] - shared[..., 3].clamp(-_PLAIN_TAIL, _PLAIN_TAIL)
-            form = Form((_SHARE_STD * shared[..., 4]).clamp(0, 1), (1.5 * tail).sinh())
-        return 2 * unit[..., 0] - 1, self.narrowest * (self.log_range * unit[..., 1]).exp(), form
+            lean = shared[..., 5] - shared[..., 5].clamp(-_PLAIN_LEAN, _PLAIN_LEAN)
+            form = Form((_SHARE_STD * shared[..., 4]).clamp(0, 1), (1.5 * tail).sinh(), 0.9 * lean.tanh())
+        narrowest = self._by_rank(self._spacings, own)
+        width = narrowest * ((WIDEST / narrowest).log() * unit[..., 1]).exp()
+        # The data fix a peak's middle whatever its form, but not its maximum.
+        return self._by_rank(self._places, own) - width * SHAPES[self.shape].middle(form), width, form
+
+    def numbers_of(self, form: np.ndarray) -> np.ndarray:
+        """The shared numbers ``FORM`` that give this Lorentzian share, tail and lean."""
+        share, tail, lean = form
+        if self.shape != "auto":
+            return np.array([np.arcsinh(tail), 0, 0])
+        tail, lean = np.arcsinh(tail) / 1.5, np.arctanh(np.clip(lean / 0.9, -0.99, 0.99))
+        return np.array(
+            [tail + _PLAIN_TAIL * np.sign(tail), share / _SHARE_STD, lean + _PLAIN_LEAN * np.sign(lean)]
+        )
+
+    def _by_rank(self, table: Tensor, own: Tensor) -> Tensor:
+        place = (_KNOTS * (own[..., 0] / (2 * _EDGE) + 0.5)).clamp(0, _KNOTS - 1e-9)
+        index = place.floor().long()
+        return torch.lerp(table.take(index), table.take(index + 1), place - place.floor())
 
 
 def chebyshev(x: Tensor, degree: int) -> Tensor:
@@ -138,11 +175,15 @@ class Spectrum:
         return (
             self.draws["height"]
             * self.draws["fwhm"]
-            * SHAPES[self.shape].area(Form(self.draws["lorentzian_share"], self.draws["tail"]))
+            * SHAPES[self.shape].area(Form(*(self.draws[name] for name in OF_A_PEAK[3:])))
         )
 
-    def without_feet(self) -> "Spectrum":
-        """With no height for the peaks that are feet of others.
+    def with_heights(self, is_kept: Tensor) -> "Spectrum":
+        return replace(self, draws=self.draws | {"height": self.draws["height"] * is_kept})
+
+    @property
+    def feet(self) -> Tensor:
+        """(draws, m): which peaks are feet of others.
 
         A foot is under 3% as high as a peak that stands on it. Real lines have such tails and steps at their base,
         which no shape of ours follows, so they count as baseline.
@@ -151,7 +192,7 @@ class Spectrum:
         for center, height, width in zip(*(self.draws[name].split(64) for name in OF_A_PEAK[:3]), strict=True):
             is_low = height[..., None].abs() < MOST * height[:, None].abs()
             kept.append((is_low & ((center[..., None] - center[:, None]).abs() < 1.25 * width[..., None])).any(-1))
-        return replace(self, draws=self.draws | {"height": self.draws["height"] * ~torch.cat(kept)})
+        return torch.cat(kept)
 
     def thinned(self, count: int) -> "Spectrum":
         step = math.ceil(len(self.draws["height"]) / count)
@@ -178,4 +219,4 @@ class Spectrum:
         return Envelopes.of(z.numpy(), height.numpy(), SHAPES[self.shape].profile(z, Form(*form)).numpy())
 
 
-OF_A_PEAK = "center", "height", "fwhm", "lorentzian_share", "tail"
+OF_A_PEAK = "center", "height", "fwhm", "lorentzian_share", "tail", "lean"

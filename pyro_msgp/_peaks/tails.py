@@ -16,6 +16,9 @@ from torch import Tensor
 SHORTEST, LONGEST = 0.01, 12.0
 """Of k. At the first it is a Gaussian to six digits."""
 
+BEND = 0.8
+"""A lean stretches x smoothly, by a hyperbola whose squared radius is this. Gamma, log-normal, skew-normal and
+two-sided Gaussian peaks then leave a tenth to a twentieth of the squared error that a tail alone leaves."""
 _ENTRIES = 2048
 
 
@@ -28,6 +31,8 @@ class Landmarks(NamedTuple):
     """From the mode to half the maximum."""
     top: Tensor
     """The maximum."""
+    bent: Tensor
+    """The mean slope of ``bend`` over its area, with x measured from the maximum."""
 
 
 def modified_gaussian(x: Tensor, k: Tensor) -> Tensor:
@@ -36,12 +41,22 @@ def modified_gaussian(x: Tensor, k: Tensor) -> Tensor:
     return torch.where(argument > 0, core, 2 * (0.5 / (k * k) - x / k).clamp(max=0).exp() - core)
 
 
+def bend(x: Tensor) -> Tensor:
+    return (x * x + BEND).sqrt() - math.sqrt(BEND)
+
+
+def unbent(stretched: Tensor, lean: Tensor) -> Tensor:
+    """The x at which x + lean · bend(x) has this value."""
+    shifted, rest = stretched + lean * math.sqrt(BEND), 1 - lean * lean
+    return (shifted - lean * (shifted * shifted + BEND * rest).sqrt()) / rest
+
+
 def landmarks(k: Tensor) -> Landmarks:
     """Read from a table, in a straight line between its entries."""
     place = ((k / SHORTEST).log() * ((_ENTRIES - 1) / math.log(LONGEST / SHORTEST))).clamp(0, _ENTRIES - 1.000001)
     index, share = place.floor().long(), place - place.floor()
-    *lengths, top = (torch.lerp(row.take(index), row.take(index + 1), share) for row in _table().to(k))
-    return Landmarks(*lengths, top * k)  # type: ignore[call-arg]
+    *lengths, top, bent = (torch.lerp(row.take(index), row.take(index + 1), share) for row in _table().to(k))
+    return Landmarks(*lengths, top * k, bent)  # type: ignore[call-arg]
 
 
 @cache
@@ -65,7 +80,10 @@ def _table() -> Tensor:
     half = log_height(mode) - math.log(2)
     left = mode - bisect(lambda x: log_height(x) < half, mode - 5, mode)
     right = bisect(lambda x: log_height(x) > half, mode, mode + 20) - mode
-    return torch.from_numpy(np.stack([mode, left, right, 2 * np.exp(half) / k]))
+    (normal, weights), (unit, shares) = np.polynomial.hermite_e.hermegauss(32), np.polynomial.legendre.leggauss(64)
+    x = normal[:, None] - k[:, None, None] * np.log((1 + unit) / 2) - mode[:, None, None]
+    bent = weights / weights.sum() @ (x / np.sqrt(x * x + BEND)) @ shares / 2
+    return torch.from_numpy(np.stack([mode, left, right, 2 * np.exp(half) / k, bent]))
 
 
 def _erfcx(z: Tensor) -> Tensor:

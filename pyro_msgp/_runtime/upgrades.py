@@ -146,7 +146,9 @@ def _peaks(content: Entries) -> Entries:
     state = _opened(content["state"])
     draws = _opened(state["draws"])
     state = {"has_counts": False, "misfit": 0.0, "hides_feet": "tail" in draws} | state
-    draws.setdefault("tail", {"type": "tensor", "value": np.zeros_like(draws["center"]["value"])})
+    state["bad_points"] = {"type": "array", "value": np.zeros(0)}
+    for name in ("tail", "lean"):
+        draws.setdefault(name, {"type": "tensor", "value": np.zeros_like(draws["center"]["value"])})
     return content | {"state": _stored(state | {"draws": _stored(draws)})}
 
 

@@ -5,6 +5,7 @@ from scipy import integrate, optimize, special, stats
 from support import short_run, slow, tensor
 
 import pyro_msgp as ms
+from pyro_msgp._peaks.detector import bad_points
 from pyro_msgp._peaks.shapes import SHAPES, Form
 
 x = np.linspace(400, 700, 240)
@@ -66,7 +67,7 @@ def test_where_there_is_no_peak_it_finds_none(y):
 
 
 def test_a_dip_is_no_peak_and_a_width_at_its_limit_is_reported():
-    y = NOISE + 30 * (np.arange(240) == 100) - 5 * (np.arange(240) == 30)
+    y = NOISE + bump(x[100], 300, 1.2 * 1.255) - 5 * (np.arange(240) == 30)
     with pytest.warns(UserWarning, match="peak at 525.* is at its lower limit"):
         found = fit(x, y)
     assert len(found.peaks_) == 1
@@ -114,8 +115,9 @@ def test_the_skewed_shape_is_scipys_modified_gaussian(tail):
     assert SHAPES["skewed"].area(form) == pytest.approx(1 / (curve(mode) * (right - left)), rel=1e-5)
 
 
-def test_a_tail_with_a_lorentzian_share_keeps_its_width_and_has_its_area():
-    form, z = Form(tensor(0.3), tensor(1.5)), np.sinh(np.linspace(-12, 12, 200_001))
+@pytest.mark.parametrize("lean", [0.0, 0.5, -0.4])
+def test_a_tail_with_a_lorentzian_share_keeps_its_width_and_has_its_area(lean):
+    form, z = Form(tensor(0.3), tensor(1.5), tensor(lean)), np.sinh(np.linspace(-12, 12, 200_001))
     values = SHAPES["auto"].profile(tensor(z), form).numpy()
     assert (z[values.argmax()], values.max(), np.ptp(z[values > 0.5])) == pytest.approx((0, 1, 1), abs=1e-3)
     assert np.trapezoid(values, z) == pytest.approx(float(SHAPES["auto"].area(form)), rel=1e-4)
@@ -131,7 +133,7 @@ def test_a_tailing_peak_is_one_row_even_if_its_shape_is_not_ours():
     found = fit(x, 1e5 * curve.pdf(x) + NOISE, "auto")
     assert found.peaks_["area"].tolist() == pytest.approx([1e5], rel=0.03)
     assert found.peaks_["center"][0] == pytest.approx(490 + 30 * np.exp(-(0.35**2)), abs=0.7)
-    assert found.tail_ > 0.5
+    assert found.tail_ + found.lean_ > 0.5
     assert 0 < found.misfit_ < 0.045
 
 
@@ -176,3 +178,65 @@ def test_smoothed_noise_makes_no_peaks_and_is_reported():
 def test_a_shape_that_does_not_suit_is_reported():
     found = fit(x, 3e3 * stats.exponnorm.pdf(x, 4, 500, 4) + 0.1 * NOISE, "gaussian")
     assert any("another shape" in each for each in found.diagnose().findings)
+
+
+@pytest.mark.parametrize("axis", [np.geomspace(1, 3000, 400), 1 / np.linspace(1 / 900, 1 / 30, 400)])
+def test_the_least_width_follows_an_uneven_axis(axis):
+    at = np.array([40, 200, 370])
+    widths = 3.5 * np.abs(np.gradient(axis)[at])
+    y = 30 * 0.5 ** ((2 * (axis[:, None] - axis[at]) / widths) ** 2) @ np.ones(3)
+    found = fit(axis, y + np.random.default_rng(0).normal(size=400)).peaks_
+    np.testing.assert_allclose(found["area"], np.sort(30 * 1.0645 * widths), rtol=0.12)
+
+
+@pytest.mark.parametrize(
+    "faults", [{123: 400}, {120: 0}, {30: 90, 31: 150, 118: 0}], ids=["spike", "dead", "several"]
+)
+def test_bad_points_are_set_apart_and_listed(faults):
+    y = 4 + bump(550, 60, 20) + NOISE
+    y[list(faults)] = list(faults.values())
+    found = fit(x, y)
+    assert found.peaks_["area"].tolist() == pytest.approx([60 * 20 * 1.0645], rel=0.04)
+    assert found.bad_points_.tolist() == x[list(faults)].tolist()
+    assert f"{x[min(faults)]:.6g}" in str(found.diagnose())
+
+
+@pytest.mark.parametrize("height", [10, 1e3, 1e6])
+def test_a_narrow_peak_is_no_bad_point(height):
+    for center in np.linspace(550, 551.25, 6):
+        for spacings in (1.3, 2, 3):
+            assert not bad_points(x, bump(center, height, spacings * 1.255) + NOISE, None, "positive").any()
+
+
+@pytest.mark.parametrize("kind", ["ceiling", "floor", "counts", "baseline"])
+def test_points_at_a_limit_are_censored(kind):
+    curve = 20 + bump(550, 400, 25)
+    y, options = {
+        "ceiling": (np.minimum(curve + NOISE, 200), {}),
+        "floor": (np.maximum(-curve + NOISE, -200), {"sign": "negative"}),
+        "counts": (np.minimum(np.random.default_rng(0).poisson(curve), 250), {"likelihood": "poisson"}),
+        "baseline": (np.maximum(curve - 20 + 4 * NOISE, 0), {}),
+    }[kind]
+    found = fit(x, y, **options)
+    assert found.peaks_["area"].abs().tolist() == pytest.approx([400 * 25 * 1.0645], rel=0.06)
+    assert "saturated" in str(found.diagnose())
+
+
+def test_a_million_counts_leave_the_baseline():
+    found = fit(x, np.random.default_rng(0).poisson(50 + bump(520, 1e6, 10)), likelihood="poisson")
+    assert found.predict_baseline([650.0]) == pytest.approx(50, rel=0.05)
+    assert found.peaks_["height"].tolist() == pytest.approx([1e6], rel=0.005)
+
+
+def test_a_peak_that_counts_as_a_foot_is_named():
+    found = fit(x, bump(520, 5000, 12) + bump(545, 100, 30) + NOISE)
+    assert len(found.peaks_) == 1
+    assert any("A low peak at 54" in each for each in found.diagnose().findings)
+
+
+@pytest.mark.parametrize(
+    "curve", [stats.skewnorm(6, 500, 30), slow(stats.gamma(2.5, 490, 12))], ids=["normal", "gamma"]
+)
+def test_a_skewed_peak_of_another_family_is_one_row(curve):
+    area = 100 / curve.pdf(x).max()
+    assert fit(x, area * curve.pdf(x) + NOISE, "auto").peaks_["area"].tolist() == pytest.approx([area], rel=0.05)
