@@ -57,7 +57,7 @@ lint: $(VENV)/installed-dev
 
 benchmarks: $(VENV)/installed
 	$(INSTALL) --editable ".[benchmarks]"
-	for part in league scales jumps structure accuracy paper speed posterior sampling variational own_kernels peaks \
+	for part in league likelihoods forecasts scales jumps structure accuracy paper speed posterior sampling variational own_kernels peaks \
 			pairs machines optimization; do \
 		$(BIN)/python benchmarks/$$part.py --data $(DATA) $(if $(GPFLOW),--gpflow $(GPFLOW)) || exit; \
 	done

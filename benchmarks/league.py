@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from common import customary_split, header, options, row, table
+from common import customary_split, header, options, row, table, with_checkout
 from league_peers import PEERS, standardized
 from scipy.stats import norm
 
@@ -53,9 +53,20 @@ def splits(folder, name):
     return [(X[order[:cut]], y[order[:cut]], X[order[cut:]], y[order[cut:]]) for order in orders]
 
 
+def with_typos(problems):
+    """In a hundredth of the training targets, each off by 5 to 20 of their deviations, to either side."""
+    rng, spoiled = np.random.default_rng(0), []
+    for X, y, *test in problems:
+        rows, wrong = rng.choice(len(y), max(1, len(y) // 100), replace=False), y.copy()
+        wrong[rows] += rng.choice([-1, 1], len(rows)) * rng.uniform(5, 20, len(rows)) * y.std()
+        spoiled.append((X, wrong, *test))
+    return spoiled
+
+
 def ours(X, y, X_test):
     from pyro_msgp import MultiscaleRegressor
 
+    warnings.simplefilter("ignore")
     return MultiscaleRegressor(random_state=0, verbose=False).fit(X, y).predict(X_test, return_std=True)
 
 
@@ -93,28 +104,50 @@ def peer_scores(folder, name, kept):
 
 
 def main():
+    import league
+
     chosen = options(__doc__, DEVELOPED + HELD_BACK, keep=(Path, "a folder in which to keep the peers' scores"))
     warnings.simplefilter("ignore")
-    header("set", "RMSE", *PEERS, "over the best", "NLPD", "best GP's", "coverage", "CRPS", "seconds", "GPBoost's")
-    summary = {}
+    columns = "over the best", "NLPD", "best GP's", "coverage", "CRPS", "with typos", "seconds", "GPBoost's"
+    header("set", "RMSE", *PEERS, *columns)
+    summary, seconds = {}, np.zeros(2)
     for name in chosen.only:
         peers, own = peer_scores(chosen.data, name, chosen.keep), scores("ours", splits(chosen.data, name))
         ratio = own["rmse"] / min(each["rmse"] for each in peers.values())
         nlpd = min(peers[peer]["nlpd"] for peer in GP_PEERS if peer in peers)
+        typos = scores("ours", with_typos(splits(chosen.data, name)))["rmse"] / own["rmse"]
+        if chosen.earlier:
+            seconds += (
+                own["seconds"],
+                with_checkout(chosen.earlier, league.scores, "ours", splits(chosen.data, name))["seconds"],
+            )
         row(
             name + " †" * (name in HELD_BACK),
             *(f"{each['rmse']:.3g}" if each else "" for each in (own, *map(peers.get, PEERS))),
             *(f"{each:.2f}" for each in (ratio, own["nlpd"], nlpd)),
             f"{own['coverage']:.0%}",
-            *(f"{each:.3g}" for each in (own["crps"], own["seconds"], peers["GPBoost"]["seconds"])),
+            f"{own['crps']:.3g}",
+            f"{typos:.2f}",
+            *(f"{each:.3g}" for each in (own["seconds"], peers["GPBoost"]["seconds"])),
         )
-        summary[name] = np.log(ratio), own["nlpd"] - nlpd, own["coverage"]
-    header("sets", "RMSE over the best peer's", "worst", "NLPD less the best GP's", "coverage", "least")
+        summary[name] = np.log(ratio), own["nlpd"] - nlpd, own["coverage"], np.log(typos)
+    header(
+        "sets", "RMSE over the best peer's", "worst", "NLPD less the best GP's", "coverage", "least", "with typos"
+    )
     for title, names in {"developed on": DEVELOPED, "held back †": HELD_BACK, "all": list(summary)}.items():
         if found := [summary[name] for name in names if name in summary and name != APART]:
-            log_ratio, excess, coverage = np.transpose(found)
+            log_ratio, excess, coverage, typos = np.transpose(found)
             ratios = (f"{np.exp(each):.3f}" for each in (log_ratio.mean(), log_ratio.max()))
-            row(title, *ratios, f"{excess.mean():+.3f}", f"{coverage.mean():.1%}", f"{coverage.min():.1%}")
+            row(
+                title,
+                *ratios,
+                f"{excess.mean():+.3f}",
+                f"{coverage.mean():.1%}",
+                f"{coverage.min():.1%}",
+                f"{np.exp(typos.mean()):.3f}",
+            )
+    if chosen.earlier:
+        print(f"\nAll sets took {seconds[0]:.0f} seconds, and {seconds[1]:.0f} in the earlier checkout.")
 
 
 if __name__ == "__main__":

@@ -105,5 +105,25 @@ def accuracy(chosen):
             )
 
 
+def default(chosen):
+    """Its columns of that table alone, in a tenth of the time."""
+    header("function", "default", "coverage", "m", "chosen")
+    for name in [*SEVERAL_SCALES, *ONE_SCALE, *REAL]:
+        runs = []
+        for seed in chosen.seeds[:1] if name == "terrain" else chosen.seeds:
+            X, y, X_test, truth = problem(chosen.data, name, seed)
+            fit = MultiscaleRegressor(random_state=seed, n_jobs=1, verbose=False).fit(X, y)
+            mean, std = fit.predict(X_test, True, include_noise=name in REAL)
+            errors = (np.sqrt(np.mean((each - truth) ** 2)) for each in (mean, exact_gp(X, y, X_test)))
+            runs.append([*errors, np.mean(np.abs(mean - truth) < 1.96 * std), fit.n_basis_])
+        (own, exact, coverage, m), winner = (
+            np.mean(runs, 0),
+            next(each for each in fit.candidates_ if each["chosen"]),
+        )
+        row(name, f"{own / exact:.2f}", f"{coverage:.0%}", f"{m:.0f}", winner["name"])
+
+
 if __name__ == "__main__":
-    accuracy(options(__doc__, ["accuracy"]))
+    chosen = options(__doc__, ["accuracy", "default"])
+    for part in chosen.only:
+        globals()[part](chosen)

@@ -93,15 +93,11 @@ def sample_peaks(space: Peaks, run: Run, **sizes: object) -> tuple[Draws, bool, 
 
 def _convergence(space: Peaks, kept: Kept) -> Diagnosis:
     """Of the curve at some points, and at the last draw's peaks."""
-    spectrum = space.spectrum(kept.draws(0))
+    spectrum = space.spectrum(draws := kept.draws(0))
     x = torch.cat([space.X[:: 1 + len(space.X) // 100, 0], spectrum.draws["center"][-1]])
-    chains, stats = len(kept.chains), {"lp": kept.draws(0).stats["lp"]}
-    groups = {
-        "posterior": {},
-        "predictions": by_chain({"mean": spectrum.values(x)}, chains),
-        "sample_stats": stats,
-    }
-    return judge_chains(labelled(groups, {})[0], ())
+    groups = {"posterior": by_chain({"mean": spectrum.values(x)}, len(kept.chains)), "sample_stats": draws.stats}
+
+    return judge_chains(labelled(groups | {"predictions": {}}, {})[0], ())
 
 
 def _walker(space: Peaks, programs: Programs, model: Program | None, run: Run, length: int, seed: int) -> Walker:
