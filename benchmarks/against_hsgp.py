@@ -104,7 +104,7 @@ def mcycle(folder, rng):
 
 def ours(task, seed):
     X = torch.tensor(task.X)
-    functions = {name: ms.MultiscaleFunction(name, X, "auto") for name in "gh"}
+    functions = {name: ms.MultiscaleFunction(name, X, "auto", background="auto") for name in "gh"}
 
     def array(values):
         return torch.as_tensor(values, dtype=torch.float64)

@@ -129,6 +129,13 @@ def our_mixture(X, y, X_test, start, m):
     return np.sort(model.frequency_), *model.predict(X_test, return_std=True)
 
 
+def as_background(X, y, X_test, start, m):
+    kernel = Mixture(1.0, y.var(), frequency=start, width=0.1 * start, share=[1.0] * 3)
+    model = MultiscaleRegressor(background=kernel, random_state=0, verbose=False).fit(X, y)
+    fitted = model.background_
+    return np.sort((fitted.frequency / fitted.lengthscale).numpy()), *model.predict(X_test, return_std=True)
+
+
 def gpytorch_mixture(X, y, X_test, start, m):
     import gpytorch
 
@@ -176,7 +183,11 @@ def mixture(chosen):
         problems[f"simulated at 1, 2.5 and 4, seed {seed}"] = (X[:500], y[:500], X[500:], y[500:]), 90
     problems["sunspots"] = customary_split(chosen.data / "real", "sunspots"), 300
     for name, ((X, y, X_test, y_test), m) in problems.items():
-        for library, fit in {"ours": our_mixture, "GPyTorch": gpytorch_mixture}.items():
+        for library, fit in {
+            "ours": our_mixture,
+            "as a background": as_background,
+            "GPyTorch": gpytorch_mixture,
+        }.items():
             # They start a little off the peaks, so that each has to find them.
             (frequencies, mean, std), seconds = timed(fit, X, y, X_test, 1.06 * strongest(X, y), m)
             error, nlpd, _ = measures(mean, std, y_test, y)

@@ -74,7 +74,7 @@ def backgrounds(task: Task) -> list[Trial]:
         best = smoother
     trials = [trial_of(best.settled(), "background")]
     if task.model.is_gaussian and task.data.groups is None and len(task.places) <= _TWICE_FACTORED:
-        trials.append(trial_of(replace(rough, converged=True), "rough background"))
+        trials.append(trial_of(replace(rough, converged=True), "rough background", handicap=1.0))
     return trials
 
 

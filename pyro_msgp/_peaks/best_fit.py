@@ -1,18 +1,23 @@
 """The least-squares fit of a spectrum's highest peaks, which shows how well their shape suits it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy import optimize
+from scipy.sparse import csgraph
 
 from .misfit import CORE, MOST, Envelopes
 from .shapes import SHAPES, Form
 
 _FREE = 6
 """The peaks whose places and widths are fitted. Of the others, only the heights are."""
+
+_NUDGE = 1e-7
+_CLEAR, _LESS = 25.0, 0.25
+"""What a lean must take from the χ² under the peaks: at least, and as a share."""
 
 CENTER, LOG_WIDTH, SHARE, TAIL, LEAN = range(5)
 
@@ -23,6 +28,13 @@ class Fitted(NamedTuple):
     residuals: np.ndarray
     envelopes: Envelopes
     cost: float
+
+
+def make_one_hump(peaks: np.ndarray) -> np.ndarray:
+    """(m, m): the pairs of like widths that are under half a width apart."""
+    widths, apart = np.exp(peaks[:, LOG_WIDTH]), np.abs(peaks[:, CENTER, None] - peaks[:, CENTER])
+    wider, narrower = np.maximum.outer(widths, widths), np.minimum.outer(widths, widths)
+    return (apart < 0.5 * wider) & (wider < 4 * narrower) & ~np.eye(len(peaks), dtype=bool)
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,21 @@ class BestFit:
         columns = np.concatenate([self.baseline, self._profiles(others[is_apart])])
         return np.linalg.qr((columns / self.std).T)[0]
 
+    def merged(self) -> "BestFit":
+        """With one peak for each hump, which has its parts' mean and variance."""
+        count, humps = csgraph.connected_components(
+            make_one_hump(self.peaks) & (np.outer(self.heights, self.heights) > 0)
+        )
+        if count == len(self.peaks):
+            return self
+        centers, widths = self.peaks[:, CENTER], np.exp(self.peaks[:, LOG_WIDTH])
+        areas = (humps == np.arange(count)[:, None]) * self.heights * widths
+        peaks, shares = self.peaks[np.abs(areas).argmax(1)], areas / areas.sum(1, keepdims=True)
+        peaks[:, CENTER] = shares @ centers
+        squares = widths**2 + 8 * np.log(2) * (centers - peaks[:, CENTER, None]) ** 2
+        peaks[:, LOG_WIDTH] = np.log((shares * squares).sum(1)) / 2
+        return replace(self, peaks=peaks, heights=areas.sum(1) / np.exp(peaks[:, LOG_WIDTH]))
+
     def best(self) -> Fitted:
         """A peak without a tail has no slope toward one, so each side is tried."""
         starts = [self.peaks[self.is_free]]
@@ -74,6 +101,16 @@ class BestFit:
         return min(map(self._from, starts), key=lambda each: each.cost)
 
     def _from(self, start: np.ndarray) -> Fitted:
+        """Upright, unless a lean does clearly better."""
+        upright = self._refined(start * (np.arange(start.shape[1]) != LEAN), [SHARE, TAIL])
+        if self.shape != "auto" or not len(start):
+            return upright
+        leaning = self._refined(np.c_[upright.peaks[:, :LEAN], start[:, LEAN]], [SHARE, TAIL, LEAN])
+        under = upright.envelopes.core > 0
+        before, after = (np.square(each.residuals / self.std)[under].sum() for each in (upright, leaning))
+        return leaning if before - after > max(_CLEAR, _LESS * before) else upright
+
+    def _refined(self, start: np.ndarray, form: list[int]) -> Fitted:
         m, widths = len(start), np.exp(start[:, LOG_WIDTH])
         # Which entries of the peaks each number moves, and how far.
         moves = [
@@ -81,10 +118,7 @@ class BestFit:
             for k in range(m)
             for j in (CENTER, LOG_WIDTH, *([SHARE] if self.shape == "voigt" else []))
         ]
-        moves += [
-            np.outer(np.ones(m), np.eye(5)[j])
-            for j in {"auto": [SHARE, TAIL, LEAN], "skewed": [TAIL]}.get(self.shape, [])
-        ]
+        moves += [np.outer(np.ones(m), np.eye(5)[j]) for j in {"auto": form, "skewed": [TAIL]}.get(self.shape, [])]
 
         def peaks_at(steps: np.ndarray) -> np.ndarray:
             peaks = start + np.tensordot(steps, np.reshape(moves, (len(moves), m, 5)), 1)
@@ -92,13 +126,23 @@ class BestFit:
             peaks[:, LEAN] = peaks[:, LEAN].clip(-0.9, 0.9)
             return peaks
 
+        def slopes(steps: np.ndarray) -> np.ndarray:
+            """By differences, from one evaluation of all the shapes, which is nearly all overhead."""
+            nudged = np.concatenate(
+                [peaks_at(steps + each) for each in _NUDGE * np.eye(len(steps) + 1, len(steps), -1)]
+            )
+            first, *others = (self._solved(each)[0] for each in self._profiles(nudged).reshape(-1, m, len(self.x)))
+            return (np.array(others) - first).T / _NUDGE
+
+        def residuals_at(steps: np.ndarray) -> np.ndarray:
+            return self._solved(self._profiles(peaks_at(steps)))[0]
+
         steps = np.zeros(len(moves))
         if m:
-            steps = optimize.least_squares(
-                lambda z: self._solved(peaks_at(z))[0], steps, bounds=(-3, 3), max_nfev=30, ftol=1e-4
-            ).x
+            steps = optimize.least_squares(residuals_at, steps, slopes, (-3, 3), max_nfev=30, ftol=2e-4).x
+
         peaks = peaks_at(steps)
-        residuals, heights = self._solved(peaks)
+        residuals, heights = self._solved(self._profiles(peaks))
         every, heights = (
             np.concatenate([peaks, self.peaks[~self.is_free]]),
             np.append(heights, self.heights[~self.is_free]),
@@ -108,9 +152,9 @@ class BestFit:
         )
         return Fitted(peaks, residuals * self.std, envelopes, float(residuals @ residuals))
 
-    def _solved(self, peaks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _solved(self, profiles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The standardized residuals and the heights."""
-        both = (np.concatenate([self._profiles(peaks), self.y[None]]) / self.std).T
+        both = (np.concatenate([profiles, self.y[None]]) / self.std).T
         both -= self._held @ (self._held.T @ both)
         heights = np.linalg.lstsq(both[:, :-1], both[:, -1])[0]
         return both[:, -1] - both[:, :-1] @ heights, heights

@@ -18,7 +18,7 @@ from .._report.groups import by_chain
 from .._runtime.arviz_data import labelled
 from .._runtime.diagnosis import Diagnosis, judge_chains
 from .._runtime.memory import require_room
-from .best_fit import LEAN, SHARE, BestFit, Fitted
+from .best_fit import LEAN, SHARE, BestFit, Fitted, make_one_hump
 from .misfit import MOST, UNEXPLAINED, Envelopes, Misfit, measure_misfit
 from .space import FORM, OF_A_PEAK, Peaks
 
@@ -27,10 +27,12 @@ _ROUNDS, _DRAWS, _VISITS = (5, 20), 24, 40
 
 _COOLING = 25.0
 """The most by which a variance falls in a round, so that large peaks settle before small ones are born."""
-_LEANING, _UPRIGHT = 0.06, 0.1
+_LEANING = 0.06
 """A peak that leans is no modified Gaussian, and so no shape of ours is exactly its own: its misfit is taken as at
-least so much for each unit of lean. Log-normal, gamma and skew-normal peaks leave about that. A lean below the
-second is none."""
+least so much for each unit of lean. Log-normal, gamma and skew-normal peaks leave about that."""
+_OVERWHELMING = 1000.0
+"""The χ² that a second peak must gain inside one hump, and far more for further ones. At 100 times the noise,
+skewed peaks of other families gain up to 500 from any two or three of ours."""
 _EXACT_FROM = 0.75
 """The share of the warm-up in which counts have the Gaussian that stands in for them. Far from the mode, the
 Poisson likelihood is much the flatter, and a chain that corrected for that would refuse every step toward it."""
@@ -76,15 +78,17 @@ def sample_peaks(space: Peaks, run: Run, **sizes: object) -> tuple[Draws, bool, 
     )
     pilot = Pilot(space, _walker(space, programs, model, replace(run, visits=_VISITS), _DRAWS, run.seed))
     course, misfit = pilot.run()
-    # Each peak needs about so many visits for a draw. A lean and a tail together mix slowly.
-    run = replace(run, visits=min(run.visits, (24 if pilot.leans else 8) * (pilot.count + 1)))
+    # Each peak needs about so many visits for a draw. One that is alone has none to trade places with.
+    run = replace(run, visits=min(run.visits, (12 if pilot.count > 1 else 4) * (pilot.count + 1)))
+    # A lean and a tail can stand in for each other, and would mix slowly. The misfit allows for holding the lean.
+    space.shifts = [shift for shift in space.shifts if not shift.shared[FORM][-1]]
     chains = [
         PeakChain(_walker(space, programs, model, run, run.capacity, seed), course, run.length.num_warmup)
         for seed in run.seeds
     ]
     for chain in chains:
         # Under another shape, a peak would be born as two, and a merger seldom finds the tail that it needs.
-        chain.walkers[0].chain.shared[FORM] = pilot.chain.shared[FORM]
+        chain.walkers[0].chain.shared[FORM] = pilot.form
     kept = run_chains(chains, run, lambda kept: kept, partial(_convergence, space))
     draws = kept.draws(0)
     space.check_draws(programs, draws.shared, draws.own)
@@ -159,7 +163,9 @@ class Pilot:
         self.random, self.completed = np.random.default_rng(0), self.y
         # At first a flat top may hide any height, and a clipped baseline little.
         self.unseen = (space.censoring.side * (self.y - np.median(self.y)) * 10) ** 2
-        self.given, self.count, self.leans = walker.chain.noise.known.copy(), 0, False
+        self.given, self.count, self.form = walker.chain.noise.known.copy(), 0, np.zeros(3)
+        self.judged: tuple[int, float] | None = None
+        """The number of peaks and the misfit, when that last proved to be no hidden peak."""
 
     def run(self) -> tuple[list[Weighing], Misfit]:
         """Each round's weighing, and the last misfit."""
@@ -173,13 +179,13 @@ class Pilot:
         self.walker.warm(0.5)
         while len(course) <= _ROUNDS[1] and (settled < 3 or len(course) <= _ROUNDS[0]):
             misfit, envelopes, known, peaks = self._round(last := course[-1])
-            self.leans = bool(
-                (np.abs(peaks[:, LEAN]) > _UPRIGHT).any() and misfit.share * np.ptp(self.y) > misfit.noise
-            )
             wanted, slowest = misfit.variance(envelopes), last.extra * last.weight / misfit.noise_span / _COOLING
             is_cool = (slowest <= wanted + 0.1 * (known + misfit.noise**2)).all()
             course.append(self._weighing(known, wanted if is_cool else np.maximum(wanted, slowest), misfit))
             settled = settled + 1 if is_cool and 2 * misfit.noise_span * last.weight > 1 else 0
+        self.form[:2] = self.chain.shared[FORM][:2]
+        if len(peaks) and peaks[0, LEAN]:
+            self.form = self.space.numbers_of(peaks[0, SHARE:])
         return course, misfit
 
     def _weighing(self, known: np.ndarray, extra: np.ndarray, misfit: Misfit) -> Weighing:
@@ -205,27 +211,38 @@ class Pilot:
         total = known + self.unseen
         std = np.sqrt(total + (self.space.counts is None) * self.space.noise**2)
         baseline = self.space.regression.fixed.numpy()[:, self.walker.order]
-        fit = BestFit(self.space.shape, self.x.numpy(), self.completed, std, baseline, peaks, heights)
+        drawn = BestFit(self.space.shape, self.x.numpy(), self.completed, std, baseline, peaks, heights)
+        fit = drawn.merged()
 
         def measured(fitted: Fitted) -> _Found:
             least = self.space.least_noise if self.space.counts is None else None
             misfit = measure_misfit(fitted.residuals, total, fitted.envelopes, least)
-            if (
-                lean := np.abs(fitted.peaks[:, LEAN]).max(initial=0)
-            ) > _UPRIGHT and misfit.share < _LEANING * lean:
+            if misfit.share < _LEANING * (lean := np.abs(fitted.peaks[:, LEAN]).max(initial=0)):
                 misfit = misfit._replace(share=min(MOST, _LEANING * lean), is_smooth=True)
             return _Found(misfit, fitted.envelopes, known, fitted.peaks)
 
         misfit = measured(best := fit.best())
         if not (share := misfit.misfit.share) or not len(best.peaks):
             return misfit
+        if self.judged and self.judged[0] == len(best.peaks) and share < 1.3 * self.judged[1]:
+            return misfit
         # A misfit was a hidden peak if one more leaves nothing but white noise, or halves one that is too large.
-        other = measured(fit.with_one_more(best))
-        is_white = other.misfit.noise_span == 1 or other.misfit.noise < 1e-3 * share
-        is_hidden = (is_white and not other.misfit.share) or (
-            share > UNEXPLAINED and other.misfit.share < share / 2
-        )
-        return other if is_hidden else misfit
+        for more in (fit.with_one_more(best), *([drawn.best()] if fit is not drawn else [])):
+            other = measured(more)
+            is_white = not other.misfit.share and (
+                other.misfit.noise_span == 1 or other.misfit.noise < 1e-3 * share
+            )
+            if make_one_hump(more.peaks).any():
+                is_hidden = (
+                    is_white and best.cost - more.cost > _OVERWHELMING * (len(more.peaks) - len(best.peaks)) ** 4
+                )
+            else:
+                is_hidden = is_white or (share > UNEXPLAINED and other.misfit.share < share / 2)
+            if is_hidden:
+                return other
+        # Where the noise is smooth, no further peak will ever leave it white.
+        self.judged = (len(best.peaks), share) if misfit.misfit.noise_span > 1 and share < UNEXPLAINED else None
+        return misfit
 
     def _known_at(self, mean: np.ndarray) -> np.ndarray:
         if self.space.counts is None:

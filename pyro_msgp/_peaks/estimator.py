@@ -40,6 +40,7 @@ from .._runtime.checks import one_of
 from .._runtime.diagnosis import Diagnosis, judge_chains
 from .._runtime.files import FilePath
 from .._runtime.memory import require_room
+from .best_fit import make_one_hump
 from .chains import sample_peaks
 from .detector import bad_points
 from .misfit import UNEXPLAINED, Misfit
@@ -348,18 +349,13 @@ class MultiscalePeaks(Regressor, BaseEstimator):
         ]
 
     def _overlaps(self) -> list[str]:
-        """Two peaks of like widths that are under half a width apart make one hump."""
-        peaks, findings = self.peaks_, []
-        for k in range(1, len(peaks)):
-            (center, other), widths, heights = (
-                peaks[name].to_numpy()[k - 1 : k + 1] for name in ("center", "fwhm", "height")
-            )
-            if other - center < 0.5 * widths.max() < 2 * widths.min() and heights.prod() > 0:
-                findings.append(
-                    f"The peaks at {center:.6g} and {other:.6g} overlap so far that they may be one peak of "
-                    "another shape. Only their total area is then to be trusted."
-                )
-        return findings
+        center, height, width = (self.peaks_[name].to_numpy() for name in _QUANTITIES[:3])
+        is_hump = make_one_hump(np.c_[center, np.log(width)]).diagonal(1) & (height[1:] * height[:-1] > 0)
+        return [
+            f"The peaks at {center[k]:.6g} and {center[k + 1]:.6g} overlap so far that they may be one peak of "
+            "another shape. Only their total area is then to be trusted."
+            for k in np.flatnonzero(is_hump)
+        ]
 
     def _at_limits(self, space: Peaks) -> list[str]:
         findings, unit = [], self._units.x.unit

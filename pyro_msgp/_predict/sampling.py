@@ -27,10 +27,15 @@ def sample_targets(posterior: Posterior, X: Tensor, count: int, include_noise: b
     root, floor_variance = _root(covariance), predictive.floor_variance(X)
     root = root / (root.norm(dim=0) + 1e-300)
     picks, result = _picks(posterior, count), X.new_empty(len(place), count)
-    every = _joined(list(predictive.components(X))) if posterior.n_draws == 1 else None
+    every = (
+        _joined(list(predictive.components(X))) if posterior.n_draws == 1 or posterior.samples_background else None
+    )
 
     for part in row_chunks(count, max(len(place), posterior.n_basis * len(X)), X.device):
         chosen = every or _joined(list(Predictive(posterior.picked(picks[part])).components(X)))
+        if posterior.samples_background:
+            values = {name: value[picks[part]] for name, value in chosen.values.items()}
+            chosen = Component(chosen.mean[picks[part]], chosen.variance[picks[part]], values)
         mean, variance, values = predictive.observed(chosen, floor_variance, 0.0)
         normal = torch.randn_like(root.new_empty(len(picks[part]), len(root))) @ root
         f = likelihood.from_standard(normal, mean, variance)

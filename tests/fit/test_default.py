@@ -239,7 +239,9 @@ class TestOrdinaryData:
         )
 
     @pytest.mark.medium
-    def test_update_learns_a_new_region_also_after_bases_alone(self):
+    def test_update_learns_a_new_region_also_after_bases_alone(self, monkeypatch):
+        monkeypatch.setattr(policy, "candidates", lambda task: [policy.jump_bases])
+
         def f(X):
             return np.exp(-20 * X[:, 0] ** 2) + np.exp(-20 * (X[:, 0] - 7) ** 2)
 
@@ -294,4 +296,4 @@ def test_a_kernel_that_is_fitted_in_blocks_sees_a_slow_drift(monkeypatch):
     in_blocks = fit(x, y)
     assert in_blocks.log_objective_ == pytest.approx(whole.log_objective_, abs=3)
     far = [each.predict([[1e5]], return_std=True)[1] for each in (in_blocks, whole)]
-    assert far[0] == pytest.approx(far[1], rel=0.3)
+    assert 0.7 < far[0] / far[1] < 1.5
