@@ -4,7 +4,7 @@ DATA ?= data
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-medium test-slow test-notebooks test-arviz1 test-newest test-oldest notebooks docs lint benchmarks
+.PHONY: demo test test-medium test-slow test-gpu test-notebooks test-arviz1 test-newest test-oldest notebooks docs lint benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/python -m pyro_msgp
@@ -18,6 +18,12 @@ test-medium: $(VENV)/installed-dev
 
 test-slow: $(VENV)/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow -n 2 --dist worksteal
+
+# The same tests run on a stand-in without a card, so this refuses to start without one.
+test-gpu: $(VENV)/installed-dev
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU.')"
+	$(BIN)/python -m pytest -m "not notebook" -k "not stand-in and not meta and not host_reads and not benchmark" -n 4 \
+		tests/core/test_devices.py tests/estimators/test_regressor.py::test_on_a_gpu
 
 # Runs each tutorial in a Jupyter kernel, with a few draws.
 test-notebooks: $(VENV)/installed-dev
@@ -57,8 +63,8 @@ lint: $(VENV)/installed-dev
 
 benchmarks: $(VENV)/installed
 	$(INSTALL) --editable ".[benchmarks]"
-	for part in league likelihoods forecasts scales jumps structure accuracy paper speed posterior sampling variational own_kernels peaks \
-			pairs machines optimization; do \
+	for part in league likelihoods forecasts scales jumps structure accuracy paper speed posterior sampling variational many_rows own_kernels \
+			peaks pairs machines optimization; do \
 		$(BIN)/python benchmarks/$$part.py --data $(DATA) $(if $(GPFLOW),--gpflow $(GPFLOW)) || exit; \
 	done
 

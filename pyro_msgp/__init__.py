@@ -7,7 +7,7 @@ package is cheap. The examples in their docstrings use ``X`` (40, 1) and ``y`` (
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "Basis",

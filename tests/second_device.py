@@ -1,5 +1,6 @@
 """A second device for machines without a GPU: it computes on the CPU, and refuses what CUDA would refuse."""
 
+from collections import Counter
 from contextlib import contextmanager
 
 import torch
@@ -8,6 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = torch.device("meta")
+COUNTS = Counter()
+"""The "operations" on the device so far, and the "reads" of it, for which a host would wait."""
+SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "_linalg_check_errors"}
 MAY_MIX = {"copy_", "index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -42,7 +46,11 @@ def run(operation, args, kwargs):
     result = operation(
         *inner_args, **inner_kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})
     )
-    if (kwargs.get("device") or DEVICE) != DEVICE or (name == "copy_" and not isinstance(args[0], Elsewhere)):
+    leaves = (kwargs.get("device") or DEVICE) != DEVICE or (name == "copy_" and not isinstance(args[0], Elsewhere))
+    is_masked = name == "index" and any(x.dtype == torch.bool for x in tensors[1:])
+    COUNTS["operations"] += not operation.is_view
+    COUNTS["reads"] += leaves or is_masked or name in SIZED_BY_VALUES or isinstance(result, bool | int | float)
+    if leaves:
         return result
     wrapped = tree_map_only(torch.Tensor, Elsewhere, result)
     return return_and_correct_aliasing(operation, args, kwargs, wrapped) if away else wrapped

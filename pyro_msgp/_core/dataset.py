@@ -30,9 +30,17 @@ SAMPLE = 25_000
 """The rows that stand for many more."""
 
 
+_DEVICE_NUMBERS = 2**25
+"""Of a chunk, on a device whose memory we cannot ask for."""
+
+
 def row_chunks(n_rows: int, width: int, device: torch.device) -> Iterator[slice]:
     """Slices of the rows, sized so that ``width`` numbers a row stay in a CPU's cache or keep a GPU busy."""
-    size = max(2048 if width <= 1000 else 256, (2**18 if device.type == "cpu" else 2**25) // max(1, width))
+    numbers = 2**18 if device.type == "cpu" else _DEVICE_NUMBERS
+    if device.type == "cuda":
+        # A gradient holds a few dozen arrays of a chunk's size, which together may take a quarter of the card.
+        numbers = min(2**26, torch.cuda.get_device_properties(device).total_memory // (8 * 32 * 4))
+    size = max(2048 if width <= 1000 else 256, numbers // max(1, width))
     return (slice(start, start + size) for start in range(0, max(1, n_rows), size))
 
 

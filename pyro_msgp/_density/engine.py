@@ -19,8 +19,11 @@ from .density import LogDensity
 
 ENGINES = ("auto", "native", "torch")
 MAX_VALUES = 2**17
-"""With more basis values (n·m), matrix products are all the cost, and torch's fast path has fewer of them."""
-MAX_ROWS = 2**19
+"""With more basis values (n·m), an optimizer stays in torch: its few hundred steps do not repay compiling."""
+_FEW_BASES, _THEIR_VALUES = 40, 2**22
+"""A sampler compiles up to so many of both. A gradient was up to 8 times as quick as torch's with 3 or 10 bases,
+and 2 to 5 times with 40. It computes up to 13 numbers for each value, which must stay under ``MAX_NUMBERS``."""
+MAX_ROWS = 2**20
 PATIENCE = 30
 """Compiling costs about as much as this many evaluations in torch."""
 _MODEST = 2**22
@@ -29,9 +32,10 @@ _MAX_ROUNDING = 0.05
 """A larger difference from the model, in nats, is never put down to rounding."""
 
 
-def is_small(density: LogDensity) -> bool:
+def suits_native_code(density: LogDensity, is_brief: bool = False) -> bool:
     n_basis = sum(function.n_basis for function in density.functions)
-    small = density.n_rows * n_basis <= MAX_VALUES and density.n_rows <= MAX_ROWS
+    most = MAX_VALUES if is_brief or n_basis > _FEW_BASES else _THEIR_VALUES
+    small = density.n_rows * n_basis <= most and density.n_rows <= MAX_ROWS
     return small and density.device.type == "cpu" and not (density.bound.is_distributed or density.bound.is_dense)
 
 
@@ -126,7 +130,8 @@ class Adaptive:
     def __init__(self, density: LogDensity, patience: float) -> None:
         self.density = density
         self.compiled: Compiled | None = None
-        self.left = patience if len(density.start) and is_small(density) else math.inf
+        self.left = patience if len(density.start) and suits_native_code(density, patience > 0) else math.inf
+        self.limit = _MODEST if patience else MAX_NUMBERS
 
     def __call__(self, z: Tensor) -> tuple[float, Tensor]:
         if self.compiled:
@@ -136,7 +141,7 @@ class Adaptive:
         if self.left <= 0 and not math.isnan(value):
             self.left = math.inf
             with contextlib.suppress(NotCompilable):
-                self.compiled = Compiled.of(self.density, z, _MODEST)
+                self.compiled = Compiled.of(self.density, z, self.limit)
         return value, gradient
 
     @property

@@ -62,7 +62,7 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         inference: "map", "svi", "nuts", or for up to three inputs "jump", which samples m too.
         background: An ordinary GP that is added to the bases, for what they would fit badly. For MAP, "auto"
             lets the data choose between bases, a background and both; see docs/default.md. It means none if you
-            set ``n_basis``, ``kernel``, ``basis``, ``centers``, ``objective``, a likelihood of your own or the bases'
+            set ``n_basis``, ``kernel``, ``basis``, ``centers``, ``objective``, your own likelihood or the bases'
             ``priors``. For "jump" on one input it is a Matérn background, unless you set ``n_basis``, ``kernel``,
             ``likelihood`` or those ``priors``. Otherwise it is none. None gives the bases alone. A kernel gives a
             background that starts from it, under any method; docs/inference.md has the limits.
@@ -169,7 +169,8 @@ class MultiscaleRegressor(Regressor, BayesianEstimator):
         ``known_std`` (n,) is each row's known noise. Its variance adds to that of the fitted ``noise_std``.
         ``groups`` (n,) labels rows that belong together, such as one subject's: whole groups are held out, so that
         the error bars hold for new groups. ``sample_weight`` (n,) is how many times each row counts; with a
-        background, only their ratios matter. For counts, ``exposure`` (n,) multiplies each row's rate, as its time or its population does.
+        background, only their ratios matter.
+        For counts, ``exposure`` (n,) multiplies each row's rate, as its time or its population does.
         """
         if find_likelihood(self.likelihood).has_classes:
             raise ValueError("For classes, use MultiscaleClassifier.")

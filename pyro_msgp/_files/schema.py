@@ -52,7 +52,7 @@ constructor are stored under their public names, as are the attributes that a us
 
 RECORDS: dict[str, tuple[type, tuple[str, ...]]] = {
     "VarianceFloor": (VarianceFloor, ("anchors", "lengthscale", "root", "threshold", "variance", "level")),
-    "Check": (Check, ("r_hat", "ess", "ok", "worst")),
+    "Check": (Check, ("r_hat", "ess", "ok", "worst", "tail_ess")),
     "GuideTest": (GuideTest, ("pareto_k", "effective_share", "n_draws")),
     "Diagnosis": (
         Diagnosis,

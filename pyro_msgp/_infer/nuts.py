@@ -15,7 +15,7 @@ from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
 from .._density.density import BoundModel, Differentiated, LogDensity, Model
 from .._density.draws import values_at
-from .._density.engine import ENGINES, Compiled, fall_back, is_small
+from .._density.engine import ENGINES, Compiled, fall_back, suits_native_code
 from .._model.function_prior import FunctionPrior
 from .._native.marks import NotCompilable
 from .._native.sampler import LP, N_STATISTICS, STATISTICS
@@ -31,6 +31,8 @@ from .jump.driver import run_jumps
 from .map import Starts, candidate_inits, find_mode
 from .optimize import one_blas_thread
 from .progress import deadline_after, progress_bar, warn_not_converged
+from .weight_reparam import MANY_FOR_SAMPLING, on_few_rows
+from .width_reparam import with_plain_widths
 from .workers import count_workers, in_processes, in_threads, most_draws
 
 _CHECKS = 12
@@ -74,7 +76,7 @@ def run_nuts(
         target_accept: Raise it toward 1 for smaller steps and fewer divergences.
         max_tree_depth: An iteration takes fewer than 2 to this power leapfrog steps.
         engine: "native" compiles the model to machine code, and raises a ``ValueError`` if it cannot. "torch"
-            runs it as written. "auto" compiles, unless the model is large or on a GPU; if that fails, it warns
+            runs it as written. "auto" compiles, unless the model is huge or on a GPU; if that fails, it warns
             and runs in torch.
         time_limit: In seconds. Chains that reach it end early, with a warning. Collecting their draws takes
             longer.
@@ -128,6 +130,7 @@ def run_nuts(
                     sampled = runner(replace(tuned, seconds=seconds), seeds, workers, bar)
                 return _of_equal_length(sampled, length, is_late=time.monotonic() > deadline - seconds / 2)
 
+            density, mode = _for_many_rows(density, mode)
             rows, engine = _sample(density, mode, engine, settings, run_with)
             is_short = rows.shape[:2] != (num_chains, length.num_samples)
             result = _collect(
@@ -138,6 +141,13 @@ def run_nuts(
     if not convergence.ok:
         warn_not_converged(str(result.diagnosis))
     return result
+
+
+def _for_many_rows(density: LogDensity, mode: Tensor) -> tuple[LogDensity, Tensor]:
+    """Coordinates in which a posterior that many rows have pinned down is all but normal, and its mode in them."""
+    if density.n_rows < MANY_FOR_SAMPLING:
+        return density, mode
+    return with_plain_widths(on_few_rows(density), mode)
 
 
 def _other_sites(init: Starts, bound: BoundModel, auto: Sequence[FunctionPrior]) -> Values:
@@ -184,7 +194,7 @@ def _sample(
         scale = torch.linalg.cholesky(covariance).contiguous() if covariance.ndim == 2 else covariance.sqrt()
         return replace(settings, mode=mode.cpu().numpy(), scale=scale.numpy())
 
-    if engine == "native" or (engine == "auto" and is_small(density)):
+    if engine == "native" or (engine == "auto" and suits_native_code(density)):
         try:
             compiled = Compiled.of(density, mode)
             failures: list[np.ndarray] = []

@@ -33,10 +33,10 @@ from .minibatches import Minibatches, anchored
 from .optimize import one_blas_thread
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .pyro_guides import PyroGuide, checked_class
+from .weight_reparam import MANY_FOR_SAMPLING, on_few_rows
 from .width_reparam import with_plain_widths
 
 MAX_ITER = 10_000
-_REPARAM_ROWS = 1000
 _TEST_DRAWS = 1000
 """The fewest on which a built-in guide is tested. In native code it gets four times as many."""
 
@@ -137,10 +137,8 @@ class BuiltIn:
 
     def __init__(self, kind: str, density: LogDensity, mode: Tensor, batch_size: int | None) -> None:
         in_batches = batch_size is not None or density.bound.all_rows
-        if in_batches:
-            # The weights' own coordinates would read every row.
-            reparams = {name: each.thinned(_REPARAM_ROWS) for name, each in density.reparams.items()}  # type: ignore[attr-defined]
-            density = replace(density, reparams=reparams)
+        if in_batches or density.n_rows >= MANY_FOR_SAMPLING:
+            density = on_few_rows(density)
         self.density, mode = with_plain_widths(density, mode)
         # Native code would freeze the parameters, or the minibatch.
         is_frozen = not (density.param_names or density.subsampled)

@@ -1,4 +1,4 @@
-"""Rank-normalized split R-hat and bulk effective sample size (Vehtari et al., 2021), for many values at once.
+"""Rank-normalized split R-hat and effective sample sizes (Vehtari et al., 2021), for many values at once.
 
 They equal ArviZ's. Importing ArviZ and taking the values one by one would cost more than sampling does.
 """
@@ -9,13 +9,26 @@ from scipy import fft, special
 
 def r_hat_and_ess(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each (k,), for draws (k, chains, draws of each)."""
-    half = draws.shape[-1] // 2
-    split = np.concatenate([draws[..., :half], draws[..., -half:]], 1)
+    split = _split(draws)
     bulk, tail = map(_normal_scores, (split, np.abs(split - np.median(split, (1, 2), keepdims=True))))
     with np.errstate(all="ignore"):
         r_hat, ess = np.fmax(_r_hat(bulk), _r_hat(tail)), _ess(bulk)
     sound = np.isfinite(draws).all((1, 2))
     return np.where(sound & ~np.isnan(r_hat), r_hat, np.inf), np.where(sound, np.nan_to_num(ess), 0)
+
+
+def tail_ess(draws: np.ndarray) -> np.ndarray:
+    """(k,): the lesser of the 5% and the 95% quantile's. One at the largest of a few values needs no draws."""
+    below = [
+        _split(draws <= each).astype(float) for each in np.quantile(draws, [0.05, 0.95], (1, 2), keepdims=True)
+    ]
+    with np.errstate(all="ignore"):
+        return np.min([np.where(each.all((1, 2)), each[0].size, np.nan_to_num(_ess(each))) for each in below], 0)
+
+
+def _split(draws: np.ndarray) -> np.ndarray:
+    half = draws.shape[-1] // 2
+    return np.concatenate([draws[..., :half], draws[..., -half:]], 1)
 
 
 def _normal_scores(draws: np.ndarray) -> np.ndarray:

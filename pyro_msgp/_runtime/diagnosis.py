@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .arviz_data import InferenceData, Variable, legal_name
-from .chains import r_hat_and_ess
+from .chains import r_hat_and_ess, tail_ess
 from .listed import Listed
 
 LOCAL_SCALE = "local_lengthscale"
@@ -27,7 +27,7 @@ Of 2,000 normal guides with a true k of 0.7, tested on 1,000 draws each, the bes
 HONEST_SCORES = "To compare models, score rows that were held out."
 
 _LIMITS = {"predictions": (1.02, 200), "widths": (1.05, 100), "other": (1.05, 100)}
-"""The largest R-hat and the smallest effective sample size that pass."""
+"""The largest R-hat and the least bulk effective sample size that pass. That of the tails may be half as large."""
 _JUMP_LIMITS = (1.05, 100)
 _TITLES = {"predictions": "Predictions", "widths": "Widths", "other": "Other parameters"}
 _MAX_VALUES = 500
@@ -70,12 +70,14 @@ class GuideTest:
 
 @dataclass(frozen=True)
 class Check:
-    """The worst R-hat and bulk effective sample size in a set of quantities, and whose they are."""
+    """The worst R-hat and effective sample sizes in a set of quantities, and whose they are."""
 
     r_hat: float
     ess: float
     ok: bool
     worst: str
+    tail_ess: float | None = None
+    """None in a file from before version 0.5."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,8 +86,8 @@ class Diagnosis(Listed):
 
     Attributes:
         ok, message: The verdict, and the reasons with what to try next.
-        predictions, widths, other: Each has the worst ``r_hat`` and ``ess``, ``ok``, and the name of the
-            ``worst`` quantity. It is None where there is nothing to check, as for MAP and SVI.
+        predictions, widths, other: Each has the worst ``r_hat``, ``ess`` and ``tail_ess``, ``ok``, and the name
+            of the ``worst`` quantity. It is None where there is nothing to check, as for MAP and SVI.
         divergences: Their number.
         findings: Faults other than of convergence, a sentence each: structure in the residuals, basis functions
             that cancel, a parameter at a bound, a funnel, or a mirror mode. Any of them makes ``ok`` False.
@@ -178,7 +180,7 @@ def judge_chains(groups: Mapping[str, dict[str, Variable]], unchecked: Collectio
             verdict = "good" if check.ok else f"NOT converged; the worst is {check.worst}"
             lines.append(
                 f"  {_TITLES[kind]}: R-hat up to {check.r_hat:.3f}, effective sample size at least "
-                f"{check.ess:.0f}: {verdict}."
+                f"{check.ess:.0f} ({check.tail_ess:.0f} in the tails): {verdict}."
             )
     n_basis = max((variable.values.shape[-2] for variable in sets["widths"].values()), default=0)
     has_spare_widths = checks["widths"] is not None and n_basis > 1
@@ -324,6 +326,8 @@ def _check(variables: dict[str, Variable], max_r_hat: float, min_ess: float) -> 
     if draws.shape[1] == 1:
         draws = draws[..., : draws.shape[2] // 2 * 2].reshape(len(labels), 2, -1)
     r_hat, ess = r_hat_and_ess(draws)
-    worst = r_hat.argmax() if r_hat.max() > max_r_hat else ess.argmin()
-    ok = bool(r_hat.max() <= max_r_hat and ess.min() >= min_ess)
-    return Check(float(r_hat.max()), float(ess.min()), ok, labels[worst])
+    tails = tail_ess(draws)
+    sizes = np.minimum(ess, 2 * tails)
+    worst = r_hat.argmax() if r_hat.max() > max_r_hat else sizes.argmin()
+    ok = bool(r_hat.max() <= max_r_hat and sizes.min() >= min_ess)
+    return Check(float(r_hat.max()), float(ess.min()), ok, labels[worst], float(tails.min()))

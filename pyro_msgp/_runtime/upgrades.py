@@ -95,6 +95,8 @@ def _object(name: str, values: Entries) -> Entries:
 
 
 def _record(name: str, fields: Entries) -> Entries:
+    if name == "Check":
+        fields["tail_ess"] = None
     if name == "Remoteness":
         fields.setdefault("level", None)
     if name == "Encoding":

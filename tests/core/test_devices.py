@@ -1,8 +1,12 @@
 """Every public path on a second device: CUDA if there is one, and always a stand-in."""
 
 import contextlib
+import itertools
 import re
+import subprocess
+import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -12,11 +16,13 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from second_device import second_device
+from second_device import COUNTS, second_device
 from support import BRIEF, Cauchy, bumps, fit_briefly, short_run, slow, wave
 
 import pyro_msgp as ms
 from pyro_msgp._core.isolation import seeded
+from pyro_msgp._density.engine import interpreted
+from pyro_msgp._infer.map import find_mode
 from pyro_msgp._model.auto_prior import log_prior_m
 
 X, y = wave(40, d=2)
@@ -135,6 +141,66 @@ def test_the_other_estimators(kind, device):
     labels = y.round().clamp(-1, 1).numpy()
     fits = [kind(2, max_iter=3, random_state=0, device=place).fit(X, labels) for place in ("cpu", device)]
     np.testing.assert_allclose(*(fit.predict(X) for fit in fits), atol=1e-6)
+
+
+@pytest.mark.parametrize("run", [slow(ms.run_map), ms.run_nuts])
+def test_a_function_that_finds_its_size_is_sampled_on_the_host(run, device, caplog):
+    rows, targets = (torch.as_tensor(each).to(device) for each in bumps(60))
+    f = ms.MultiscaleFunction("f", rows, "auto")
+
+    def model(X, y=None):
+        level = pyro.sample("level", dist.Normal(targets.new_zeros(()), 1.0))
+        pyro.sample("y", dist.Normal(level + f(X), targets.new_tensor(0.1)).to_event(1), obs=y)
+
+    options = {"max_iter": 2} if run is ms.run_map else {"num_chains": 1, "num_warmup": 30, "num_samples": 8}
+    result = run(model, rows, targets, random_state=0, **options)
+    assert "on the CPU" in caplog.text
+    drawn = pyro.infer.Predictive(model, result.samples)(rows)["y"]
+    assert drawn.device == targets.device
+    assert (drawn.mean(0) - targets).std() < 0.7 * targets.std()
+
+
+def counts_of_an_iteration(driver, n):
+    """The least of a few iterations, since a line search may take further steps. That of NUTS is one gradient."""
+    seen = []
+    with second_device() as device, short_run():
+        data = [each.to(device) for each in wave(n, d=2)]
+        model = ms.MultiscaleModel(data[0][:40], 3, y=data[1][:40])
+        options = {"init": {"variance": 1.0}, "max_iter": 4, "callback": lambda state: seen.append(COUNTS.copy())}
+        if driver == "nuts":
+            density = ms.log_density(model, *data, jacobian=True)
+            for _ in range(3):
+                interpreted(density)(density.start.cpu().numpy())
+                seen.append(COUNTS.copy())
+        elif driver == "svi":
+            with mock.patch("pyro_msgp._infer.svi.find_mode", partial(find_mode, max_iter=1)):
+                ms.run_svi(model, *data, num_samples=2, random_state=0, **options)
+        else:
+            ms.run_map(model, *data, optimizer=driver, random_state=0, **options)
+    steps = [after - before for before, after in itertools.pairwise(seen)]
+    return {name: min(step[name] for step in steps) for name in ("reads", "operations")}
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize(
+    ("driver", "reads", "operations"),
+    [("lbfgs", 6, 480), ("gauss_newton", 14, 1000), ("svi", 8, 680), ("nuts", 6, 480)],
+)
+def test_the_host_reads_no_more_for_more_chunks(driver, reads, operations, monkeypatch):
+    monkeypatch.setattr("pyro_msgp._core.dataset._DEVICE_NUMBERS", 1)
+    few, many = counts_of_an_iteration(driver, 2 * 2048), counts_of_an_iteration(driver, 6 * 2048)
+    assert many["operations"] > few["operations"], "The rows must come in more chunks."
+    assert many["reads"] == few["reads"] <= reads
+    assert few["operations"] <= operations
+
+
+@pytest.mark.medium
+def test_the_benchmark_for_a_gpu_runs():
+    script = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+    printed = subprocess.check_output([sys.executable, script, "--device", "cpu", "--share", "0.001"], text=True)
+    seconds = [float(line.split("|")[2]) for line in printed.splitlines() if "rows" in line]
+    assert len(seconds) == 6
+    assert min(seconds) > 0
 
 
 def test_check_pair(device):

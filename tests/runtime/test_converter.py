@@ -95,6 +95,8 @@ class TestDiagnosis:
         assert diagnosis.ok
         assert diagnosis.widths.r_hat == pytest.approx(az.rhat(data)["sigma"].values.max())
         assert diagnosis.widths.ess == pytest.approx(az.ess(data)["sigma"].values.min())
+        tails = az.ess(data, method="tail", prob=(0.05, 0.95))["sigma"].values.min()
+        assert diagnosis.widths.tail_ess == pytest.approx(tails)
 
     def test_widths_fail_apart_from_predictions(self):
         arrays = groups()

@@ -90,10 +90,9 @@ class Rest:
             priors = [rescaled.get(each.key, each.unscoped).under(each.prefix) for each in priors]  # type: ignore[misc]
             density, free = _with_free_values(bound, priors, init)
         density.require_all_rows("Sampling the number of basis functions")
+
         if density.device.type != "cpu":
-            raise ValueError(
-                f"The number of basis functions is sampled on the CPU, and the model is on {density.device}."
-            )
+            raise ValueError(f"The function is on the CPU, and the model on {density.device}. Build both on one.")
 
         free_sites = [name for name in density.blocks if FREE_VALUES in density.sites[name]["infer"]]
         held = density.holding([*free_sites, *density.hyperparameters()])

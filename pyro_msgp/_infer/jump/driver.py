@@ -24,6 +24,7 @@ from ..chain import RunLength, Settings
 from .any_model import ModelChain, Rest, cannot_take
 from .bases import Bases
 from .chains import Kept, Run, run_chains, sample_regression
+from .on_host import on_host
 from .space import Regression
 from .walker import Draws
 
@@ -42,6 +43,12 @@ def run_jumps(
             "are likely to miss features and to disagree. Prefer inference='map'.",
             stacklevel=5,
         )
+    if (device := priors[0].device).type != "cpu":
+        init = {name: torch.as_tensor(value).cpu() for name, value in init.items()}
+        result = run_jumps(*on_host(bound, device), run, settings, engine, init)
+        homes = {name: site["value"].device for name, site in LogDensity.of(bound).sites.items()}
+        result.samples = {name: value.to(homes.get(name, device)) for name, value in result.samples.items()}
+        return result
     try:
         if isinstance(bound, BoundMultiscale) and is_regression(bound.model):
             return sample_gaussian(bound.model, bound.data, run, LogDensity.of(bound))
@@ -53,7 +60,7 @@ def run_jumps(
 def is_regression(model: MultiscaleModel) -> bool:
     """Whether the chain can integrate its weights out exactly, and needs no stand-in."""
     plain = type(model) is MultiscaleModel and model.is_gaussian and not model.further
-    return plain and model.intercept.is_normal_or_fixed and model.function.device.type == "cpu"
+    return plain and model.intercept.is_normal_or_fixed
 
 
 def sample_gaussian(
@@ -119,7 +126,9 @@ def with_chosen_sizes(
     if result.interrupted:
         raise KeyboardInterrupt
     assert result.density is not None
-    substitutes, index = dict(result.density.bound.substitutes), 0
+    device, originals = priors[0].device, {prior.name: prior for prior in priors}
+    is_copy = device.type != "cpu"
+    substitutes, index = dict((bound if is_copy else result.density.bound).substitutes), 0
     start: Values = {}
     for function in result.density.functions:
         if isinstance(function, AutoPrior):
@@ -127,8 +136,10 @@ def with_chosen_sizes(
             index, count = posterior.typical_draw()
             # A function needs a basis, even if the data ask for none.
             draw = function.family.select(posterior.draw(index), list(range(max(1, count))))
-            substitutes[function.key], its_start = function.unscoped.sized(draw)
+            own = originals[function.name] if is_copy else function
+            substitutes[own.key], its_start = own.unscoped.sized({k: v.to(device) for k, v in draw.items()})
             start |= with_prefix(its_start, function.prefix)
     bound = replace(bound, substitutes=substitutes)
-    others = {name: result.draws[name][index] for name in LogDensity.of(bound).blocks if name in result.draws}
+    blocks = LogDensity.of(bound).blocks
+    others = {name: result.draws[name][index].to(blocks[name].device) for name in blocks if name in result.draws}
     return bound, others | start
