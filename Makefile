@@ -49,7 +49,7 @@ test-oldest: $(VENV)/installed
 # Runs the tutorials in full, and stores their output.
 notebooks: $(VENV)/installed-dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace docs/tutorials/*.ipynb
-	$(BIN)/python docs/map.py
+	$(BIN)/python docs/features.py
 
 # A warning, such as for a broken link, fails the build.
 docs: $(VENV)/installed-dev

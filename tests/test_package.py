@@ -79,6 +79,13 @@ def test_names_load_lazily_and_the_runtime_needs_no_torch():
         _ = pyro_msgp.missing
 
 
+def test_the_version_names_the_file_format():
+    from pyro_msgp import __version__
+    from pyro_msgp._runtime.files import FORMAT_VERSION
+
+    assert __version__.startswith(f"0.{FORMAT_VERSION}.")
+
+
 def test_imports_go_one_way():
     imports = {path: set(imported_files(path)) for path in TREES}
     graphlib.TopologicalSorter(imports).prepare()

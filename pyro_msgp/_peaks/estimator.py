@@ -400,6 +400,10 @@ def _without_bad_points(data: Dataset, has_counts: bool, sign: str) -> tuple[Dat
     x, y, known = data.X[order, 0].numpy(), data.y[order].numpy(), data.known_std
     variance = None if known is None else known[order].square().numpy()
     is_bad = bad_points(x, y, ndimage.median_filter(y, 7) + 1 if has_counts else variance, sign)
+    if has_counts:
+        # On Anscombe's scale a count that is far too low, as from a dead pixel, is as rare as it should be.
+        rest = np.flatnonzero(~is_bad)
+        is_bad[rest] = bad_points(x[rest], 2 * np.sqrt(y[rest] + 3 / 8), np.ones(len(rest)), sign)
     return data[order[~is_bad]], x[is_bad]
 
 

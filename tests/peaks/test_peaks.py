@@ -240,3 +240,11 @@ def test_a_peak_that_counts_as_a_foot_is_named():
 def test_a_skewed_peak_of_another_family_is_one_row(curve):
     area = 100 / curve.pdf(x).max()
     assert fit(x, area * curve.pdf(x) + NOISE, "auto").peaks_["area"].tolist() == pytest.approx([area], rel=0.05)
+
+
+def test_a_dead_pixel_among_modest_counts_is_set_apart():
+    channels, counts = np.arange(200.0), np.random.default_rng(0).poisson(40, 200)
+    counts[77] = 0
+    with short_run():
+        found = ms.MultiscalePeaks(likelihood="poisson", num_chains=1, num_warmup=8, num_samples=8, random_state=0)
+        assert found.fit(channels, counts).bad_points_.tolist() == [77]
