@@ -27,8 +27,6 @@ NOT_FINITE = (
 
 
 _POOLS = ThreadpoolController()
-_PLAIN_WINDOW, _PLAIN_TRIAL = 5, 8
-"""As ``Maximizer.window`` and ``trial_length``, for a plain function."""
 
 Report = Callable[[float, Tensor], bool]
 """Is told the best loss and its point after each iteration, and returns True to end the descent."""
@@ -186,18 +184,6 @@ class Maximizer:
         if math.isinf(descent.losses[-1]) or self.evaluate.holds_at(descent.point):
             return descent
         return self._descend(start, max_iter)
-
-
-def descend(
-    objective: Differentiated, starts: Sequence[Tensor], max_iter: int, tol: float, report: Report
-) -> Descent:
-    """Maximize a plain function of a few numbers, from the best of some ``starts`` after a few steps of each."""
-    loop = Loop(objective, tol, _PLAIN_WINDOW, report)
-    start = starts[0]
-    if len(starts) > 1:
-        trials = [loop.run(each, min(_PLAIN_TRIAL, max_iter)) for each in starts]
-        start = min(trials, key=lambda trial: trial.losses[-1]).point
-    return loop.run(start, max_iter)
 
 
 def _possible(descent: Descent) -> Descent:

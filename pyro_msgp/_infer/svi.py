@@ -38,7 +38,7 @@ from .width_reparam import with_plain_widths
 
 MAX_ITER = 10_000
 _TEST_DRAWS = 1000
-"""The fewest on which a built-in guide is tested. In native code it gets four times as many."""
+"""The fewest on which a built-in guide is tested. In native code on few rows it gets four times as many."""
 
 
 def run_svi(
@@ -179,7 +179,8 @@ class BuiltIn:
         if self.density.subsampled:
             return None
         compiled = self.evaluate.compiled
-        points, log_q = self.guide.sample(max(count, _TEST_DRAWS) * (4 if compiled else 1))
+        is_cheap = compiled and self.density.n_rows < MANY_FOR_SAMPLING
+        points, log_q = self.guide.sample(max(count, _TEST_DRAWS) * (4 if is_cheap else 1))
         if compiled:
             log_p = np.array([compiled(z)[0] for z in points])
         else:
