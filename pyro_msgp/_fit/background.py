@@ -121,7 +121,11 @@ class BackgroundFit:
         )
 
     def rivals(self) -> tuple[Kernel, ...]:
-        """A standard deviation from the fitted kernel, by the symmetric root of its posterior's covariance."""
+        """√2 standard deviations from the fitted kernel, by the symmetric root of its posterior's covariance.
+
+        Their means' spread so counts twice: once for the error of the mean, and once since the variance under a
+        fitted kernel is too small by as much (Prasad and Rao 1990).
+        """
         density = self._density()
         names = [site.name for site in self.prior.sites.values() if site.is_latent]
         numbers = torch.arange(len(density.start), device=density.start.device)
@@ -135,7 +139,7 @@ class BackgroundFit:
         slopes = torch.stack([density.value_and_gradient(density.start + _NUDGE * step)[1] for step in steps])
         curvature = (slope - slopes)[:, own] / _NUDGE
         sizes, directions = torch.linalg.eigh((curvature + curvature.mT) / 2)
-        moves = (directions * sizes.clamp(min=_FLATTEST).rsqrt()) @ directions.mT @ steps
+        moves = (directions * (2 / sizes.clamp(min=_FLATTEST)).sqrt()) @ directions.mT @ steps
         return tuple(self.prior.kernel_at(density.values(density.start + move)) for move in moves)
 
     def fitted_afresh(self) -> "BackgroundFit":

@@ -25,6 +25,7 @@ from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive
 from .._report.findings import CANCELLING, cancelling
 from .._report.result import Result
+from .background import BackgroundFit
 from .search import Candidate, Search
 from .task import LeftOut, Task
 from .validation import Finished, Trial
@@ -43,6 +44,9 @@ _HOPELESS = 3.0
 _MOST_DETAIL = 10_000
 """A background of more effective parameters is ten times what the most basis functions have."""
 
+_PROBES, _AT_ODDS = 300, 0.5
+"""The mean squared distance of the draws from the background, in its variances. On twelve evenly sampled functions
+it was up to 0.4. Between survey lines it was 0.6 to 4, and bases that won there had six times the error."""
 _SUPPORTED = 0.7
 """From this leverage, a place decides its own prediction, and the draws cannot tell how it would fare."""
 _BEYOND = 0.1
@@ -97,7 +101,8 @@ def jump_bases(task: Task, best: Trial) -> list[Trial]:
 
     moments = at_all_places(targets - errors, math.nan), at_all_places(variance * (1 / free - 1), 0)
     left_out = LeftOut.of(places, jumps.likelihood, Component(*moments, {NOISE_STD.name: noise.sqrt()}))
-    handicap = best.fit.handicap_of_bases(size) if best.fit.apart is None and best.events is None else 1.0
+    is_plain = best.fit.apart is None and best.events is None
+    handicap = best.fit.handicap_of_bases(size) if is_plain and _agrees_in_gaps(jumps, best.fit) else 1.0
     return [
         Trial(
             "bases",
@@ -109,6 +114,15 @@ def jump_bases(task: Task, best: Trial) -> list[Trial]:
             at_all_places(unsupported, False)[places.of_row],
         )
     ]
+
+
+def _agrees_in_gaps(jumps: Posterior, fit: BackgroundFit) -> bool:
+    """Halfway between random pairs of places. Leaving out one says nothing of the gaps between survey lines."""
+    X = fit.places.X[:_PROBES]
+    halfway = (X + X.roll(1, 0)) / 2
+    (background,) = Predictive(fit.posterior).components(halfway)
+    variance = background.variance + fit.posterior.draws[NOISE_STD.name][0].square()
+    return bool(((jumps.each_draw(halfway) - background.mean).square() / variance).mean() < _AT_ODDS)
 
 
 def _overshoots(jumps: Posterior, rows: Dataset) -> bool:

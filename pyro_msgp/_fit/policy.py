@@ -22,6 +22,9 @@ Candidate = Callable[[Task, Trial], list[Trial]]
 
 _TWICE_FACTORED = 20_000
 """With more places, a second background would take longer to judge than to fit."""
+_SMOOTHER = 2.0
+"""The nats that a smoother kernel must gain: if it is wrong, its band is too narrow across gaps. Without this,
+four of eight fields with a smoothness of 1.5 were taken for 2.5, and their bands covered 86%."""
 _SPIKE = 0.2
 """What a candidate is charged for a free spike through an outlier or an event, as a share of that row's loss."""
 
@@ -69,7 +72,7 @@ def backgrounds(task: Task) -> list[Trial]:
     if rough.losses[-1] < best.losses[-1]:
         return [trial_of(rough.settled(), "background")]
     for nu in (2.5, math.inf):
-        if (smoother := best.with_smoothness(nu).fitted(BRIEF)).losses[-1] >= best.losses[-1]:
+        if (smoother := best.with_smoothness(nu).fitted(BRIEF)).losses[-1] >= best.losses[-1] - _SMOOTHER:
             break
         best = smoother
     trials = [trial_of(best.settled(), "background")]
