@@ -53,7 +53,6 @@ def co2(chosen):
     peer, seconds = timed(GaussianProcessRegressor(theirs).fit, X[past], y[past] - y[past].mean())
     mean, std = peer.predict(X[~past], return_std=True)
     show("scikit-learn", mean + y[past].mean(), std, seconds)
-    show("ours, with no arguments", *fit_and_predict(X[past], y[past], X[~past]))
 
 
 NOISES = {

@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import torch
 from common import header, options, row, timed
 
-from pyro_msgp import MultiscaleFunction, MultiscaleModel, diagnose, run_nuts, run_svi
+from pyro_msgp import MultiscaleFunction, diagnose, run_nuts, run_svi
 
 BUMPS = torch.tensor([[-2.0, 0.5, 1.0], [0.3, 0.05, -0.8], [2.2, 0.2, 0.7]], dtype=torch.float64)
 """Each has a center, a sigma and a height."""
@@ -95,26 +95,8 @@ def against_nuts(chosen):
             row(name, batch or "all", *counts, spreads, f"{np.median(k):.2f}", f"{np.median(seconds):.1f}")
 
 
-def many_rows(chosen):
-    header("100,000 rows", "held-out log density", "seconds")
-    (X, y, _), (new, targets, _) = (simulate("three bumps", n, seed) for seed, n in enumerate((100_000, 5000)))
-    runs = {
-        # A default run has fourteen times as many iterations.
-        "NUTS, one chain of 200 + 200": (run_nuts, True, {"num_chains": 1, "num_warmup": 200, "num_samples": 200}),
-        "SVI": (run_svi, True, {}),
-        "SVI, batches of 256": (run_svi, False, {"batch_size": 256}),
-    }
-    for title, (run, collapsed, settings) in runs.items():
-        model = MultiscaleModel(X, 3, y=y, collapsed=collapsed)
-        result, seconds = timed(run, model, X, y, random_state=0, verbose=False, **settings)
-        draws = {name: value[:: len(value) // 100] for name, value in result.samples.items()}
-        means = pyro.infer.Predictive(model, draws, return_sites=["mean"])(new)["mean"]
-        terms = dist.Normal(means, draws["noise_std"][:, None]).log_prob(targets)
-        row(title, f"{float(terms.logsumexp(0).mean()) - np.log(len(terms)):.4f}", f"{seconds:.0f}")
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    chosen = options(__doc__, ["against_nuts", "many_rows"])
+    chosen = options(__doc__, ["against_nuts"])
     for part in chosen.only:
         globals()[part](chosen)
