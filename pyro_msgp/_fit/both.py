@@ -83,7 +83,7 @@ def _greedy(task: Task, fit: BackgroundFit) -> Bases:
     background, posterior, count = fit.background, fit.posterior, task.n_basis or _AT_A_TIME
     X, whiten = background.X, background.factor.whiten
     z = torch.atleast_2d(background.coefficients) / background.factor.inverse_diagonal.sqrt()
-    tried = _bumps(task, X, z.norm(dim=0))
+    tried = _bumps(task, X, z.norm(dim=0), torch.atleast_2d(background.coefficients))
     if not len(tried.centers):
         return tried
     pool, left = whiten(tried.values(X)), whiten(torch.atleast_2d(background.residuals))
@@ -104,7 +104,7 @@ def _greedy(task: Task, fit: BackgroundFit) -> Bases:
     return Bases(tried.centers[chosen], tried.sigma[chosen])
 
 
-def _bumps(task: Task, X: Tensor, errors: Tensor) -> Bases:
+def _bumps(task: Task, X: Tensor, errors: Tensor, coefficients: Tensor) -> Bases:
     (n, d), spread = X.shape, task.model.function.spread
     count = max(1, min(_PLACES, n, _VALUES // (2 * _WIDTHS * n)))
     first = torch.arange(min(n, max(count, task.n_basis or 0)), device=X.device)
@@ -112,6 +112,11 @@ def _bumps(task: Task, X: Tensor, errors: Tensor) -> Bases:
     narrowest = min(2 * (_SUPPORT / n) ** (1 / d) * math.sqrt(d), 0.5)
     widths = torch.logspace(math.log10(narrowest / 2), math.log10(math.sqrt(d)), _WIDTHS, device="cpu").to(spread)
     sigma = (widths[:, None] * spread).square().repeat_interleave(len(places), 0)
-    bumps = Bases(places.repeat(_WIDTHS, 1), sigma)
+    bumps, screened = Bases(places.repeat(_WIDTHS, 1), sigma), X[: max(1, _VALUES // (_WIDTHS * n))]
+    # A broad feature has no large error at any one place, and random places may all miss its middle.
+    for width in widths:
+        alike = Bases(screened, (width * spread).square().expand_as(screened))
+        best = (alike.values(X) @ coefficients.mT).norm(dim=1).topk(min(count // 10, len(screened))).indices
+        bumps = bumps.joined(Bases(alike.centers[best], alike.sigma[best]))
     kept = (bumps.values(X).sum(1) >= _SUPPORT) | (task.n_basis is not None)
     return Bases(bumps.centers[kept], bumps.sigma[kept])

@@ -83,7 +83,7 @@ def _series_in_words(posterior: Posterior) -> str:
             found.append(f"a {names[0]} season" if names else f"a cycle of {float(f'{period:.2g}'):g} days")
     if size.max() > 1.5 * size.min() and kernel.growth > 0:
         found.append(f"growth of its swings, {float(size.max() / size.min()):.1f}-fold over the data")
-    return f"Over time it has {', '.join(found) or 'no clear trend or season'}. "
+    return f"Over time it has {' and '.join(found) or 'no clear trend or season'}. "
 
 
 @torch.no_grad()

@@ -233,3 +233,16 @@ class TestOtherLikelihoods:
         assert log_loss(y[250:], model.predict_proba(X[250:])) < log_loss(y[250:], p[250:]) + 0.035 * k
         assert model.summary().scores["mean log density"] == pytest.approx(-log_loss(y[:250], p[:250]), abs=0.12)
         assert model.to_arviz()["posterior_predictive"]["obs"].shape[-1] == 250
+
+
+@pytest.mark.medium
+def test_between_survey_lines_the_error_is_krigings_and_the_band_holds():
+    X, kernel, covered = np.array([(a, b) for a in range(6) for b in np.linspace(0, 5, 80)]), Matern(2.0), []
+    for seed in range(6):
+        new = rng(seed).uniform(0, 5, (400, 2))
+        y = np.linalg.cholesky(kernel(np.r_[X, new]) + 0.05**2 * np.eye(880)) @ rng(seed + 50).normal(size=880)
+        mean, std = regressor().fit(X, y[:480]).predict(new, return_std=True)
+        exact = GaussianProcessRegressor(kernel, alpha=0.05**2, optimizer=None).fit(X, y[:480]).predict(new)
+        assert rmse(mean, y[480:]) < 1.3 * rmse(exact, y[480:])
+        covered.append(np.mean(np.abs(mean - y[480:]) < 1.96 * std))
+    assert np.mean(covered) > 0.9

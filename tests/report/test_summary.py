@@ -114,6 +114,7 @@ class TestQuantiles:
             model.predict_quantiles(X[:20], LEVELS), stats.norm.ppf(LEVELS, mean[:, None], std[:, None]), atol=1e-8
         )
 
+    @pytest.mark.medium
     def test_a_gap_gives_those_of_the_mixture(self, model):
         row, grid = X[:1].assign(town=None), np.linspace(-4, 6, 2000)
         cdf = integrate.cumulative_trapezoid(
