@@ -71,10 +71,14 @@ def backgrounds(task: Task) -> list[Trial]:
     rough = best.with_smoothness(0.5).fitted(BRIEF)
     if rough.losses[-1] < best.losses[-1]:
         return [trial_of(rough.settled(), "background")]
+    smoothest = best
     for nu in (2.5, math.inf):
-        if (smoother := best.with_smoothness(nu).fitted(BRIEF)).losses[-1] >= best.losses[-1] - _SMOOTHER:
+        if (smoother := smoothest.with_smoothness(nu).fitted(BRIEF)).losses[-1] >= smoothest.losses[-1]:
             break
-        best = smoother
+        smoothest = smoother
+    if smoothest.losses[-1] < best.losses[-1] - _SMOOTHER:
+        best = smoothest
+
     trials = [trial_of(best.settled(), "background")]
     if task.model.is_gaussian and task.data.groups is None and len(task.places) <= _TWICE_FACTORED:
         trials.append(trial_of(replace(rough, converged=True), "rough background", handicap=1.0))

@@ -87,6 +87,7 @@ def test_an_unseen_level_is_the_mixture_of_the_known_ones(fit):
 
 
 @pytest.mark.parametrize("column", list(NEW))
+@pytest.mark.medium
 def test_a_gap_gives_a_wider_band_that_covers(fit, column):
     mean, std = fit.predict(NEW.assign(**{column: None}), return_std=True)
     assert (std > fit.predict(NEW, return_std=True)[1]).all()
@@ -145,6 +146,7 @@ def test_a_kernel_speaks_of_the_tables_own_columns():
 
 
 @pytest.mark.parametrize("inference", ["svi", "nuts"])
+@pytest.mark.medium
 def test_sampling_takes_a_table(inference):
     X, y = table(60)
     model = fit_briefly(ms.MultiscaleRegressor, with_gaps(X), y, 3, inference)

@@ -99,7 +99,10 @@ class TestWeightsAndCopies:
         copied = regressor().fit(X.repeat(counts, 0), y.repeat(counts))
         assert copied.noise_std_ == pytest.approx(regressor().fit(X, y).noise_std_, rel=0.3)
         assert covered(copied, X, curve(X) + rng(7).normal(0, 0.15, 100)) > 0.88
-        assert rmse(copied.predict(X), regressor().fit(X, y, sample_weight=counts).predict(X)) < 0.03
+        # With one smoothness, since a close choice of that can go either way.
+        copied, weighted = (regressor(background=RadialMaternKernel(2.0)) for _ in range(2))
+        copied.fit(X.repeat(counts, 0), y.repeat(counts))
+        assert rmse(copied.predict(X), weighted.fit(X, y, sample_weight=counts).predict(X)) < 0.01
 
     def test_coarse_targets_that_repeat_by_chance_all_count(self):
         X = np.arange(4.0).repeat(500)[:, None]
@@ -133,6 +136,7 @@ class TestWhatANewRowLacks:
 
 
 @pytest.mark.usefixtures("by_neighbors")
+@pytest.mark.medium
 class TestNeighborsSeeFar:
     def test_across_survey_lines(self):
         X = np.c_[np.arange(4.0).repeat(200), np.tile(np.linspace(0, 1, 200), 4)]
@@ -211,6 +215,7 @@ class TestUpdate:
         assert model.update(more, y).predict([[1.0]]) == pytest.approx(f(np.ones((1, 1))), abs=0.15)
 
 
+@pytest.mark.medium
 class TestOtherLikelihoods:
     def test_rates_keep_their_mean_where_the_background_is_unsure(self):
         X = rng(0).normal(size=(1300, 3))

@@ -237,6 +237,7 @@ def test_a_peak_that_counts_as_a_foot_is_named():
 @pytest.mark.parametrize(
     "curve", [stats.skewnorm(6, 500, 30), slow(stats.gamma(2.5, 490, 12))], ids=["normal", "gamma"]
 )
+@pytest.mark.medium
 def test_a_skewed_peak_of_another_family_is_one_row(curve):
     area = 100 / curve.pdf(x).max()
     assert fit(x, area * curve.pdf(x) + NOISE, "auto").peaks_["area"].tolist() == pytest.approx([area], rel=0.05)

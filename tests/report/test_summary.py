@@ -34,6 +34,7 @@ def model():
     return ms.MultiscaleRegressor(**QUIET).fit(X, y)
 
 
+@pytest.mark.medium
 def test_it_finds_what_the_data_were_made_of(model):
     found = model.summary()
     # The wave and the towns each have the variance 0.5, and the noise 0.25.
@@ -86,6 +87,7 @@ def test_a_samplers_score_is_arvizs_loo():
     assert sampled.summary().scores["mean log density"] == pytest.approx(expected / 80, abs=1e-3)
 
 
+@pytest.mark.medium
 def test_the_effect_of_a_column(model):
     ax = plots.plot_effect(model, AGE)
     grid, mean = ax.lines[0].get_data()

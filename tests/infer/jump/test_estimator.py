@@ -42,6 +42,7 @@ def test_it_finds_three_bumps(fitted):
     assert np.mean(np.abs(mean - bump_signal(NEW)) < 1.96 * std) > 0.9
 
 
+@pytest.mark.medium
 def test_arviz_and_the_plots(fitted):
     data = fitted.to_arviz()
     counts = data["posterior"]["n_basis"]
