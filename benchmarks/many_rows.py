@@ -36,7 +36,9 @@ def our_nuts(n, length, device="cpu"):
 
 def our_svi(n, device="cpu"):
     X, y = rows_on(device, n)
-    result, seconds = timed(run_svi, own_model("three bumps", X, BATCH), X, y, random_state=0, verbose=False)
+    result, seconds = timed(
+        run_svi, own_model("three bumps", X, min(BATCH, n // 4)), X, y, random_state=0, verbose=False
+    )
     return as_bumps(result), seconds
 
 
@@ -59,6 +61,7 @@ class Peer:
 
         self.jax, self.numpyro = numpyro_model.jax, numpyro_model.numpyro
         self.data = [self.jax.numpy.asarray(each.numpy()) for each in rows_on("cpu", n)]
+        self.batch = min(BATCH, n // 4)
         centers, sigma, heights = BUMPS.numpy().T
         self.start = np.r_[centers, np.log(sigma), heights, 0.0, np.log(0.1)]
 
@@ -91,11 +94,11 @@ class Peer:
         start = infer.init_to_value(values={"z": np.r_[-2.3, 0, 2.3, np.zeros(8)]})
         guide = infer.autoguide.AutoMultivariateNormal(self.model, init_loc_fn=start, init_scale=0.01)
         svi = infer.SVI(self.model, guide, self.numpyro.optim.Adam(0.01), infer.Trace_ELBO())
-        state, seconds = timed(svi.init, key, *self.data, BATCH)
+        state, seconds = timed(svi.init, key, *self.data, self.batch)
 
         @self.jax.jit
         def steps(state, X, y):
-            return self.jax.lax.fori_loop(0, 200, lambda _, now: svi.update(now, X, y, BATCH)[0], state)
+            return self.jax.lax.fori_loop(0, 200, lambda _, now: svi.update(now, X, y, self.batch)[0], state)
 
         for _ in range(100):
             state, more = timed(lambda now: self.jax.block_until_ready(steps(now, *self.data)), state)

@@ -240,7 +240,7 @@ class TestOtherLikelihoods:
         assert model.to_arviz()["posterior_predictive"]["obs"].shape[-1] == 250
 
 
-@pytest.mark.medium
+@pytest.mark.slow
 def test_between_survey_lines_the_error_is_krigings_and_the_band_holds():
     X, kernel, covered = np.array([(a, b) for a in range(6) for b in np.linspace(0, 5, 80)]), Matern(2.0), []
     for seed in range(6):
