@@ -20,6 +20,7 @@ from .._fit.spec import Spec
 from .._infer.map import MAX_ITER
 from .._infer.progress import deadline_after
 from .._model.auto_prior import MOST, UpTo
+from .._model.background_prior import checked_kernel
 from .._model.part_prior import DEFAULT_N_BASIS, Sizes
 from .._objectives.gaussian_noise import OBJECTIVES
 from .._objectives.likelihoods import (
@@ -245,10 +246,7 @@ def _find_background(settings: Any, method: str, data: Dataset, likelihood: Like
     few = data.few(SAMPLE, 0, find_device(settings.device)).X
     kernel = copy.copy(as_kernel(given, few))
     kernel = on_encoded_columns(kernel, data.encoding) if data.encoding else kernel
-    kernel = kernel.with_numbered_columns(data.names, data.X.shape[1])
-    kernel.check_features(data.X.shape[1])
-    kernel.check_values()
-    kernel = kernel.tested_on(few)
+    kernel = checked_kernel(kernel, few, data.names)
     if not is_default and data.X.shape[1] <= MAX_INPUTS_OF_SINES:
         return _Background(of_model=kernel)
     needs = {

@@ -16,10 +16,19 @@ from .._families.background_numbers import COARSE_SPREADS, SHARED, SPREADS, Free
 from .._families.sines import BACKGROUND
 from .._objectives.places import Places
 from .._rkhs.kernel import Kernel
+from .._runtime.checks import Names
 
 PREFIX = f"{BACKGROUND}."
 FREE = Parameter("free", shown=False)
 """The default kernel's numbers, unconstrained and less their medians. Its parameters follow from it."""
+
+
+def checked_kernel(kernel: Kernel, X: Tensor, names: Names) -> Kernel:
+    """A user's kernel for a background, with its columns numbered. It is refused if it does not suit ``X``."""
+    kernel = kernel.with_numbered_columns(names, X.shape[1])
+    kernel.check_features(X.shape[1])
+    kernel.check_values()
+    return kernel.tested_on(X)
 
 
 @dataclass(frozen=True)

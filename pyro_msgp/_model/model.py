@@ -50,7 +50,7 @@ from .._runtime.checks import Names, column_names, one_of
 from .._runtime.listed import Listed
 from .._runtime.memory import require_room
 from .auto_prior import function_prior, is_auto
-from .background_prior import PREFIX, BackgroundPrior
+from .background_prior import PREFIX, BackgroundPrior, checked_kernel
 from .collapsed import Intercept, draw_from_posterior, draw_from_prior
 from .function import Draw, over_rows, sample_function
 from .function_prior import FunctionPrior
@@ -459,7 +459,9 @@ class MultiscaleModel(Listed):
     def _kriging(self, feature_map: FeatureMap, data: Dataset, values: Mapping[str, Any]) -> Kriged:
         assert self.background is not None
         if data.X.device != self.function.device or data.X.dtype != torch.float64:
-            data = data.scratch.setdefault("converted", data.to(self.function.device))
+            if "converted" not in data.scratch:
+                data.scratch["converted"] = data.to(self.function.device)
+            data = data.scratch["converted"]
         noise = None
         if self.is_gaussian:
             noise = (values[NOISE_STD.name] * (self._noise_factor(values, data.X) if self.further else 1)).square()
@@ -591,10 +593,7 @@ class MultiscaleModel(Listed):
 def _checked_background(given: str | KernelLike | None, X: Tensor, names: Names) -> str | Kernel:
     if isinstance(given, str | None):
         return one_of("background", given, ["auto"])
-    kernel = as_kernel(given, X).with_numbered_columns(names, X.shape[1])
-    kernel.check_features(X.shape[1])
-    kernel.check_values()
-    return kernel.tested_on(X)
+    return checked_kernel(as_kernel(given, X), X, names)
 
 
 def _scales_of(kernel: Kernel, n_features: int) -> Values:
