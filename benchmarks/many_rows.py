@@ -1,8 +1,11 @@
 """NUTS and SVI for three bumps on many rows, in a model as a user would write it, beside NumPyro."""
 
+import re
 import time
 import timeit
 import warnings
+from functools import partial
+from pathlib import Path
 
 import arviz
 import numpy as np
@@ -26,18 +29,24 @@ def as_bumps(result):
     return [result.samples[name].flatten(-1).squeeze().cpu().numpy() for name in names]
 
 
-def our_nuts(n, length, device="cpu"):
+def our_nuts(n, length, device="cpu", seed=0):
     warnings.simplefilter("ignore")
     X, y = rows_on(device, n)
-    settings = {"num_chains": 1, "num_warmup": length, "num_samples": length, "random_state": 0, "verbose": False}
+    settings = {
+        "num_chains": 1,
+        "num_warmup": length,
+        "num_samples": length,
+        "random_state": seed,
+        "verbose": False,
+    }
     result, seconds = timed(run_nuts, own_model("three bumps", X, None), X, y, **settings)
     return as_bumps(result), seconds, result.stats["n_steps"].mean()
 
 
-def our_svi(n, device="cpu"):
+def our_svi(n, device="cpu", seed=0):
     X, y = rows_on(device, n)
     result, seconds = timed(
-        run_svi, own_model("three bumps", X, min(BATCH, n // 4)), X, y, random_state=0, verbose=False
+        run_svi, own_model("three bumps", X, min(BATCH, n // 4)), X, y, random_state=seed, verbose=False
     )
     return as_bumps(result), seconds
 
@@ -78,19 +87,21 @@ class Peer:
         z = np.asarray(z)
         return z[:, :3], np.exp(z[:, 3:6]), z[:, 6:9], z[:, 9], np.exp(z[:, 10])
 
-    def nuts(self, length):
+    def nuts(self, length, seed=0):
         infer, began = self.numpyro.infer, time.perf_counter()
         hessian = self.jax.hessian(lambda z: -infer.util.log_density(self.model, self.data, {}, {"z": z})[0])
         metric = np.linalg.inv(hessian(self.start))
         kernel = infer.NUTS(self.model, dense_mass=True, inverse_mass_matrix=metric, adapt_mass_matrix=False)
         mcmc = infer.MCMC(kernel, num_warmup=length, num_samples=length, progress_bar=False)
-        mcmc.run(self.jax.random.PRNGKey(0), *self.data, init_params={"z": self.start}, extra_fields=["num_steps"])
+        mcmc.run(
+            self.jax.random.PRNGKey(seed), *self.data, init_params={"z": self.start}, extra_fields=["num_steps"]
+        )
         draws = self.as_bumps(mcmc.get_samples()["z"])
         return draws, time.perf_counter() - began, float(mcmc.get_extra_fields()["num_steps"].mean())
 
-    def svi(self, goal):
+    def svi(self, goal, seed=0):
         """From rough guesses, until it reaches the ``goal``. The checks are not counted."""
-        infer, key = self.numpyro.infer, self.jax.random.PRNGKey(0)
+        infer, key = self.numpyro.infer, self.jax.random.PRNGKey(seed)
         start = infer.init_to_value(values={"z": np.r_[-2.3, 0, 2.3, np.zeros(8)]})
         guide = infer.autoguide.AutoMultivariateNormal(self.model, init_loc_fn=start, init_scale=0.01)
         svi = infer.SVI(self.model, guide, self.numpyro.optim.Adam(0.01), infer.Trace_ELBO())
@@ -110,41 +121,80 @@ class Peer:
 
 
 def nuts(chosen, n=100_000, length=200):
+    """Means over the seeds. The earlier version takes minutes, and gets one."""
     import many_rows
 
     header(f"NUTS on {n:,} rows", "gradients a draw", "least ESS", "seconds", "ESS a second", "ours over this")
-    runs, first = {"run_nuts": lambda: our_nuts(n, length), "NumPyro": lambda: Peer(n).nuts(length)}, None
+    our_nuts(5000, 5)  # This fills the cache of machine code, which a user does once.
+    runs = {
+        "run_nuts": [our_nuts(n, length, seed=seed) for seed in chosen.seeds],
+        "NumPyro": [Peer(n).nuts(length, seed) for seed in chosen.seeds],
+    }
     if chosen.earlier:
-        runs["earlier"] = lambda: with_checkout(chosen.earlier, many_rows.our_nuts, n, length)
-    for name, run in runs.items():
-        draws, seconds, steps = run()
-        rate = least_ess(draws) / seconds
-        first = first or rate
-        row(name, f"{steps:.0f}", f"{rate * seconds:.0f}", f"{seconds:.0f}", f"{rate:.2f}", f"{first / rate:.1f}×")
+        runs["earlier"] = [with_checkout(chosen.earlier, many_rows.our_nuts, n, length)]
+    first = None
+    for name, each in runs.items():
+        ess, seconds, steps = np.mean([(least_ess(draws), *rest) for draws, *rest in each], 0)
+        first = first or ess / seconds
+        row(
+            name,
+            f"{steps:.0f}",
+            f"{ess:.0f}",
+            f"{seconds:.1f}",
+            f"{ess / seconds:.2f}",
+            f"{first * seconds / ess:.1f}×",
+        )
 
 
 def gradient(chosen, n=100_000):
     """From the difference of two runs, which has the sampler's own work too."""
-    our_nuts(1000, 5)
-    (_, short, few), (_, long, many) = our_nuts(n, 20), our_nuts(n, 300)
-    step, values = (long - short) / (600 * many - 40 * few), np.random.default_rng(0).uniform(-5, 0, 3 * n)
-    bare = min(timeit.repeat(lambda: np.exp(values), number=20, repeat=5)) / 20
-    header("one gradient, ms", "the exponentials alone", "ratio")
-    row(f"{1e3 * step:.2f}", f"{1e3 * bare:.2f}", f"{step / bare:.1f}")
+    our_nuts(5000, 5)
+    (_, short, few), (_, long, many) = our_nuts(n, 200), our_nuts(n, 1000)
+    step, values = (long - short) / (2000 * many - 400 * few), np.random.default_rng(0).uniform(-5, 0, 3 * n)
+    header("one gradient, ms", "the exponentials alone, by", "ms", "ratio")
+    for module, given in ((torch, torch.from_numpy(values)), (np, values)):
+        bare = min(timeit.repeat(partial(module.exp, given, out=0 * given), number=20, repeat=5)) / 20
+        row(f"{1e3 * step:.2f}", module.__name__, f"{1e3 * bare:.2f}", f"{step / bare:.1f}")
 
 
 def svi(chosen, n=1_000_000):
-    """With so many rows, NUTS has the held-out density of the truth, to four digits."""
+    """Means over the seeds. With so many rows, NUTS has the held-out density of the truth, to four digits."""
     truth = held_out_density([*BUMPS.numpy().T[:, None], np.zeros(1), np.full(1, 0.1)])
     header(f"SVI on {n:,} rows", "held-out density, less the truth's", "seconds")
-    for name, run in {"run_svi": lambda: our_svi(n), "NumPyro": lambda: Peer(n).svi(truth - 0.01)}.items():
-        draws, seconds = run()
-        row(name, f"{held_out_density(draws) - truth:+.4f}", f"{seconds:.0f}")
+    our_svi(50_000)
+    runs = {"run_svi": partial(our_svi, n), "NumPyro": lambda seed: Peer(n).svi(truth - 0.01, seed)}
+    for name, run in runs.items():
+        each = [run(seed=seed) for seed in chosen.seeds]
+        density, seconds = np.mean([(held_out_density(draws), seconds) for draws, seconds in each], 0)
+        row(name, f"{density - truth:+.4f}", f"{seconds:.1f}")
+
+
+def peak_of_svi(n):
+    """The seconds, and the MB that it adds to a process that holds the data."""
+    our_svi(50_000)
+    X, y = rows_on("cpu", n)
+    Path("/proc/self/clear_refs").write_text("5")  # On Linux this resets the peak.
+    before = kilobytes("VmRSS")
+    _, seconds = timed(run_svi, own_model("three bumps", X, BATCH), X, y, random_state=0, verbose=False)
+    return seconds, (kilobytes("VmHWM") - before) / 1e3
+
+
+def kilobytes(key):
+    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def memory(chosen):
+    import many_rows
+
+    header("SVI's rows", "MB of data", "seconds", "peak MB beyond the data")
+    for n in (10**5, 10**6, 10**7):
+        seconds, peak = with_checkout(Path(__file__).parents[1], many_rows.peak_of_svi, n)
+        row(f"{n:,}", f"{16 * n / 1e6:.0f}", f"{seconds:.1f}", f"{peak:.0f}")
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    chosen = options(__doc__, ["nuts", "gradient", "svi"])
+    chosen = options(__doc__, ["nuts", "gradient", "svi", "memory"])
     for part in chosen.only:
         globals()[part](chosen)

@@ -72,7 +72,7 @@ class FromPython(TorchFunctionMode):
         kwargs = kwargs or {}
         if function is torch.Tensor.tolist:
             return args[0].cpu().tolist()
-        if function is torch.Tensor.new_tensor and isinstance(args[0], Elsewhere):
+        if function is torch.Tensor.new_tensor and args[0].device == DEVICE:
             function, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype, "device": DEVICE} | kwargs
         if function in (torch.tensor, torch.as_tensor) and kwargs.get("device") == DEVICE:
             return function(*args, **kwargs | {"device": None}).to(DEVICE)

@@ -21,6 +21,7 @@ from .._runtime.checks import Names
 from .._runtime.encoding import Encoding
 from .cells import cell_centers, count_distinct, some_rows
 from .inputs import check_finite, read_amounts, read_targets
+from .isolation import RECORDING
 
 T = TypeVar("T")
 
@@ -36,6 +37,8 @@ _DEVICE_NUMBERS = 2**25
 
 def row_chunks(n_rows: int, width: int, device: torch.device) -> Iterator[slice]:
     """Slices of the rows, sized so that ``width`` numbers a row stay in a CPU's cache or keep a GPU busy."""
+    if RECORDING.get():
+        return iter([slice(0, max(1, n_rows))])  # Native code has tiles of its own.
     numbers = 2**18 if device.type == "cpu" else _DEVICE_NUMBERS
     if device.type == "cuda":
         # A gradient holds a few dozen arrays of a chunk's size, which together may take a quarter of the card.

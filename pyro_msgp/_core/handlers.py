@@ -209,8 +209,8 @@ def _plates() -> Iterator[PlateMessenger]:
 
 
 @contextmanager
-def without_subsampling() -> Iterator[None]:
-    """Within it, a plate takes no notice of its ``subsample_size``.
+def without_subsampling(rows: Mapping[int | None, Tensor] | None = None) -> Iterator[None]:
+    """Within it, a plate with a ``subsample_size`` takes all its rows, or the ``rows`` listed under its size.
 
     A handler cannot do this: a plate refuses indices of another length. So its method is swapped, under the lock.
     """
@@ -218,7 +218,9 @@ def without_subsampling() -> Iterator[None]:
         plain = SubsampleMessenger._subsample
 
         def whole(name: str, size: int | None, count: int | None, indices: Tensor | None, *rest: Any) -> Any:
-            return plain(name, size, None if indices is None else count, indices, *rest)
+            if indices is None and count is not None:
+                count, indices = None, (rows or {}).get(size)
+            return plain(name, size, count, indices, *rest)
 
         SubsampleMessenger._subsample = staticmethod(whole)  # type: ignore[method-assign,assignment]
         try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self, cast
 
+import numpy as np
 import pyro
 import torch
 from numpy.typing import ArrayLike
@@ -21,7 +22,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
 
+from .._core.batch import Batch
 from .._core.cells import median
+from .._core.dataset import row_chunks
 from .._core.distributions import Drawn, StandardizedPrior, StandardizedSupport
 from .._core.handlers import DensityRun, Substitutes, sample_sites, without_subsampling
 from .._core.inputs import as_float
@@ -33,7 +36,7 @@ from .._model.function_prior import FunctionPrior
 from .._predict.posterior import Posterior
 from .._rkhs.features import FeatureMap
 from .._runtime.listed import Listed
-from .supports import Margins, RespectSupports, barrier, innermost, log_prob, onto_support, validate
+from .supports import Margins, RespectSupports, barrier, innermost, onto_support, total_log_prob, validate
 
 Model = Callable[..., object]
 Init = Mapping[str, ArrayLike]
@@ -60,6 +63,8 @@ class BoundModel:
     """By a site's name: what 1 in the vector stands for, where that is not 1."""
     all_rows: bool = field(default=False, kw_only=True)
     """Whether plates that would subsample take every row."""
+    batch: Batch | None = field(default=None, kw_only=True)
+    """The rows that it runs on, if not on all."""
     scales_itself: ClassVar[bool] = False
     """Whether its default priors follow the unit of its targets."""
 
@@ -68,6 +73,8 @@ class BoundModel:
         gradients = torch.set_grad_enabled(torch.is_grad_enabled() or not self.is_known)
         plates = without_subsampling() if self.all_rows else contextlib.nullcontext()
         with gradients, plates, Substitutes(self.substitutes):
+            if self.batch is not None:
+                return self.batch.run(self.model, self.args, self.kwargs)
             return self.model(*self.args, **self.kwargs)
 
     @property
@@ -197,6 +204,8 @@ class LogDensity(Listed):
     """Tensors of the parameter store, whose entries follow the sites' in z."""
     barrier: float = 0.0
     """The weight of terms that keep an optimizer off the edges of supports."""
+    rows: Batch | None = None
+    """How to cut the model, if it has many rows and is known to be the sum over any parts of them."""
 
     @classmethod
     def of(cls, bound: BoundModel, init: Init | None = None, jacobian: bool = False) -> Self:
@@ -235,13 +244,43 @@ class LogDensity(Listed):
 
     def value_and_gradient(self, z: Tensor) -> tuple[float, Tensor]:
         """The log density at ``z``, and its gradient (size,). Where the model fails they are NaN and zeros."""
-        return differentiate(self, z)
+        if self.rows is None:
+            return differentiate(self, z)
+        parts = [(share, *differentiate(part, z)) for share, part in self.parts()]
+        value = sum(share * value for share, value, _ in parts)
+        gradient = torch.stack([share * gradient for share, _, gradient in parts]).sum(0)
+        return value, torch.zeros_like(z) if math.isnan(value) else gradient
+
+    @torch.no_grad()
+    def value(self, z: Tensor) -> float:
+        """The log density alone; NaN where the model fails."""
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            return float(sum(share * part(z) for share, part in self.parts()))
+        return math.nan
+
+    def on(self, rows: np.ndarray | range) -> Self:
+        """For a density that can be cut: that of these rows, which are scaled up to stand for all."""
+        assert self.rows is not None
+        return replace(self, bound=replace(self.bound, batch=replace(self.rows, rows=rows)), rows=None)
+
+    @cached_property
+    def brief(self) -> Self:
+        """A quicker density with the same latent sites, if there is one."""
+        return self if self.rows is None else self.on(range(16))
+
+    def parts(self) -> list[tuple[float, Self]]:
+        """Each with its share of the rows. One at a time, they stay in the cache and take little memory."""
+        if self.rows is None:
+            return [(1.0, self)]
+        count, width = self.rows.n_rows, sum(function.n_basis for function in self.functions)
+        chunks = (range(count)[chunk] for chunk in row_chunks(count, width, self.device))
+        return [(len(rows) / count, self.on(rows)) for rows in chunks]
 
     def values(self, z: Tensor) -> Values:
         """The latent sites' values at ``z``, by name."""
         with PYRO_LOCK, torch.no_grad(), pyro.validation_enabled(False), self._handler(z, score=False) as run:
             run.wants_density = False
-            self.bound.prototype()()
+            self.brief.bound.prototype()()
         return {name: value.detach() for name, value in run.values.items()}
 
     @cached_property
@@ -280,12 +319,21 @@ class LogDensity(Listed):
 
     @property
     def subsampled(self) -> bool:
-        return not all(map(is_whole, self.sites.values()))
+        """Whether a plate takes other rows in each run."""
+        return self.bound.batch is None and not all(map(is_whole, self.sites.values()))
 
     @property
     def n_rows(self) -> int:
+        if self.bound.batch is not None:
+            return len(self.bound.batch)
         # A collapsed model has no site of the size of its data, but its arguments have that size.
         return max(1, *(site["value"].numel() for site in self.sites.values()), *self.bound.row_counts())
+
+    @property
+    def rounding(self) -> float:
+        """A bound on the relative error of a term, from the least precise of its sites."""
+        kinds = {site["value"].dtype for site in self.sites.values() if site["value"].is_floating_point()}
+        return 100 * max(torch.finfo(kind).eps for kind in {torch.float64, *kinds})
 
     @property
     def numbers_of_a_draw(self) -> int:
@@ -463,8 +511,7 @@ class _Evaluate(DensityRun):
                 terms = msg["fn"].log_prob(msg["value"], *msg["args"], **msg["kwargs"])
                 self.terms.append(scale_and_mask(terms, msg["scale"], msg["mask"]).sum())
             else:
-                terms = log_prob(msg["fn"], msg["value"], msg["mask"], self.margins)
-                self.terms.append(scale_and_mask(terms, msg["scale"]).sum())
+                self.terms.append(total_log_prob(msg["fn"], msg["value"], msg["scale"], msg["mask"], self.margins))
 
     def _constrain(self, name: str, fn: Distribution) -> Tensor:
         free = self.free[name]

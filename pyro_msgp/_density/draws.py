@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -75,7 +75,17 @@ def over_draws(
 
 def values_at(density: LogDensity, points: Tensor) -> Values:
     """The latent sites' values at each row of ``points``."""
-    return over_draws(density, lambda draw: density.values(draw["z"]), {"z": points}, len(points))
+    return over_draws(density.brief, lambda draw: density.values(draw["z"]), {"z": points}, len(points))
+
+
+def complete_all(density: LogDensity, latent: Values, count: int, at_mode: bool) -> Values:
+    """``complete`` for each draw. A few rows will do, unless a site that is kept depends on the rows."""
+    if density.rows is not None:
+        first = {name: value[0] for name, value in latent.items()}
+        whole, brief = completed(density, first), completed(density.brief, first)
+        if whole.keys() == brief.keys() and all(torch.equal(value, brief[name]) for name, value in whole.items()):
+            density = density.brief
+    return over_draws(density, partial(complete, density, at_mode=at_mode), latent, count)
 
 
 def log_densities(density: LogDensity, score: Callable[[Values], Tensor], draws: Values) -> np.ndarray:

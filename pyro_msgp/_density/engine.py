@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.isolation import not_drawing
 from .._native.marks import NotCompilable
 from .._native.program import Interpreted, Program
 from .._native.recorder import compile_function
@@ -61,8 +62,7 @@ class Compiled:
 
     def check(self, points: Iterable[Tensor]) -> None:
         """Recording cannot see what happens outside torch, such as NumPy's random numbers, or a counter."""
-        kinds = {site["value"].dtype for site in self.density.sites.values() if site["value"].is_floating_point()}
-        rounding = 100 * max(torch.finfo(kind).eps for kind in {torch.float64, *kinds})
+        rounding = self.density.rounding
         for z in points:
             (value, gradient), (expected, slope) = self(z), self.density.value_and_gradient(z)
             # Where torch fails in single precision, double precision may not.
@@ -160,5 +160,6 @@ class Adaptive:
 
     def as_tensor(self, z: Tensor) -> Tensor:
         """The value, whose gradient autograd finds ready."""
-        value, gradient = self(z.detach())
-        return value + (z - z.detach()) @ gradient
+        with not_drawing() if self.compiled else contextlib.nullcontext():
+            value, gradient = self(z.detach())
+            return value + (z - z.detach()) @ gradient

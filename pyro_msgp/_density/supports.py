@@ -11,7 +11,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
-from pyro.distributions.util import sum_rightmost
+from pyro.distributions.util import scale_and_mask, sum_rightmost
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -67,6 +67,22 @@ def log_prob(fn: Any, value: Tensor, counts: Tensor | bool | None, margins: Marg
     terms = fn.log_prob(value)
     terms = terms if outside is None else torch.where(outside, -math.inf, terms)
     return terms if counts is None else torch.where(counts, terms, 0.0)
+
+
+def total_log_prob(
+    fn: Any, value: Tensor, scale: Tensor | float, counts: Tensor | bool | None, margins: Margins
+) -> Tensor:
+    """Their sum, with each times ``scale``."""
+    if type(fn) is dist.Normal and counts is None and not isinstance(scale, Tensor) and _has_one_scale(fn):
+        # The commonest likelihood needs only a sum of squares, which takes a third of the loops over the rows.
+        residuals, std = value - fn.loc, fn.scale[(0,) * fn.scale.ndim]
+        log_size = std.log() + 0.5 * math.log(2 * math.pi)
+        return -scale * (0.5 * residuals.square().sum() / std.square() + residuals.numel() * log_size)
+    return scale_and_mask(log_prob(fn, value, counts, margins), scale).sum()
+
+
+def _has_one_scale(fn: dist.Normal) -> bool:
+    return fn.scale.numel() > 1 and not any(fn.scale.stride())
 
 
 def violation(margins: Margins) -> Tensor | None:

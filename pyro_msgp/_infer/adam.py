@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.isolation import not_drawing
+
 _WINDOW, _ROUND = 150, 50
 """The steps after which the loss is judged, and those after which each number's rate is."""
 
@@ -34,8 +36,9 @@ def minimize(
     while states and len(losses) < max_iter and cuts <= _RATE_CUTS:
         value, gradients = _evaluate(loss, params)
         losses.append(value)
-        for state, gradient in zip(states, gradients, strict=False):
-            state.step(gradient)
+        with not_drawing():
+            for state, gradient in zip(states, gradients, strict=False):
+                state.step(gradient)
         if on_step(value):
             break
         if len(losses) % _ROUND == 0:
@@ -93,9 +96,10 @@ def _evaluate(loss: Callable[[], Tensor], params: Sequence[Tensor]) -> tuple[flo
         value = loss()
     except torch.linalg.LinAlgError:
         return math.nan, ()
-    gradients = torch.autograd.grad(value, params, materialize_grads=True)
-    if math.isfinite((number := value.item()) + sum(each.sum().item() for each in gradients)):
-        return number, gradients
+    with not_drawing():
+        gradients = torch.autograd.grad(value, params, materialize_grads=True)
+        if math.isfinite((number := value.item()) + sum(each.sum().item() for each in gradients)):
+            return number, gradients
     return math.nan, ()
 
 

@@ -41,6 +41,11 @@ def laplace_covariance(
     return units * (vectors / values.abs().clamp(1, 1e12) @ vectors.mT)
 
 
+def square_root(covariance: Tensor) -> Tensor:
+    """The lower factor S of SSᵀ; or for a diagonal, as a vector, its root."""
+    return torch.linalg.cholesky(covariance).contiguous() if covariance.ndim == 2 else covariance.sqrt()
+
+
 def _widest(density: LogDensity, curvature: Tensor, places: Tensor) -> Tensor:
     """The largest standard deviation to believe: 1 for our standardized sites, and more for a user's wide one."""
     widest = torch.where(curvature > 1e-16, curvature.rsqrt(), 1.0).clamp(min=1)

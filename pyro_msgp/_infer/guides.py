@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, LowRankMultivariateNormal, MultivariateNormal, Normal
 
 from .._core.isolation import not_drawing
 
@@ -29,6 +28,8 @@ class NormalGuide:
         else:
             tril = torch.linalg.cholesky(covariance)
             self.scale = tril if kind == "full_rank" else torch.cholesky_inverse(tril).diagonal().rsqrt()
+        diagonal = self.scale.diagonal() if self.scale.ndim == 2 else self.scale
+        self._log_size = diagonal.log().sum() + 0.5 * size * math.log(2 * math.pi)
         columns = {"mean_field": 0, "low_rank": round(math.sqrt(size)), "full_rank": size}[kind]
         factor = mode.new_zeros(size, columns)
         factor = 0.1 * torch.randn_like(factor) / math.sqrt(columns) if kind == "low_rank" else factor
@@ -42,30 +43,44 @@ class NormalGuide:
 
     def loss(self, log_density: Callable[[Tensor], Tensor], count: int) -> Tensor:
         """The negative ELBO, from so many draws. An even number come in pairs that mirror each other."""
-        u = self._normal(*self.params).rsample(torch.Size([math.ceil(count / 2)]))
+        noise = self._noise(math.ceil(count / 2))
         with not_drawing():
-            u = torch.cat([u, 2 * self.params[0] - u])[:count]
+            u = self._drawn(torch.cat([noise, -noise])[:count])
             # With q held, the gradient has no noise once the guide is the posterior (Roeder et al. 2017).
-            log_q, points = self._log_prob(u), self._point(u)
-        return log_q.mean() - sum(log_density(point) for point in points) / count
+            log_q, slope = self._log_prob(u.detach())
+            log_q, points = log_q.sum() + (slope * (u - u.detach())).sum(), self._point(u)
+        return (log_q - sum(log_density(point) for point in points)) / count
 
     @torch.no_grad()
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Points of the model's vector, and the guide's log density there."""
-        u = self._normal(*self.params).sample(torch.Size([count]))
-        return self._point(u), self._log_prob(u)
+        u = self._drawn(self._noise(count))
+        return self._point(u), self._log_prob(u)[0]
 
-    def _normal(self, loc: Tensor, log_scale: Tensor, factor: Tensor) -> Distribution:
-        scale = log_scale.exp()
-        if self.kind == "mean_field":
-            return Independent(Normal(loc, scale, validate_args=False), 1, validate_args=False)
-        if self.kind == "low_rank":
-            return LowRankMultivariateNormal(loc, factor, scale.square(), validate_args=False)
-        return MultivariateNormal(loc, scale_tril=factor.tril(-1) + torch.diag(scale), validate_args=False)
+    def _noise(self, count: int) -> Tensor:
+        columns = self.params[2].shape[1] if self.kind == "low_rank" else 0
+        return torch.randn(count, len(self.mode) + columns, dtype=self.mode.dtype, device=self.mode.device)
 
-    def _log_prob(self, u: Tensor) -> Tensor:
-        log_scale = (self.scale.diagonal() if self.scale.ndim == 2 else self.scale).log().sum()
-        return self._normal(*(param.detach() for param in self.params)).log_prob(u) - log_scale
+    def _drawn(self, noise: Tensor) -> Tensor:
+        loc, log_scale, factor = self.params
+        if self.kind == "full_rank":
+            return loc + noise * log_scale.exp() + noise @ factor.tril(-1).mT
+        return loc + noise[:, : len(loc)] * log_scale.exp() + noise[:, len(loc) :] @ factor.mT
+
+    @torch.no_grad()
+    def _log_prob(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The log density (k,) of the points for these u (k, size), and its gradient in u."""
+        loc, log_scale, factor = self.params
+        offset, scale, log_size = (u - loc).mT, log_scale.exp()[:, None], log_scale.sum() + self._log_size
+        if self.kind == "full_rank":
+            pull = torch.cholesky_solve(offset, factor.tril(-1) + scale[:, 0].diag())
+        else:
+            # By Woodbury's identity. A mean field's factor has no columns.
+            white, factor = offset / scale, factor / scale
+            inner = torch.linalg.cholesky_ex(factor.mT @ factor + u.new_ones(factor.shape[1]).diag()).L
+            pull = (white - factor @ torch.cholesky_solve(factor.mT @ white, inner)) / scale
+            log_size = log_size + inner.diagonal().log().sum()
+        return -0.5 * (offset * pull).sum(0) - log_size, -pull.mT
 
     def _point(self, u: Tensor) -> Tensor:
         return self.mode + (u @ self.scale.mT if self.scale.ndim == 2 else u * self.scale)

@@ -22,11 +22,13 @@ from .bound import bind
 from .edges import along_edges, with_possible_start
 from .jump.driver import with_chosen_sizes
 from .linearization import MAX_PARAMETERS
+from .many_rows import on_a_sample, on_all_rows
 from .optimize import NOT_FINITE, Descent, Maximizer
 from .own_units import in_own_units, rescaled_functions
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .starts import handed_over
-from .weight_reparam import fit_reparams
+from .weight_reparam import fit_reparams, on_few_rows
+from .width_reparam import with_plain_widths
 
 MAX_ITER = 3000
 
@@ -152,8 +154,11 @@ def find_mode(
 
     Parameters stay as they are, and so do sites that another site's prior depends on. The joint mode of a
     hierarchy is often a spike where a scale has collapsed, which no chain would leave.
+
+    On very many rows the search has a sample of them, and all rows only correct its mode.
     """
-    with progress_bar("Start", None, verbose) as bar:
+
+    def search(bound: BoundModel) -> tuple[LogDensity, Tensor]:
         density, starts, search_bases = _begin(bound, init, seed, True, verbose)
         if density.subsampled:
             return density, density.start
@@ -167,8 +172,23 @@ def find_mode(
         best = _try_greedy_bases(maximizer, best, seed) if search_bases else best
         maximizer, best = _over_the_weights(maximizer, best)
         best = best if maximizer.density.reparams else maximizer.finish(best)
-        best = along_edges(maximizer, best, for_sampling=True)
-    return maximizer.density.holding([]), best.point
+        return maximizer.density, along_edges(maximizer, best, for_sampling=True).point
+
+    with progress_bar("Start", None, verbose) as bar:
+        rows = None
+        if sample := on_a_sample(bound, seed):
+            with contextlib.suppress(ValueError):  # The search on all rows will say what is wrong.
+                density, mode = on_all_rows(*in_plain_coordinates(*search(sample)), may_compile)
+                if mode is not None:
+                    return density, mode
+                rows = density.rows
+        density, mode = search(bound)
+    return replace(density.holding([]), rows=rows), mode
+
+
+def in_plain_coordinates(density: LogDensity, mode: Tensor) -> tuple[LogDensity, Tensor]:
+    """Those in which a posterior that many rows have pinned down is all but normal, and the mode in them."""
+    return with_plain_widths(on_few_rows(density), mode)
 
 
 def _over_the_weights(maximizer: Maximizer, best: Descent) -> tuple[Maximizer, Descent]:
@@ -185,6 +205,8 @@ def _over_the_weights(maximizer: Maximizer, best: Descent) -> tuple[Maximizer, D
         if not (reparams and other.is_possible(z)):
             break
         maximizer, best = other, other.run([z])
+        if best.losses[0] - best.losses[-1] < maximizer.tol:
+            break  # The coordinates were fitted at their own mode.
     return maximizer, best
 
 

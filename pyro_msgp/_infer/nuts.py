@@ -25,14 +25,14 @@ from .._rkhs.features import INTERCEPT
 from .._runtime.checks import one_of, whole_number
 from .bound import bind
 from .chain import RunLength, Settings
-from .curvature import laplace_covariance
+from .curvature import laplace_covariance, square_root
 from .jump import chains
 from .jump.driver import run_jumps
-from .map import Starts, candidate_inits, find_mode
+from .lockstep import in_lockstep
+from .map import Starts, candidate_inits, find_mode, in_plain_coordinates
 from .optimize import one_blas_thread
 from .progress import deadline_after, progress_bar, warn_not_converged
-from .weight_reparam import MANY_FOR_SAMPLING, on_few_rows
-from .width_reparam import with_plain_widths
+from .weight_reparam import MANY_FOR_SAMPLING
 from .workers import count_workers, in_processes, in_threads, most_draws
 
 _CHECKS = 12
@@ -80,7 +80,8 @@ def run_nuts(
             and runs in torch.
         time_limit: In seconds. Chains that reach it end early, with a warning. Collecting their draws takes
             longer.
-        n_jobs: How many chains run at once. By default one for each core, or one on a GPU. The draws are the same.
+        n_jobs: How many chains run at once. By default one for each core; the draws are the same. On a GPU they
+            all do by default, as one batch.
         random_state, verbose: As for ``run_map``. Each chain gets an independent seed.
 
     Returns:
@@ -121,7 +122,8 @@ def run_nuts(
             if not density.blocks:
                 # Everything is fixed or integrated out, so the draws are exact.
                 return Result.collect("nuts", density, {}, later_seed, (num_chains, length.num_samples))
-            workers = count_workers(n_jobs, num_chains, density.device.type == "cpu")
+            as_batch = n_jobs is None and density.device.type != "cpu"
+            workers = num_chains if as_batch else count_workers(n_jobs, num_chains)
 
             def run_with(runner: Callable[..., list[np.ndarray]], tuned: Settings) -> np.ndarray:
                 # Chains that wait for a core must get their share of the time too.
@@ -130,8 +132,11 @@ def run_nuts(
                     sampled = runner(replace(tuned, seconds=seconds), seeds, workers, bar)
                 return _of_equal_length(sampled, length, is_late=time.monotonic() > deadline - seconds / 2)
 
-            density, mode = _for_many_rows(density, mode)
-            rows, engine = _sample(density, mode, engine, settings, run_with)
+            if density.n_rows >= MANY_FOR_SAMPLING:
+                density, mode = in_plain_coordinates(density, mode)
+            rows, engine = _sample(
+                density, mode, engine, settings, run_with, in_lockstep if as_batch else in_processes
+            )
             is_short = rows.shape[:2] != (num_chains, length.num_samples)
             result = _collect(
                 density, rows, later_seed, interrupted=is_short and time_limit is None, engine=engine
@@ -141,13 +146,6 @@ def run_nuts(
     if not convergence.ok:
         warn_not_converged(str(result.diagnosis))
     return result
-
-
-def _for_many_rows(density: LogDensity, mode: Tensor) -> tuple[LogDensity, Tensor]:
-    """Coordinates in which a posterior that many rows have pinned down is all but normal, and its mode in them."""
-    if density.n_rows < MANY_FOR_SAMPLING:
-        return density, mode
-    return with_plain_widths(on_few_rows(density), mode)
 
 
 def _other_sites(init: Starts, bound: BoundModel, auto: Sequence[FunctionPrior]) -> Values:
@@ -186,12 +184,12 @@ def _sample(
     engine: str,
     settings: Settings,
     run: Callable[..., np.ndarray],
+    in_torch: Callable[..., list[np.ndarray]],
 ) -> tuple[np.ndarray, str]:
     """The kept rows (chains, draws, ...), and the engine that made them."""
 
     def tuned(evaluate: Differentiated) -> Settings:
-        covariance = laplace_covariance(density, mode, evaluate).cpu()
-        scale = torch.linalg.cholesky(covariance).contiguous() if covariance.ndim == 2 else covariance.sqrt()
+        scale = square_root(laplace_covariance(density, mode, evaluate).cpu())
         return replace(settings, mode=mode.cpu().numpy(), scale=scale.numpy())
 
     if engine == "native" or (engine == "auto" and suits_native_code(density)):
@@ -204,7 +202,7 @@ def _sample(
             return rows, "native"
         except NotCompilable as reason:
             fall_back(engine, reason)
-    return run(partial(in_processes, density), tuned(density.value_and_gradient)), "torch"
+    return run(partial(in_torch, density), tuned(density.value_and_gradient)), "torch"
 
 
 def _spread_over(points: np.ndarray) -> np.ndarray:

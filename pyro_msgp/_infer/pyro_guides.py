@@ -22,7 +22,7 @@ from .._density.draws import log_densities, over_draws
 from .._density.importance import FEWEST, Tested, smoothed
 from .._density.supports import RespectSupports, innermost
 from .adam import minimize
-from .minibatches import Minibatches
+from .minibatches import in_minibatches
 
 _NEEDS_PARTS = "it needs more than a model. Build it yourself, and pass that object"
 _ABSTRACT = "it is only the base of other guides"
@@ -73,7 +73,7 @@ class PyroGuide:
             )
         forget_params(but=density.param_names)
         start = {"init_loc_fn": autoguide.init_to_value(values=density.values(mode))}
-        density = replace(density, bound=replace(density.bound, all_rows=False))
+        density = replace(density, bound=replace(density.bound, all_rows=False), reparams={})
         if issubclass(kind, GuideMessenger):
             if density.discrete:
                 raise ValueError(f"The guide {kind.__name__} cannot sum out {density.discrete}. Use AutoNormal.")
@@ -167,7 +167,7 @@ class PyroGuide:
 
 
 def _training_model(density: LogDensity, batch_size: int | None) -> Model:
-    return RespectSupports()(density.bound if batch_size is None else Minibatches(density, batch_size))
+    return RespectSupports()(in_minibatches(density, batch_size))
 
 
 def _pace(name: str, leaf: Tensor) -> float:

@@ -25,11 +25,12 @@ from .._runtime.diagnosis import GuideTest
 from .._runtime.memory import require_room
 from .adam import minimize
 from .bound import bind
-from .curvature import laplace_covariance
+from .curvature import laplace_covariance, square_root
 from .edges import with_possible_start
 from .guides import GUIDES, NormalGuide
+from .many_rows import Anchored, stand_ins
 from .map import Starts, candidate_inits, find_mode
-from .minibatches import Minibatches, anchored
+from .minibatches import anchored, in_minibatches
 from .optimize import one_blas_thread
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .pyro_guides import PyroGuide, checked_class
@@ -39,6 +40,8 @@ from .width_reparam import with_plain_widths
 MAX_ITER = 10_000
 _TEST_DRAWS = 1000
 """The fewest on which a built-in guide is tested. In native code on few rows it gets four times as many."""
+_COMPARED = 4
+"""The draws at which a stand-in is compared with all rows: before the fit, and the heaviest of the test."""
 
 
 def run_svi(
@@ -143,16 +146,22 @@ class BuiltIn:
         # Native code would freeze the parameters, or the minibatch.
         is_frozen = not (density.param_names or density.subsampled)
         self.evaluate = Adaptive(self.density, 0 if is_frozen else math.inf)
-        covariance = torch.ones_like(mode)
-        if not density.subsampled:
+        stand_in = _faithful_stand_in(self.density, mode) if is_frozen else None
+        if stand_in is not None:
+            self.evaluate, covariance = stand_in
+        elif density.subsampled:
+            covariance = torch.ones_like(mode)
+        else:
             covariance = laplace_covariance(self.density, mode, self.evaluate)
-        self.guide, self.in_batches = NormalGuide(kind, mode, covariance), in_batches
+        self.guide = NormalGuide(kind, mode, covariance)
+        # A stand-in in native code is quicker than any minibatch in torch.
+        self.in_batches = in_batches and not (stand_in and self.evaluate.compiled)
         self.log_density: Callable[[Tensor], Tensor] = self.evaluate.as_tensor if is_frozen else self.density
-        if in_batches:
-            plain = replace(density, bound=replace(density.bound, all_rows=False), reparams={})
-            bound = plain.bound if batch_size is None else BoundModel(Minibatches(plain, batch_size))
-            batches = replace(self.density, bound=replace(bound, units=density.bound.units))
-            self.log_density = anchored(batches, self.density, mode) if is_frozen else batches
+        if self.in_batches:
+            batches = replace(
+                self.density, bound=in_minibatches(replace(density, reparams={}), batch_size), rows=None
+            )
+            self.log_density = anchored(batches, self.evaluate, mode) if is_frozen else batches
 
     def finished(self) -> "BuiltIn":
         return self
@@ -163,8 +172,11 @@ class BuiltIn:
 
     def optimize(self, rate: float, max_iter: int, on_step: Callable[[float], bool]) -> tuple[list[float], bool]:
         leaves = stored_leaves(self.density.param_names)
-        # In native code, several draws cost little more than one.
-        loss = partial(self.guide.loss, self.log_density, 4 if self.engine == "native" else 1)
+        # In native code on few rows, several draws cost little more than one.
+        count = 1
+        if self.engine == "native":
+            count = 4 if self.density.n_rows < MANY_FOR_SAMPLING else 2
+        loss = partial(self.guide.loss, self.log_density, count)
         descent = minimize(
             loss, self.guide.params + leaves, self.guide.rates(rate) + [rate] * len(leaves), max_iter, on_step
         )
@@ -181,12 +193,32 @@ class BuiltIn:
         compiled = self.evaluate.compiled
         is_cheap = compiled and self.density.n_rows < MANY_FOR_SAMPLING
         points, log_q = self.guide.sample(max(count, _TEST_DRAWS) * (4 if is_cheap else 1))
-        if compiled:
-            log_p = np.array([compiled(z)[0] for z in points])
-        else:
-            log_p = log_densities(self.density, lambda draw: self.density(draw["z"]), {"z": points})
-        importance = smoothed(log_p - log_q.cpu().numpy())
+        log_ratios = self._log_densities(points) - log_q.cpu().numpy()
+        if isinstance(self.evaluate, Anchored):
+            heaviest = torch.from_numpy(np.nan_to_num(log_ratios, nan=-np.inf).argsort()[-_COMPARED:])
+            if not self.evaluate.is_faithful(points[heaviest.to(points.device)]):
+                self.evaluate = Adaptive(self.density, 0)
+                self.evaluate(self.guide.mode)
+                return self.tested(count)
+        importance = smoothed(log_ratios)
         return Tested(importance, lambda chosen: values_at(self.density, points[chosen.to(points.device)]))
+
+    def _log_densities(self, points: Tensor) -> np.ndarray:
+        if self.evaluate.compiled or isinstance(self.evaluate, Anchored):
+            return np.array([self.evaluate(z)[0] for z in points])
+        if self.density.rows is not None:
+            return np.array([self.density.value(z) for z in points])
+        return log_densities(self.density, lambda draw: self.density(draw["z"]), {"z": points})
+
+
+def _faithful_stand_in(density: LogDensity, mode: Tensor) -> tuple[Anchored, Tensor] | None:
+    """The least that agrees with all rows at draws from Laplace's approximation, with that covariance."""
+    for stand_in in stand_ins(density, mode):
+        covariance = laplace_covariance(density, mode, stand_in)
+        scale, noise = square_root(covariance), torch.randn_like(mode.expand(_COMPARED, -1))
+        if stand_in.is_faithful(mode + (noise @ scale.mT if scale.ndim == 2 else noise * scale)):
+            return stand_in, covariance
+    return None
 
 
 Fit = BuiltIn | PyroGuide

@@ -38,7 +38,7 @@ def in_threads(
 
     ``failures`` gets points at which the program gave no finite value.
     """
-    rows, progress = np.zeros(_shape(settings, len(seeds))), [Progress() for _ in seeds]
+    rows, progress = np.zeros(rows_shape(settings, len(seeds))), [Progress() for _ in seeds]
     chains = [Chain(program.for_thread(), settings, *each) for each in zip(seeds, rows, progress, strict=True)]
     side_by_side([chain.run for chain in chains], progress, n_jobs, bar)
     failures += [chain.nuts.sampler.failed_at for chain in chains if chain.nuts.sampler.has_failed]
@@ -68,11 +68,9 @@ def side_by_side(runs: Sequence[Callable[[], None]], progress: Sequence[Progress
     return False
 
 
-def count_workers(n_jobs: int | None, num_chains: int, on_cpu: bool = True) -> int:
-    """By default one for each core, or one on a GPU."""
-    if n_jobs is None:
-        n_jobs = -1 if on_cpu else 1
-    return min(num_chains, joblib.effective_n_jobs(n_jobs))
+def count_workers(n_jobs: int | None, num_chains: int) -> int:
+    """By default one for each core."""
+    return min(num_chains, joblib.effective_n_jobs(-1 if n_jobs is None else n_jobs))
 
 
 def most_draws(lengths: list[int], wanted: int, cause: str = "was interrupted", keep_all: bool = False) -> int:
@@ -104,7 +102,7 @@ def in_processes(
     n_jobs = n_jobs if threading.current_thread() is threading.main_thread() else 1
     with TemporaryDirectory() as folder:
         files = _Files(Path(folder, "rows.npy"), Path(folder, "progress.npy"))
-        np.save(files.rows, np.zeros(_shape(settings, len(seeds))))
+        np.save(files.rows, np.zeros(rows_shape(settings, len(seeds))))
         np.save(files.progress, np.zeros((len(seeds), Progress.words), np.int64))
         try:
             with shown([_Watched(files.progress, k) for k in range(len(seeds))], bar):
@@ -147,7 +145,7 @@ class _Job:
             Chain(interpreted(self.density), self.settings, seed, rows, Progress.over(words)).run()
 
 
-def _shape(settings: Settings, count: int) -> tuple[int, int, int]:
+def rows_shape(settings: Settings, count: int) -> tuple[int, int, int]:
     return count, settings.num_warmup + settings.num_samples, N_STATISTICS + len(settings.mode)
 
 

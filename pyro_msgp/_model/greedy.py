@@ -126,12 +126,12 @@ def forward_selection(candidates: Tensor, y: Tensor, precision: Tensor, count: i
     """Orthogonal least squares: the rows of ``candidates`` (k, n) that best explain ``y`` (n,) or (n, j).
 
     They join a constant and the rows of ``present``. Each of the n values counts with its ``precision``.
-    Fewer than ``count`` are returned if the others add nothing new.
+    Fewer than ``count`` are returned if the others add nothing new. The ``candidates`` are overwritten.
     """
     root = precision.sqrt()
-    candidates, y = candidates * root, y.reshape(len(y), -1) * root[:, None]
+    candidates, y = candidates.mul_(root), y.reshape(len(y), -1) * root[:, None]
     directions = new = torch.linalg.qr(torch.cat([root[None], present * root]).mT).Q.mT
-    size = candidates.square().sum(-1)
+    size = torch.linalg.vector_norm(candidates, dim=-1).square()
     unexplained, overlap = size.clone(), candidates @ y
     chosen: list[int] = []
     for _ in range(count):

@@ -2,6 +2,9 @@
 
 A kernel takes its operands ``c`` and the workspace ``w``, which holds every number of the computation. The first
 operand is where its result starts in the workspace. Kernels suit any shape, so that models share them.
+
+``rows``, ``combine`` and ``long_dots`` sweep along rows, and can do that a tile at a time. Their next operands are
+a count, the length of the tile, and a third that says where the tile's results go.
 """
 
 from collections.abc import Callable
@@ -52,11 +55,11 @@ def each(formula: str, count: int) -> Kernel:
 
 @cache
 def rows(formula: str, steps: tuple[int, ...]) -> Kernel:
-    """Operands: the number of rows, their length, and where each one's arguments start. These step by 0 or 1."""
-    starts = [f"w[c_[{len(steps)} * i + {3 + k}]{':' * step}]" for k, step in enumerate(steps)]
+    """Operands: the number of rows, their length and stride, and their arguments' starts. These step by 0 or 1."""
+    starts = [f"w[c_[{len(steps)} * i + {4 + k}]{':' * step}]" for k, step in enumerate(steps)]
     source = f"""def rows(c_: Ints, w: Floats) -> None:
     for i in range(c_[1]):
-        out = w[c_[0] + i * c_[2]:]
+        out = w[c_[0] + i * c_[3]:]
         {"; ".join(f"x{k} = {start}" for k, start in enumerate(starts))}
         for j in range(c_[2]):
             {"; ".join(f"{LETTERS[k]} = x{k}{'[j]' * step}" for k, step in enumerate(steps))}
@@ -110,9 +113,10 @@ def dots(c: Ints, w: Floats) -> None:
 
 @in_any_order
 def long_dots(c: Ints, w: Floats) -> None:
-    """Operands: the number of groups, the rows' length, and for each group a row and four to multiply it by."""
+    """Operands: the number of groups, the rows' length, whether to add to the results that are there, and for each
+    group a row and four to multiply it by."""
     for i in range(c[1]):
-        out, rows = w[c[0] + 4 * i :], c[3 + 5 * i :]
+        out, rows = w[c[0] + 4 * i :], c[4 + 5 * i :]
         x, y0, y1, y2, y3 = w[rows[0] :], w[rows[1] :], w[rows[2] :], w[rows[3] :], w[rows[4] :]
         t0, t1, t2, t3 = 0.0, 0.0, 0.0, 0.0
         for j in range(c[2]):
@@ -120,18 +124,21 @@ def long_dots(c: Ints, w: Floats) -> None:
             t1 += x[j] * y1[j]
             t2 += x[j] * y2[j]
             t3 += x[j] * y3[j]
+        if c[3]:
+            t0, t1, t2, t3 = t0 + out[0], t1 + out[1], t2 + out[2], t3 + out[3]
         out[0], out[1], out[2], out[3] = t0, t1, t2, t3
 
 
 def combine(c: Ints, w: Floats) -> None:
     """Rows that are weighted sums of rows, earlier ones of its own included.
 
-    Operands: the number of rows, their length, each one's number of groups, and groups of four weights and rows.
+    Operands: the number of rows, their length and stride, each one's number of groups, and groups of four weights
+    and four rows.
     """
-    group = c[3 + c[1] :]
+    group = c[4 + c[1] :]
     for i in range(c[1]):
-        out = w[c[0] + i * c[2] :]
-        for k in range(c[3 + i]):
+        out = w[c[0] + i * c[3] :]
+        for k in range(c[4 + i]):
             a0, a1, a2, a3 = w[group[0]], w[group[1]], w[group[2]], w[group[3]]
             y0, y1, y2, y3 = w[group[4] :], w[group[5] :], w[group[6] :], w[group[7] :]
             if k:

@@ -3,18 +3,19 @@
 import ctypes
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from . import kernels
-from .jit import address, native
+from .jit import native
 from .kernels import run
 from .marks import in_python
 from .records import Floats, Ints, Record
 from .tape import BITS, Instruction, Places, Tape
+from .tiles import TILE, Pass, in_passes
 
 POINT = 8
 """Where the point starts in a workspace. The value follows it, and then the gradient."""
@@ -110,38 +111,62 @@ def link(tape: Tape, point: Places, results: Places) -> Program:
         [*tape.instructions, Instruction(kernels.each("a", 1), last, (len(results),), results, ())]
     ):
         if step.block in needed:
-            # Going backwards, a block is first met where it is last read.
-            ending = set(np.unique(step.places >> BITS).tolist()) - needed
-            needed |= ending
-            steps.append((step, ending))
+            needed |= step.reads
+            steps.append(step)
+    passes = in_passes(steps[::-1])
 
-    starts = np.zeros(2 * max(len(tape.sizes), len(tape.constants)), dtype=np.int64)
     fixed = {0: 0, int(point[0] >> BITS): POINT, last: POINT + len(point)}
-    starts[list(fixed)], end = list(fixed.values()), _round_up(POINT + len(point) + len(results))
-    for block in sorted(needed & tape.constants.keys() - {0}):
-        starts[block], end = end, end + _round_up(len(tape.constants[block]))
-    # A block takes over one that is no longer read, and so is still in the cache.
-    free: dict[int, list[int]] = defaultdict(list)
-    for step, ending in steps[:0:-1]:
-        size = _round_up(tape.sizes[step.block])
-        starts[step.block], end = (free[size].pop(), end) if free[size] else (end, end + size)
-        for block in sorted(ending & tape.sizes.keys() - fixed.keys()):
-            free[_round_up(tape.sizes[block])].append(starts[block])
+    memory = _Memory(tape, fixed, _round_up(POINT + len(point) + len(results)))
+    constants = sorted(needed & tape.constants.keys() - {0})
+    for block in constants:
+        memory.reserve(block, len(tape.constants[block]))
+    last_read = {block: step for each in passes for step in each.steps for block in step.reads}
+    for each in passes:
+        memory.arrange(each, last_read)
 
-    workspace = np.zeros(end)
-    for block in needed & tape.constants.keys() | {0}:
-        workspace[starts[block] :][: len(tape.constants[block])] = tape.constants[block]
-    code = []
-    for (kernel, block, before, places, after), _ in reversed(steps):
-        length = 3 + len(before) + len(places) + len(after)
-        located = starts[places >> BITS] + (places & (1 << BITS) - 1)
-        code += [(address(kernel), length, starts[block], *before), located, after]
-    return Program(
-        np.concatenate([np.array(part, np.int64) for part in [*code, [0]]]),
-        _aligned(workspace),
-        len(point),
-        len(results),
-    )
+    workspace = aligned_zeros(memory.end)
+    for block in (0, *constants):
+        workspace[memory.starts[block] :][: len(tape.constants[block])] = tape.constants[block]
+    code = np.concatenate([*(each.code(memory.starts) for each in passes), np.zeros(1, np.int64)])
+    return Program(code, workspace, len(point), len(results))
+
+
+class _Memory:
+    """Where each block starts. A block takes over one that is no longer read, and so is still in the cache."""
+
+    def __init__(self, tape: Tape, fixed: dict[int, int], end: int) -> None:
+        self.sizes, self.fixed, self.end = tape.sizes, fixed, end
+        self.starts = np.zeros(2 * max(len(tape.sizes), len(tape.constants)), dtype=np.int64)
+        self.starts[list(fixed)] = list(fixed.values())
+        self._free: dict[int, list[int]] = defaultdict(list)
+        self._held: dict[int, int] = {}
+
+    def reserve(self, block: int, size: int) -> None:
+        if self._free[size := _round_up(size)]:
+            self.starts[block] = self._free[size].pop()
+        else:
+            self.starts[block], self.end = self.end, self.end + size
+        if block in self.sizes:
+            self._held[block] = size
+
+    def arrange(self, work: Pass, last_read: dict[int, Instruction]) -> None:
+        """Every tile repeats the steps, so only what lives within a tile may change hands during them."""
+        for step in work.steps:
+            if step.block not in work.passing and step.block not in self.fixed:
+                self.reserve(step.block, self.sizes[step.block])
+        ended: list[int] = []
+        for step in work.steps:
+            if step.block in work.passing:
+                self.reserve(step.block, step.before[0] * TILE)
+            ending = sorted(block for block in step.reads if last_read[block] is step)
+            self._release(block for block in ending if block in work.passing)
+            ended += ending
+        self._release(ended)
+
+    def _release(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if block in self._held:
+                self._free[self._held.pop(block)].append(self.starts[block])
 
 
 def _round_up(size: int) -> int:

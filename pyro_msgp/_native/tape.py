@@ -6,7 +6,8 @@ assignment through an index, is done once on the places, and costs nothing when 
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -28,16 +29,27 @@ _LONG = 24
 """From this length, a vectorized loop repays its start."""
 _FEW = 12
 """Up to this many long rows, our loops multiply faster than BLAS."""
+TILED = 2048
+"""Rows of this length are swept a tile at a time; see ``tiles.py``."""
 _NEUTRAL = {"a + b": (ZERO, ZERO), "a - b": (-1, ZERO), "a * b": (ONE, ONE), "a / b": (-1, ONE)}
 
 
-class Instruction(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Instruction:
     kernel: Kernel
     block: int
     before: tuple[int, ...]
     places: Places
     after: tuple[int, ...]
     """The kernel's operands are the start of ``block``, and these three in turn."""
+    are_rows: np.ndarray | np.bool_ = np.False_
+    """For a kernel that sweeps along rows: which of the ``places`` are the start of one."""
+
+    @cached_property
+    def reads(self) -> set[int]:
+        """The blocks that hold its operands."""
+        blocks = self.places >> BITS
+        return set((np.unique(blocks) if len(blocks) > 100 else blocks).tolist())
 
 
 class Tape:
@@ -129,11 +141,13 @@ class Tape:
         if m > n:
             # The longer side of the result is the one that later loops will run along.
             return self.product(b.T, a.T).T
-        if k <= _FEW and m <= _FEW and n >= _LONG:
+        if (max(m, k) <= _FEW and n >= _LONG) or (min(m, k) <= _FEW and n >= TILED):
             starts = self._starts(b)
             return self._combine([(weights, starts) for weights in a], n, self.block(m * n))
         if n <= _FEW and k >= _LONG:
             return self._long_dots(self._starts(a), self._starts(b.T), k)
+        if m <= _FEW and k >= TILED:
+            return self._long_dots(self._starts(b.T), self._starts(a), k).T
         start, letter, stride = self._matrix(b.T)
         if m == 1:
             sizes = (n, k) if letter == ord("N") else (k, n)
@@ -192,7 +206,13 @@ class Tape:
         return self.emit(kernels.each("a", 1), x.size, (x.size,), x).reshape(x.shape)
 
     def emit(
-        self, kernel: Kernel, size: int, before: tuple[int, ...], places: Places, after: tuple[int, ...] = ()
+        self,
+        kernel: Kernel,
+        size: int,
+        before: tuple[int, ...],
+        places: Places,
+        after: tuple[int, ...] = (),
+        are_rows: np.ndarray | np.bool_ = np.False_,
     ) -> Places:
         """The places (size,) of a kernel's result. The same work is done only once."""
         if not size:
@@ -200,7 +220,9 @@ class Tape:
         key = kernel, before, places.tobytes(), after
         if key not in self._known:
             self._known[key] = start = int(self.block(size)[0])
-            self.instructions.append(Instruction(kernel, start >> BITS, before, np.array(places).ravel(), after))
+            self.instructions.append(
+                Instruction(kernel, start >> BITS, before, np.array(places).ravel(), after, are_rows)
+            )
         return self._known[key] + np.arange(size)
 
     def _constant(self, values: np.ndarray) -> Places:
@@ -214,19 +236,24 @@ class Tape:
         shape, size = arrays[0].shape, arrays[0].size
         if size >= 4 * _LONG or (size >= 2 * _LONG and len(shape) > 2):
             axis = int(np.argmax(shape))
-            flat = [array.ravel() for array in arrays]
-            if None not in (steps := tuple(_step(array, 0) for array in flat)):
-                return self._rows(formula, flat, steps).reshape(shape)
             moved = [np.moveaxis(array, axis, -1) for array in arrays]
-            if shape[axis] >= _LONG and 1 in [_step(array, -1) for array in moved]:
-                moved = [self.in_order(array) if _step(array, -1) is None else array for array in moved]
-                return np.moveaxis(self._rows(formula, moved, tuple(_step(x, -1) for x in moved)), -1, axis)
+            along = [_step(array, -1) for array in moved]
+            # One loop over everything starts less often, but tiles need each row apart.
+            if shape[axis] < TILED or None in along:
+                flat = [array.ravel() for array in arrays]
+                if None not in (steps := [_step(array, 0) for array in flat]):
+                    return self._rows(formula, flat, steps).reshape(shape)
+            if shape[axis] >= _LONG and 1 in along:
+                moved = [self.in_order(x) if step is None else x for x, step in zip(moved, along, strict=True)]
+                steps = [1 if step is None else step for step in along]
+                return np.moveaxis(self._rows(formula, moved, steps), -1, axis)
         return self.emit(kernels.each(formula, len(arrays)), size, (size,), np.stack(arrays, -1)).reshape(shape)
 
-    def _rows(self, formula: str, arrays: Sequence[Places], steps: tuple[int | None, ...]) -> Places:
+    def _rows(self, formula: str, arrays: Sequence[Places], steps: Sequence[int | None]) -> Places:
         like, starts = arrays[0], np.stack([array[..., 0] for array in arrays], -1)
-        sizes = like.size // like.shape[-1], like.shape[-1]
-        return self.emit(kernels.rows(formula, steps), like.size, sizes, starts).reshape(like.shape)
+        count, length = like.size // like.shape[-1], like.shape[-1]
+        kernel, are_rows = kernels.rows(formula, tuple(steps)), np.tile(np.array(steps, bool), count)
+        return self.emit(kernel, like.size, (count, length, length), starts, (), are_rows).reshape(like.shape)
 
     def _starts(self, x: Places) -> Places:
         """Of the rows, once each lies in one piece."""
@@ -238,8 +265,8 @@ class Tape:
         places, block = np.concatenate(groups).ravel(), int(out[0] >> BITS)
         key = "combine", n, np.where(places >> BITS == block, -1, places).tobytes()
         if self._known.setdefault(key, int(out[0])) == out[0]:
-            sizes = len(terms), n, *map(len, groups)
-            self.instructions.append(Instruction(kernels.combine, block, sizes, places, ()))
+            sizes, are_rows = (len(terms), n, n, *map(len, groups)), np.arange(len(places)) % 8 >= 4
+            self.instructions.append(Instruction(kernels.combine, block, sizes, places, (), are_rows))
         return (out - out[0] + self._known[key]).reshape(-1, n)
 
     def _long_dots(self, left: Places, right: Places, length: int) -> Places:
@@ -250,7 +277,8 @@ class Tape:
                 result[i, 4 * k : 4 * k + 4] = 4 * len(groups) + np.arange(4)
                 groups.append([row, *four])
         result = result[:, : len(right)]
-        out = self.emit(kernels.long_dots, 4 * len(groups), (len(groups), length), np.array(groups))
+        sizes, are_rows = (len(groups), length, 0), np.ones(5 * len(groups), bool)
+        out = self.emit(kernels.long_dots, 4 * len(groups), sizes, np.array(groups), (), are_rows)
         return out[np.tril(result) + np.tril(result, -1).T if symmetric else result]
 
     def _matrix(self, x: Places) -> tuple[int, int, int]:
@@ -270,5 +298,7 @@ def _in_fours(x: Places, filler: int) -> Places:
 
 def _step(x: Places, axis: int) -> int | None:
     """0 or 1, if the places move by that along the axis."""
+    if not x.strides[axis]:
+        return 0
     step = int(x.take(1, axis).flat[0] - x.flat[0])
     return step if step in (0, 1) and (np.diff(x, axis=axis) == step).all() else None

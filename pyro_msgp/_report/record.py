@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -19,13 +19,12 @@ from .._core.parameter import Values
 from .._core.sites import LABEL
 from .._density.density import LogDensity, is_deterministic
 from .._density.draws import (
-    complete,
+    complete_all,
     counted_entries,
     is_factor,
     is_kept,
     likelihood_factors,
     match_basis_functions,
-    over_draws,
     replay,
 )
 from .._model.function_prior import FunctionPrior
@@ -90,9 +89,7 @@ class FitRecord:
             fields["rows"] = posterior.background and getattr(density.bound, "data", None)
             return cls(method, posterior.draws, {"": posterior}, log_objective=log_objective, **fields)
         try:
-            draws = over_draws(
-                density, partial(complete, density, at_mode=method == "map"), latent, math.prod(shape)
-            )
+            draws = complete_all(density, latent, math.prod(shape), at_mode=method == "map")
             functions = [function for function in density.functions if function.is_in(draws)]
             for function in functions if method == "nuts" else ():
                 draws = match_basis_functions(function, draws) if function.is_exchangeable() else draws

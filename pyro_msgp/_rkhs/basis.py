@@ -41,7 +41,10 @@ class Expansion(NamedTuple):
     def values(self, terms: Tensor, out: Tensor | None = None) -> Tensor:
         """The basis values (..., m, n), in ``out`` if that is given."""
         if torch.is_grad_enabled() and (self.coefficients.requires_grad or terms.requires_grad):
-            return (self.coefficients @ terms).clamp(min=LOG_FLOOR).exp()
+            exponents = self.coefficients @ terms
+            # Autograd need not see the floor, where the gradient is as good as zero.
+            exponents.detach().clamp_min_(LOG_FLOOR)
+            return exponents.exp()
         # Powers of 2 are the quicker ones.
         exponents = torch.matmul(self.coefficients / math.log(2), terms, out=out)
         return exponents.clamp_min_(LOG_FLOOR / math.log(2)).exp2_()

@@ -21,7 +21,7 @@ from support import BRIEF, Cauchy, bumps, fit_briefly, short_run, slow, wave
 
 import pyro_msgp as ms
 from pyro_msgp._core.isolation import seeded
-from pyro_msgp._density.engine import interpreted
+from pyro_msgp._infer.lockstep import Together
 from pyro_msgp._infer.map import find_mode
 from pyro_msgp._model.auto_prior import log_prior_m
 
@@ -167,10 +167,10 @@ def counts_of_an_iteration(driver, n):
         data = [each.to(device) for each in wave(n, d=2)]
         model = ms.MultiscaleModel(data[0][:40], 3, y=data[1][:40])
         options = {"init": {"variance": 1.0}, "max_iter": 4, "callback": lambda state: seen.append(COUNTS.copy())}
-        if driver == "nuts":
+        if driver.startswith("nuts"):
             density = ms.log_density(model, *data, jacobian=True)
             for _ in range(3):
-                interpreted(density)(density.start.cpu().numpy())
+                Together(density)(np.tile(density.start.cpu().numpy(), (4 if "chains" in driver else 1, 1)))
                 seen.append(COUNTS.copy())
         elif driver == "svi":
             with mock.patch("pyro_msgp._infer.svi.find_mode", partial(find_mode, max_iter=1)):
@@ -184,7 +184,13 @@ def counts_of_an_iteration(driver, n):
 @pytest.mark.medium
 @pytest.mark.parametrize(
     ("driver", "reads", "operations"),
-    [("lbfgs", 6, 480), ("gauss_newton", 14, 1000), ("svi", 8, 680), ("nuts", 6, 480)],
+    [
+        ("lbfgs", 6, 480),
+        ("gauss_newton", 14, 1000),
+        ("svi", 8, 680),
+        ("nuts", 6, 480),
+        ("nuts, four chains", 6, 600),
+    ],
 )
 def test_the_host_reads_no_more_for_more_chunks(driver, reads, operations, monkeypatch):
     monkeypatch.setattr("pyro_msgp._core.dataset._DEVICE_NUMBERS", 1)
