@@ -4,6 +4,7 @@ import argparse
 import os
 import pickle
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -70,6 +71,11 @@ def doppler(seed):
 def timed(function, *args, **kwargs):
     began = time.perf_counter()
     return function(*args, **kwargs), time.perf_counter() - began
+
+
+def megabytes(key):
+    """Linux only. ``getrusage`` would start from the parent's size."""
+    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def fit_and_predict(X, y, X_test, **settings):

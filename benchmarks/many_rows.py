@@ -1,6 +1,5 @@
 """NUTS and SVI for three bumps on many rows, in a model as a user would write it, beside NumPyro."""
 
-import re
 import time
 import timeit
 import warnings
@@ -10,7 +9,7 @@ from pathlib import Path
 import arviz
 import numpy as np
 import torch
-from common import header, options, row, timed, with_checkout
+from common import header, megabytes, options, row, timed, with_checkout
 from scipy import special, stats
 from variational import BUMPS, own_model, simulate
 
@@ -174,13 +173,9 @@ def peak_of_svi(n):
     our_svi(50_000)
     X, y = rows_on("cpu", n)
     Path("/proc/self/clear_refs").write_text("5")  # On Linux this resets the peak.
-    before = kilobytes("VmRSS")
+    before = megabytes("VmRSS")
     _, seconds = timed(run_svi, own_model("three bumps", X, BATCH), X, y, random_state=0, verbose=False)
-    return seconds, (kilobytes("VmHWM") - before) / 1e3
-
-
-def kilobytes(key):
-    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return seconds, megabytes("VmHWM") - before
 
 
 def memory(chosen):

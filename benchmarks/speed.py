@@ -1,18 +1,16 @@
 """The time to train and to predict beside the peers, and how time and memory grow with the rows."""
 
 import multiprocessing
-import re
 import subprocess
 import sys
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pyro
 import torch
-from common import customary_split, fit_and_predict, header, nmse, options, row, timed, with_checkout
+from common import customary_split, fit_and_predict, header, megabytes, nmse, options, row, timed, with_checkout
 from peers import ExactGP, GPyTorchSGPR, PyroSGPR, good_start, in_gpflow, refined
 from sklearn.exceptions import ConvergenceWarning
 
@@ -164,11 +162,6 @@ def synthetic(n):
         x = X[start : start + 10**5].T
         y[start : start + 10**5] += np.sin(6 * x[0] * x[1]) + np.cos(4 * x[2]) * x[3]
     return X, y
-
-
-def megabytes(key):
-    """Linux only. ``getrusage`` would start from the parent's size."""
-    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def measure_rows(n, objective):
