@@ -111,6 +111,10 @@ class PartParameter(Parameter):
         return replace(cls(**vars(parameter)), name=prefix + parameter.name, **changes)
 
 
+def are_equal(values: Values, others: Values) -> bool:
+    return values.keys() == others.keys() and all(value.equal(others[name]) for name, value in values.items())
+
+
 def with_prefix(values: Mapping[str, T], prefix: str) -> dict[str, T]:
     return {prefix + name: value for name, value in values.items()}
 

@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from .._core.distributions import Drawn
 from .._core.handlers import Replay, sample_sites
 from .._core.isolation import seeded
-from .._core.parameter import Values
+from .._core.parameter import Values, are_equal
 from .._core.sites import LABEL
 from .._model.function_prior import FunctionPrior
 from .._model.residual import INPUT_RANGE, Box
@@ -82,8 +82,7 @@ def complete_all(density: LogDensity, latent: Values, count: int, at_mode: bool)
     """``complete`` for each draw. A few rows will do, unless a site that is kept depends on the rows."""
     if density.rows is not None:
         first = {name: value[0] for name, value in latent.items()}
-        whole, brief = completed(density, first), completed(density.brief, first)
-        if whole.keys() == brief.keys() and all(torch.equal(value, brief[name]) for name, value in whole.items()):
+        if are_equal(completed(density, first), completed(density.brief, first)):
             density = density.brief
     return over_draws(density, partial(complete, density, at_mode=at_mode), latent, count)
 

@@ -11,7 +11,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
-from pyro.distributions.util import scale_and_mask, sum_rightmost
+from pyro.distributions.util import sum_rightmost
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -72,13 +72,16 @@ def log_prob(fn: Any, value: Tensor, counts: Tensor | bool | None, margins: Marg
 def total_log_prob(
     fn: Any, value: Tensor, scale: Tensor | float, counts: Tensor | bool | None, margins: Margins
 ) -> Tensor:
-    """Their sum, with each times ``scale``."""
-    if type(fn) is dist.Normal and counts is None and not isinstance(scale, Tensor) and _has_one_scale(fn):
+    """Their sum, with each times ``scale``. It is in float64, since that of a million rows must resolve a nat."""
+    if isinstance(scale, Tensor):
+        return (scale * log_prob(fn, value, counts, margins)).sum(dtype=torch.float64)
+    if type(fn) is dist.Normal and counts is None and _has_one_scale(fn):
         # The commonest likelihood needs only a sum of squares, which takes a third of the loops over the rows.
-        residuals, std = value - fn.loc, fn.scale[(0,) * fn.scale.ndim]
-        log_size = std.log() + 0.5 * math.log(2 * math.pi)
-        return -scale * (0.5 * residuals.square().sum() / std.square() + residuals.numel() * log_size)
-    return scale_and_mask(log_prob(fn, value, counts, margins), scale).sum()
+        residuals, std = value - fn.loc, fn.scale[(0,) * fn.scale.ndim].double()
+        squares, log_size = residuals.square().sum(dtype=torch.float64), std.log() + 0.5 * math.log(2 * math.pi)
+        return -scale * (0.5 * squares / std.square() + residuals.numel() * log_size)
+    total = log_prob(fn, value, counts, margins).sum(dtype=torch.float64)
+    return total if scale == 1 else scale * total
 
 
 def _has_one_scale(fn: dist.Normal) -> bool:

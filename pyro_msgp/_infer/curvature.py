@@ -1,6 +1,7 @@
 """The curvature at the mode, which scales the sampler and the guides."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -44,6 +45,25 @@ def laplace_covariance(
 def square_root(covariance: Tensor) -> Tensor:
     """The lower factor S of SSᵀ; or for a diagonal, as a vector, its root."""
     return torch.linalg.cholesky(covariance).contiguous() if covariance.ndim == 2 else covariance.sqrt()
+
+
+@dataclass(frozen=True)
+class Whitened:
+    """A function of u, where the point is the ``origin`` plus ``scale`` · u in some ``places``."""
+
+    function: Differentiated
+    origin: Tensor
+    places: Tensor
+    scale: Tensor
+    """A matrix, or its diagonal."""
+
+    def point(self, u: Tensor) -> Tensor:
+        return self.origin.index_add(0, self.places, self.scale @ u if self.scale.ndim == 2 else self.scale * u)
+
+    def __call__(self, u: Tensor) -> tuple[float, Tensor]:
+        value, gradient = self.function(self.point(u))
+        gradient = gradient[self.places]
+        return value, gradient @ self.scale if self.scale.ndim == 2 else gradient * self.scale
 
 
 def _widest(density: LogDensity, curvature: Tensor, places: Tensor) -> Tensor:

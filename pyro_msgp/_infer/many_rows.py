@@ -19,9 +19,10 @@ from torch import Tensor
 
 from .._core.batch import Batch
 from .._core.isolation import seeded
+from .._core.parameter import are_equal
 from .._density.density import BoundModel, LogDensity
 from .._density.engine import Adaptive
-from .curvature import laplace_covariance, square_root
+from .curvature import Whitened, laplace_covariance, square_root
 from .minibatches import in_minibatches
 from .optimize import Loop
 
@@ -54,41 +55,39 @@ def on_a_sample(bound: BoundModel, seed: int) -> BoundModel | None:
     return None
 
 
-def on_all_rows(sample: LogDensity, z: Tensor, may_compile: bool) -> tuple[LogDensity, Tensor | None]:
+def in_parts(whole: LogDensity, rows: Batch | None, z: Tensor) -> LogDensity:
+    """The density, to be taken a part at a time if at ``z`` that changes nothing.
+
+    It would for a model that centers its targets, say, or that takes the bound of a prior from them.
+    """
+    parted = replace(whole, rows=rows)
+    with contextlib.suppress(Exception):  # As above.
+        if rows is not None and are_equal(parted.values(z), whole.values(z)):
+            rounding = 1e-3 + 10 * whole.rounding * math.sqrt(rows.n_rows)
+            if math.isclose(parted.value(z), whole.value(z), rel_tol=1e-11, abs_tol=rounding):
+                return parted
+    return whole
+
+
+def on_all_rows(sample: LogDensity, z: Tensor, may_compile: bool) -> tuple[LogDensity, Tensor] | None:
     """From the density of a sample and its mode to those of all rows.
 
-    There is no mode if the sample is no guide to it, as when spare basis functions have fitted its noise.
+    It is None if the sample is no guide to them, as when spare basis functions have fitted its noise.
     """
     whole = LogDensity.of(replace(sample.bound, batch=None), sample.values(z), jacobian=True)
-    uncut = replace(whole, reparams=sample.reparams)
-    whole = replace(uncut, rows=sample.bound.batch)
+    whole.validate(whole.start)
+    whole = in_parts(replace(whole, reparams=sample.reparams), sample.bound.batch, z)
     stand_in = Anchored(sample, whole, z, 0 if may_compile else math.inf)
-    # A model that, say, centers its targets is another model on each part of its rows.
-    if not math.isclose(stand_in.value, uncut.value(z), rel_tol=whole.rounding, abs_tol=1e-3):
-        return uncut, None
-    whole.validate(z)
-    return whole, _mode_of_all_rows(stand_in)
-
-
-def _mode_of_all_rows(stand_in: "Anchored") -> Tensor | None:
-    sample, z = stand_in.density, stand_in.anchor
     places = torch.arange(len(z), device=z.device)
     places = places if sample.moving is None else places[sample.moving]
     scale = square_root(laplace_covariance(sample, z, stand_in, places))
-
-    def moved(u: Tensor) -> Tensor:
-        return stand_in.anchor.index_add(0, places, scale @ u if scale.ndim == 2 else scale * u)
-
-    def whitened(u: Tensor) -> tuple[float, Tensor]:
-        value, gradient = stand_in(moved(u))
-        return value, gradient[places] @ scale if scale.ndim == 2 else gradient[places] * scale
-
     for _ in range(_PASSES):
-        descent = Loop(whitened, 0.01, 5, lambda *_: False).run(z.new_zeros(len(places)), 200)
-        before, z = stand_in.value, moved(descent.point)
+        coordinates = Whitened(stand_in, z, places, scale)
+        descent = Loop(coordinates, 0.01, 5, lambda *_: False).run(z.new_zeros(len(places)), 200)
+        before, z = stand_in.value, coordinates.point(descent.point)
         # A draw from the posterior lies half a nat for each number below the mode.
         if descent.losses[0] - descent.losses[-1] < len(places) / 2:
-            return z if stand_in.holds_at(z) else None
+            return (whole, z) if stand_in.holds_at(z) else None
         stand_in.anchor_at(z)
         if not stand_in.value > before:
             break

@@ -22,7 +22,7 @@ from .bound import bind
 from .edges import along_edges, with_possible_start
 from .jump.driver import with_chosen_sizes
 from .linearization import MAX_PARAMETERS
-from .many_rows import on_a_sample, on_all_rows
+from .many_rows import in_parts, on_a_sample, on_all_rows
 from .optimize import NOT_FINITE, Descent, Maximizer
 from .own_units import in_own_units, rescaled_functions
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
@@ -175,15 +175,14 @@ def find_mode(
         return maximizer.density, along_edges(maximizer, best, for_sampling=True).point
 
     with progress_bar("Start", None, verbose) as bar:
-        rows = None
-        if sample := on_a_sample(bound, seed):
-            with contextlib.suppress(ValueError):  # The search on all rows will say what is wrong.
-                density, mode = on_all_rows(*in_plain_coordinates(*search(sample)), may_compile)
-                if mode is not None:
-                    return density, mode
-                rows = density.rows
+        sample = on_a_sample(bound, seed)
+        # A start of the user's may rest on rows that the sample lacks.
+        if sample is not None and init is None:
+            with contextlib.suppress(Exception):  # If the model itself is at fault, all rows will show that.
+                if found := on_all_rows(*in_plain_coordinates(*search(sample)), may_compile):
+                    return found
         density, mode = search(bound)
-    return replace(density.holding([]), rows=rows), mode
+    return in_parts(density.holding([]), None if sample is None else sample.batch, mode), mode
 
 
 def in_plain_coordinates(density: LogDensity, mode: Tensor) -> tuple[LogDensity, Tensor]:

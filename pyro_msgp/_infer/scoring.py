@@ -21,6 +21,7 @@ from .._model.model import MultiscaleModel
 from .._objectives.likelihoods import NOISE_STD
 from .._predict.kernel_laplace import KernelLaplace
 from .._rkhs.features import FeatureMap
+from .curvature import Whitened
 from .linearization import Linearization
 from .optimize import lbfgs
 
@@ -85,15 +86,12 @@ class Scoring:
         others = torch.diag(1 - self.axes.sum(0))[self.axes.sum(0) == 0]
         root, done = torch.cat([self.root(start), _BASIS_STEP * others]), []
 
-        def white_loss(white: Tensor) -> tuple[float, Tensor]:
-            value, gradient = loss(start + white @ root)
-            return value, root @ gradient
-
         def enough() -> bool:
             done.append(step())
             return done[-1] or len(done) == self.window + 2
 
-        lbfgs(white_loss, torch.zeros_like(start), enough)
+        every = torch.arange(len(start), device=start.device)
+        lbfgs(Whitened(loss, start, every, root.mT), torch.zeros_like(start), enough)
 
     @torch.no_grad()
     def precision(self, z: Tensor) -> Tensor:

@@ -118,6 +118,18 @@ def test_a_model_that_is_no_sum_over_its_rows_gets_them_all(change, sorted_targe
     assert result.samples["level"].std() == pytest.approx(0.02, rel=0.1)
 
 
+def test_a_bound_that_comes_from_the_data_is_that_of_all_rows(sorted_targets, monkeypatch):
+    monkeypatch.setattr("pyro_msgp._density.density.row_chunks", lambda *_: [slice(0, 9000)])
+
+    def model(y):
+        level = pyro.sample("level", dist.Uniform(y.min(), y.max()))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    draws = run_svi(model, sorted_targets, random_state=0).samples["level"]
+    assert draws.mean() == pytest.approx(sorted_targets.mean().item(), abs=0.003)
+
+
 def test_a_deterministic_site_sees_all_rows(sorted_targets):
     result = run_svi(lambda y: pyro.deterministic("top", y.max() - level_of(y)), sorted_targets, random_state=0)
     assert result.density.rows is not None
