@@ -187,6 +187,7 @@ def measure_map(n):
     return (
         seconds,
         later,
+        timed(model.predict, X[n:] + 1e-3, return_std=True)[1],
         megabytes("VmHWM") - before,
         np.std(y[n:] - mean),
         np.mean(abs(y[n:] - mean) < 1.96 * std),
@@ -195,12 +196,26 @@ def measure_map(n):
 
 def default(chosen):
     header(
-        "rows", "seconds to fit", "to predict 10,000", "peak MB beyond the data", "RMSE (noise 0.1)", "coverage"
+        "rows",
+        "seconds to fit",
+        "to predict 10,000",
+        "again",
+        "peak MB beyond the data",
+        "RMSE (noise 0.1)",
+        "coverage",
     )
     for n in (10**5, 10**6):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, later, peak, error, coverage = pool.submit(measure_map, n).result()
-        row(f"{n:,}", f"{seconds:.0f}", f"{later:.1f}", f"{peak:.0f}", f"{error:.4f}", f"{coverage:.1%}")
+            seconds, later, again, peak, error, coverage = pool.submit(measure_map, n).result()
+        row(
+            f"{n:,}",
+            f"{seconds:.0f}",
+            f"{later:.1f}",
+            f"{again:.1f}",
+            f"{peak:.0f}",
+            f"{error:.4f}",
+            f"{coverage:.1%}",
+        )
     if chosen.earlier:
         header("6,000 rows", "seconds", "the checkout's", "NMSE", "the checkout's")
         for folder, name in [(chosen.data / "real", "protein"), (chosen.data, "kin40k")]:

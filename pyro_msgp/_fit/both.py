@@ -1,6 +1,7 @@
 """Bases over the background: added one at a time where they pay, and then fitted together with it."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -51,7 +52,7 @@ def bases_over_background(task: Task, best: Trial) -> list[Trial]:
         return []
     return [
         trial_of(
-            fit.restated(converged=best.fit.converged), "bases and background", -math.inf if task.n_basis else 0.0
+            replace(fit, converged=best.fit.converged), "bases and background", -math.inf if task.n_basis else 0.0
         )
     ]
 

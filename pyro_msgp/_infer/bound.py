@@ -13,6 +13,7 @@ from .._core.parameter import Values
 from .._density.density import BoundModel, LogDensity, Model, Optimizer
 from .._model.auto_prior import UNSCORED, AutoPrior
 from .._model.function_prior import FunctionPrior
+from .._model.kriged import with_sampled_background
 from .._model.model import MultiscaleModel
 from .._predict.posterior import Posterior
 from .._report.findings import in_residuals
@@ -140,7 +141,8 @@ class BoundMultiscale(BoundModel):
         posterior = function.posterior(draws)
         if function.key is not self.model.function.key:
             return posterior
-        return self.model.with_sampled_background(self.model.with_likelihood(posterior), self.data)
+        posterior, background = self.model.with_likelihood(posterior), self.model.background
+        return posterior if background is None else with_sampled_background(posterior, background, self.data)
 
     def posterior_at(self, latent: Values) -> tuple[Posterior, float] | None:
         return None if self.substitutes else self.model.posterior_at(self.data, latent)

@@ -13,14 +13,21 @@ from .._core.sites import Site, make_site, report
 from .._core.units import spread
 from .._families.background import BackgroundKernel
 from .._families.background_numbers import COARSE_SPREADS, SHARED, SPREADS, Free, default_kernel
+from .._families.catalog import as_kernel
 from .._families.sines import BACKGROUND
 from .._objectives.places import Places
-from .._rkhs.kernel import Kernel
-from .._runtime.checks import Names
+from .._rkhs.kernel import Kernel, KernelLike
+from .._runtime.checks import Names, one_of
 
 PREFIX = f"{BACKGROUND}."
 FREE = Parameter("free", shown=False)
 """The default kernel's numbers, unconstrained and less their medians. Its parameters follow from it."""
+
+
+def checked_background(given: str | KernelLike | None, X: Tensor, names: Names) -> str | Kernel:
+    if isinstance(given, str | None):
+        return one_of("background", given, ["auto"])
+    return checked_kernel(as_kernel(given, X), X, names)
 
 
 def checked_kernel(kernel: Kernel, X: Tensor, names: Names) -> Kernel:

@@ -10,8 +10,9 @@ import torch
 from scipy import linalg
 from torch import Tensor
 
+from .._core.cells import median
 from .._core.dataset import Dataset
-from .._core.parameter import Values
+from .._core.parameter import Values, without_prefix
 from .._objectives import dense_laplace
 from .._objectives.dense_laplace import Terms
 from .._objectives.gaussian_noise import Collapsed, collapse_under, log_normal_density
@@ -19,8 +20,10 @@ from .._objectives.kriging import Rows, compact_blocks
 from .._objectives.likelihoods import Likelihood
 from .._objectives.places import Places
 from .._predict.background import MOST_EXACT, Background
+from .._predict.posterior import Posterior
 from .._rkhs.features import FeatureMap
-from .._rkhs.kernel import Kernel
+from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel
+from .background_prior import PREFIX, BackgroundPrior
 
 _NEWTON_BLOCK = 1000
 """Newton's method runs on blocks of so many places, and ``_SWEEPS`` on all then join those up."""
@@ -243,3 +246,27 @@ class Kriged:
         slope, curvature, information = (torch.zeros_like(f).index_add(1, block.of_row, each) for each in by_row)
         # An outlier's curvature is negative, and a sure class has next to none.
         return Terms(total, slope, curvature.maximum(0.05 * information) + 1e-10, information + 1e-10)
+
+
+def with_sampled_background(posterior: Posterior, prior: BackgroundPrior, data: Dataset) -> Posterior:
+    """A ``posterior`` whose draws have its background's kernel, with the rows that this is kriged from."""
+    data = data.to(posterior.device)
+    shares = torch.ones_like(data.y) / Places.of(data).weight
+    known = 0 * shares if data.known_std is None else shares * data.known_std.square()
+    medians = {name: median(each) for name, each in without_prefix(posterior.draws, PREFIX).items()}
+    background = Background(prior.at(medians)[0], data.X, data.y, known, noise_shares=shares)
+    return replace(posterior, background=background.sized())
+
+
+def draw_at(X: Tensor, covariance: Callable[[Tensor], Tensor]) -> Tensor:
+    """A normal of mean zero at these rows, some of which may be the same."""
+    X, place = X.unique(dim=0, return_inverse=True)
+    sizes, directions = torch.linalg.eigh(covariance(X))
+    return (directions @ (sizes.clamp(min=0).sqrt() * torch.randn_like(sizes)))[place]
+
+
+def scales_of(kernel: Kernel, n_features: int) -> Values:
+    """A fit without bases shows those of its background in their place."""
+    if LENGTHSCALE.name not in kernel.get_params():
+        return {}
+    return {LENGTHSCALE.name: kernel.lengthscale.expand(n_features), VARIANCE.name: kernel.variance}

@@ -16,7 +16,7 @@ from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._core.cells import count_distinct, median
+from .._core.cells import count_distinct
 from .._core.dataset import Dataset
 from .._core.distributions import StandardizedPrior
 from .._core.handlers import (
@@ -33,28 +33,26 @@ from .._core.inputs import read_inputs
 from .._core.parameter import Parameter, Priors, Values, with_prefix, without_prefix
 from .._core.sites import Label, Site, check_keys, factor, make_site, report
 from .._families.background import BackgroundKernel
-from .._families.catalog import as_kernel
 from .._families.sines import MAX_INPUTS_OF_SINES
 from .._objectives.gaussian_noise import OBJECTIVES, Collapsed, collapse, exact_log_evidence, penalty
 from .._objectives.laplace import Laplace, laplace
 from .._objectives.likelihoods import NOISE_STD, Likelihood, LikelihoodLike, find_likelihood
-from .._objectives.places import Places
 from .._predict.background import Background
 from .._predict.further import further_parameters
 from .._predict.posterior import Posterior
 from .._rkhs.basis import CENTERS, BasisLike
 from .._rkhs.family import Family
 from .._rkhs.features import INTERCEPT, WEIGHTS, WHITE_WEIGHTS, FeatureMap
-from .._rkhs.kernel import LENGTHSCALE, VARIANCE, Kernel, KernelLike
+from .._rkhs.kernel import Kernel, KernelLike
 from .._runtime.checks import Names, column_names, one_of
 from .._runtime.listed import Listed
 from .._runtime.memory import require_room
 from .auto_prior import function_prior, is_auto
-from .background_prior import PREFIX, BackgroundPrior, checked_kernel
+from .background_prior import PREFIX, BackgroundPrior, checked_background
 from .collapsed import Intercept, draw_from_posterior, draw_from_prior
 from .function import Draw, over_rows, sample_function
 from .function_prior import FunctionPrior
-from .kriged import Cut, Kriged
+from .kriged import Cut, Kriged, draw_at, scales_of
 from .part_prior import Sizes
 from .rows import new_rows, row_weights, training_rows
 from .training_data import TrainingData
@@ -141,7 +139,7 @@ class MultiscaleModel(Listed):
         names = column_names(X) if feature_names is None else tuple(feature_names)
         self._X = read_inputs(X, len(names) if names else None, names).detach().to(torch.float64, copy=True)
         kriged = background is not None and (self._X.shape[1] > MAX_INPUTS_OF_SINES if kriged is None else kriged)
-        self._kriged = _checked_background(background, self._X, names) if kriged else None
+        self._kriged = checked_background(background, self._X, names) if kriged else None
         if kriged and not self.collapsed:
             raise ValueError(
                 f"A background on over {MAX_INPUTS_OF_SINES} inputs, or with kriged=True, is integrated out. That "
@@ -370,18 +368,6 @@ class MultiscaleModel(Listed):
                 f"MAP, or at most {MAX_INPUTS_OF_SINES} inputs."
             )
 
-    def with_sampled_background(self, posterior: Posterior, data: Dataset) -> Posterior:
-        """A ``posterior`` whose draws have its background's kernel, with the rows that this is kriged from."""
-        if self.background is None:
-            return posterior
-        data = data.to(posterior.device)
-        shares = torch.ones_like(data.y) / Places.of(data).weight
-        known = 0 * shares if data.known_std is None else shares * data.known_std.square()
-        medians = {name: median(each) for name, each in without_prefix(posterior.draws, PREFIX).items()}
-        background = Background(self.background.at(medians)[0], data.X, data.y, known, noise_shares=shares)
-
-        return replace(posterior, background=background.sized())
-
     @torch.no_grad()
     def posterior_at(self, data: Dataset, latent: Values) -> tuple[Posterior, float]:
         """At one value of the latent sites: the posterior of what was integrated out, and the log objective."""
@@ -402,7 +388,7 @@ class MultiscaleModel(Listed):
                 collapsed, background = self._conditioned(feature_map, data, others)
                 values = {name: value for name, value in values.items() if not name.startswith(PREFIX)}
                 if not function.parts[0].n_basis:
-                    values |= _scales_of(background.kernel, function.n_features)
+                    values |= scales_of(background.kernel, function.n_features)
             (mean, tril), log_objective = collapsed.posterior(), float(collapsed.log_objective)
             tril = torch.block_diag(*tril) if tril.ndim > 2 else tril
             mean = mean.reshape(*function.weight_shape[:-1], mean.numel() // (function.n_outputs or 1))
@@ -481,13 +467,10 @@ class MultiscaleModel(Listed):
         assert self.background is not None
         if not self.is_gaussian and training is not None:
             raise ValueError("Under Laplace's approximation, a background predicts only through an estimator.")
-        X, place = X.unique(dim=0, return_inverse=True)
-        mean, covariance = X.new_zeros(len(X)), self.background.at(values[PREFIX])[0](X)
-        if training is not None:
-            background = self._kriging(draw.feature_map, training, values).leaving(draw.at)
-            mean, covariance = background.mean(X), background.covariance(X)
-        sizes, directions = torch.linalg.eigh(covariance)
-        return (mean + directions @ (sizes.clamp(min=0).sqrt() * torch.randn_like(sizes)))[place]
+        if training is None:
+            return draw_at(X, self.background.at(values[PREFIX])[0])
+        background = self._kriging(draw.feature_map, training, values).leaving(draw.at)
+        return background.mean(X) + draw_at(X, background.covariance)
 
     def _for_this_call(self, data: Dataset | None, has_targets: bool) -> Self:
         """A draw from the prior is from its own. Inference, and predictions from that, are ``for_inference``."""
@@ -588,16 +571,3 @@ class MultiscaleModel(Listed):
                 factor("penalty", -0.5 * cost)
             f = mean if data.exposure is None else mean + data.log_exposure
             pyro.sample("obs", cast(TorchDistribution, self.likelihood.distribution(f, values)), obs=y)
-
-
-def _checked_background(given: str | KernelLike | None, X: Tensor, names: Names) -> str | Kernel:
-    if isinstance(given, str | None):
-        return one_of("background", given, ["auto"])
-    return checked_kernel(as_kernel(given, X), X, names)
-
-
-def _scales_of(kernel: Kernel, n_features: int) -> Values:
-    """A fit without bases shows those of its background in their place."""
-    if LENGTHSCALE.name not in kernel.get_params():
-        return {}
-    return {LENGTHSCALE.name: kernel.lengthscale.expand(n_features), VARIANCE.name: kernel.variance}

@@ -82,6 +82,7 @@ def test_a_sample_leads_to_the_posterior_of_all_rows(run, style):
         assert max(sizes) < len(y), "No gradient may hold all rows at once."
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("style", ["arguments", "plate"])
 def test_the_parts_of_a_model_add_up_to_it(style, monkeypatch):
     monkeypatch.setattr("pyro_msgp._infer.many_rows.SEARCHED", 500)
@@ -110,6 +111,7 @@ def sorted_targets(monkeypatch):
     return torch.tensor(np.sort(np.random.default_rng(0).normal(2, 1, 2500)))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("change", [lambda y: y - y.min(), lambda y: y.diff(), lambda y: y + torch.ones(2500)])
 def test_a_model_that_is_no_sum_over_its_rows_gets_them_all(change, sorted_targets):
     result = run_svi(lambda y: level_of(change(y)), sorted_targets, random_state=0)
@@ -118,6 +120,7 @@ def test_a_model_that_is_no_sum_over_its_rows_gets_them_all(change, sorted_targe
     assert result.samples["level"].std() == pytest.approx(0.02, rel=0.1)
 
 
+@pytest.mark.medium
 def test_a_bound_that_comes_from_the_data_is_that_of_all_rows(sorted_targets, monkeypatch):
     monkeypatch.setattr("pyro_msgp._density.density.row_chunks", lambda *_: [slice(0, 9000)])
 
@@ -136,6 +139,7 @@ def test_a_deterministic_site_sees_all_rows(sorted_targets):
     torch.testing.assert_close(result.draws["top"], sorted_targets.max() - result.samples["level"])
 
 
+@pytest.mark.medium
 def test_a_few_rows_that_no_sample_holds_still_count(sorted_targets):
     """Only the last two rows tell of the step."""
 
