@@ -71,7 +71,8 @@ def run_svi(
             which is started there too. Or a guide of your own, which starts where you set it to.
         batch_size: Rows for each step. The model is called on that many random rows of its array arguments,
             and its observations are scaled up. It may instead subsample in a ``pyro.plate``. Either way, the
-            search for the mode and the test use all rows.
+            mode and the test are those of all rows. From 40,000 rows on, a fixed sample of them takes the place
+            of the batches, if it can be compiled and agrees with all rows.
         init: Where the search for the mode starts; see ``run_map``.
         max_iter: The limit on steps. Reaching it gives a ``ConvergenceWarning``.
         learning_rate: Adam's first learning rate.

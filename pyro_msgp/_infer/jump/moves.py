@@ -28,7 +28,7 @@ from .weights import accept, excess_at_trial, holds_weights, stir_weights
 STATISTICS = ("n_basis", "lp", "jump_rate", "step_rate")
 N_BASIS, LP, JUMP_RATE, STEP_RATE = range(len(STATISTICS))
 
-# For how these were chosen, see docs/benchmarks.md.
+# These were chosen for effective draws a second, on the functions of benchmarks/functions.py.
 _JUMPS, _STEPS = 2, 4
 """In each visit to the end of the list."""
 _ALONE, _WIDER = 0.3, 3.0
