@@ -1,6 +1,7 @@
 """Finding the mode of a model: the MAP fit, and the start of SVI and NUTS."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -181,6 +182,9 @@ def find_mode(
             with contextlib.suppress(Exception):  # If the model itself is at fault, all rows will show that.
                 if found := on_all_rows(*in_plain_coordinates(*search(sample)), may_compile):
                     return found
+            logging.getLogger("pyro_msgp").warning(
+                "A sample of the rows did not lead to the mode. Searching on all."
+            )
         density, mode = search(bound)
     return in_parts(density.holding([]), None if sample is None else sample.batch, mode), mode
 

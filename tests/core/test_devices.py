@@ -160,6 +160,25 @@ def test_a_function_that_finds_its_size_is_sampled_on_the_host(run, device, capl
     assert (drawn.mean(0) - targets).std() < 0.7 * targets.std()
 
 
+@pytest.mark.medium
+@pytest.mark.parametrize("run", [ms.run_svi, ms.run_nuts])
+def test_a_sample_of_many_rows_and_chains_in_one_batch(run, device, monkeypatch, caplog):
+    monkeypatch.setattr("pyro_msgp._infer.many_rows.SEARCHED", 100)
+    monkeypatch.setattr("pyro_msgp._infer.svi._TEST_DRAWS", 200)
+    targets = torch.linspace(0, 4, 400, dtype=torch.float64).to(device)
+
+    def model(y):
+        level = pyro.sample("level", dist.Normal(y.new_zeros(()), y.new_ones(())))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(level, y.new_ones(())), obs=y)
+
+    options = {"num_chains": 3, "num_warmup": 20} if run is ms.run_nuts else {}
+    result = run(model, targets, num_samples=30, random_state=0, **options)
+    assert result.density.rows is not None
+    assert not caplog.text
+    assert result.samples["level"].mean().item() == pytest.approx(2, abs=0.04)
+
+
 def counts_of_an_iteration(driver, n):
     """The least of a few iterations, since a line search may take further steps. That of NUTS is one gradient."""
     seen = []
