@@ -13,6 +13,7 @@ from ._families.radial import RadialMaternKernel
 from ._loading import load
 from ._predict.posterior import Posterior as Fit
 from ._predict.predictive import Predictive
+from ._predict.variance import Rivals
 
 try:
     from botorch.acquisition.objective import PosteriorTransform
@@ -32,6 +33,8 @@ class MultiscaleSurrogate(Model):
     """A BoTorch ``Model`` of one outcome, which is fitted when it is made. It scales the data itself.
 
     Its posterior is the normal with the regressor's mean and covariance, and can be differentiated in the inputs.
+    As in BoTorch's own models, the background's kernel is taken as known. Its uncertainty is largest far from all
+    rows, and would draw the search there.
 
     Args:
         train_X, train_Y: Rows (n, d), and outcomes (n, 1).
@@ -105,7 +108,7 @@ class MultiscaleSurrogate(Model):
         if X.ndim < 2 or X.shape[-1] != fit.n_features or output_indices not in (None, [0]):
             raise ValueError(f"X must have shape (..., q, {fit.n_features}), and there is one output.")
         sets = X.to(fit.spread).reshape(-1, *X.shape[-2:])
-        mean, covariance = fit.latent(sets.flatten(0, 1)), Predictive(fit).covariance(sets)
+        mean, covariance = fit.latent(sets.flatten(0, 1)), Predictive(fit).covariance(sets, (Rivals,))
 
         noise = fit.noise_scale * Predictive(fit).fitted_noise(X.to(fit.spread).flatten(0, -2)).mean(0)
         noise = noise.expand(mean.numel()).view(X.shape[:-1])

@@ -1,11 +1,14 @@
 import doctest
 import inspect
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from support import short_run, slow, tensor, wave
+
+from pyro_msgp._predict.predictive import Predictive
 
 # BoTorch's dependencies use parts of torch that it has deprecated.
 with warnings.catch_warnings():
@@ -53,6 +56,15 @@ def test_botorchs_own_loop_finds_a_maximum(q):
         with warnings.catch_warnings(action="ignore"):
             X = torch.cat([X, optimize_acqf(acquisition, tensor([[0.0], [1.0]]), q, 2, 32)[0]])
     assert (X - 0.3).abs().min() < 0.01
+
+
+def test_the_kernel_of_its_background_is_taken_as_known():
+    (X, y), new = wave(15, d=2), 2 * wave(5, d=2, seed=1)[0]
+    surrogate = MultiscaleSurrogate(X, y[:, None], random_state=0)
+    fit = surrogate.regressor.__msgp_result__(False).posterior
+    known = Predictive(replace(fit, background=replace(fit.background, rivals=()))).moments(new).variance
+    torch.testing.assert_close(surrogate.posterior(new).variance[:, 0], known, rtol=1e-2, atol=0)
+    assert (Predictive(fit).moments(new).variance > 1.02 * known).any()
 
 
 def test_the_example_and_a_mistake():

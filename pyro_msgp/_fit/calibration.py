@@ -20,7 +20,7 @@ from .._infer.bound import bind
 from .._infer.linearization import Linearization
 from .._infer.scoring import Scoring
 from .._model.model import MultiscaleModel
-from .._objectives.likelihoods import NOISE_STD
+from .._objectives.likelihoods import NOISE_STD, Component
 from .._predict.posterior import Posterior
 from .._predict.predictive import Predictive
 
@@ -147,26 +147,33 @@ def _calibrator(posterior: Posterior, data: Dataset, steps: int) -> Callable[[Fa
     if not posterior.likelihood.has_classes:
         return lambda factors: replace(posterior, noise_scale=factors[0], function_scale=factors[1])
     data = data.few(2000, 0, posterior.device)
-    (latent,) = components = list(Predictive(posterior).components(data.X))
+    (latent,) = Predictive(posterior).components(data.X)
     weight = torch.ones_like(data.y) if data.weight is None else data.weight
     # At its mode, a fit with a free intercept gives each class its share of the rows.
     wanted = posterior.likelihood.moments(latent.mean, 0 * latent.variance, {})[0][0] @ weight / weight.sum()
-    log_odds = torch.logit if wanted.ndim == 0 else torch.log
 
     def calibrate(factors: Factors) -> Posterior:
         """Sharper log odds would make a rare class rarer, and wider ones commoner. An offset takes that back."""
         scaled = replace(posterior, noise_scale=factors[0], function_scale=factors[1])
-        offset = (1 - Predictive(scaled).sharpness) * log_odds(wanted.clamp(1e-12, 1 - 1e-12))
-        for _ in range(steps):
-            calibrator = (
-                Predictive(replace(scaled, offset=offset)).moments_given(components).mean @ weight / weight.sum()
-            )
-            offset = (
-                offset + log_odds(wanted.clamp(1e-12, 1 - 1e-12)) - log_odds(calibrator.clamp(1e-12, 1 - 1e-12))
-            )
-        return replace(scaled, offset=offset)
+        scaled = replace(scaled, offset=(1 - Predictive(scaled).sharpness) * _log_odds(wanted))
+        return with_shares(scaled, latent, weight, wanted, steps)
 
     return calibrate
+
+
+def with_shares(
+    posterior: Posterior, latent: Component, weight: Tensor, wanted: Tensor, steps: int = 50
+) -> Posterior:
+    """With the offset at which the classes have the ``wanted`` shares, () or (k,), of some rows."""
+    for _ in range(steps):
+        shares = Predictive(posterior).moments_given([latent]).mean @ weight / weight.sum()
+        posterior = replace(posterior, offset=posterior.offset + _log_odds(wanted) - _log_odds(shares))
+    return posterior
+
+
+def _log_odds(shares: Tensor) -> Tensor:
+    shares = shares.clamp(1e-12, 1 - 1e-12)
+    return shares.log() if shares.ndim else shares.logit()
 
 
 def fits_noise(model: MultiscaleModel) -> bool:

@@ -15,6 +15,7 @@ from .._report.findings import Remedies, in_misfit
 from .._report.result import Result
 from .._runtime.diagnosis import judge_optimizer
 from .background import BackgroundFit
+from .calibration import with_shares
 from .task import LeftOut
 
 _FOLDS = 5
@@ -116,6 +117,8 @@ def calibrated(fit: BackgroundFit, posterior: Posterior, at_places: Component, n
             background=background.leaving(weight_scale=widening),
         )
         findings = _in_left_out(fit, at_places if places.groups is None else fit.cavity, known)
+    elif fit.likelihood.has_classes and fit.model.intercept.site.is_latent:
+        posterior = _with_observed_shares(fit, posterior)
     return Result.of(
         posterior,
         diagnosis=judge_optimizer("map", fit.converged).with_findings(findings + on_outliers(fit)),
@@ -123,6 +126,15 @@ def calibrated(fit: BackgroundFit, posterior: Posterior, at_places: Component, n
         converged=fit.converged,
         log_objective=fit.conditioned[1],
     )
+
+
+def _with_observed_shares(fit: BackgroundFit, posterior: Posterior) -> Posterior:
+    """MacKay's approximation is too high in the tails. It gave a class of 1 to 3% up to 1.7 times its share."""
+    y, (mean, variance, _) = fit.data.y, fit.cavity
+    weight = torch.ones_like(y) if fit.data.weight is None else fit.data.weight
+    is_member = y if mean.ndim == 1 else (y == torch.arange(len(mean), device=y.device)[:, None]).to(y)
+    left_out = Component(mean[None], variance.expand_as(mean)[None], {})
+    return with_shares(posterior, left_out, fit.places.total(weight), is_member @ weight / weight.sum())
 
 
 def _in_left_out(fit: BackgroundFit, at_places: Component, known: Tensor) -> list[str]:

@@ -148,10 +148,13 @@ class Predictive:
         variance = (second - first.square()).clamp(min=0) if posterior.n_draws > 1 else spread[0]
         return Moments(shift + first, variance, posterior.noise_scale * noise + posterior.further_noise)
 
-    def covariance(self, X: Tensor) -> Tensor:
-        """Of intercept + f, as (b, q, q) for sets of rows (b, q, d). It can be differentiated."""
+    def covariance(self, X: Tensor, without: tuple[type, ...] = ()) -> Tensor:
+        """Of intercept + f, as (b, q, q) for sets of rows (b, q, d). It can be differentiated.
+
+        It leaves out the parts of the kinds ``without``.
+        """
         posterior, rows, size = self.posterior, X.flatten(0, 1), X.shape[1]
-        total = self.covariance_within(X, self.parts)
+        total = self.covariance_within(X, [each for each in self.parts if not isinstance(each[0], without)])
         if posterior.n_draws > 1:
             mean = posterior.latent(rows)
             for values in posterior.by_group(rows):

@@ -31,6 +31,15 @@ def test_a_rare_class_keeps_its_share(seed, n_basis):
 
 
 @pytest.mark.medium
+@pytest.mark.parametrize("shares", [[0.985, 0.015], [0.7, 0.28, 0.02]])
+def test_the_default_gives_rare_classes_their_shares(shares):
+    rng = np.random.default_rng(5)
+    X, y = rng.normal(size=(1400, 5)), rng.choice(len(shares), 400, p=shares)
+    chances = fit(X[:400], y, None, ms.MultiscaleClassifier).predict_proba(X[400:])
+    np.testing.assert_allclose(chances.mean(0), np.bincount(y) / 400, rtol=0.15)
+
+
+@pytest.mark.medium
 def test_counts_that_are_all_zero_in_a_region():
     rng = np.random.default_rng(1)
     X = rng.uniform(0, 6, (150, 1))
@@ -50,12 +59,12 @@ def test_many_columns():
     assert 0.5 < np.median(std) / np.sqrt(np.mean((mean - y[400:]) ** 2)) < 2.5
 
 
-@pytest.mark.parametrize("seed", [0, slow(1)])
+@pytest.mark.parametrize(("seed", "n_basis"), [(0, 5), slow(1, None), slow(2, None)])
 @pytest.mark.medium
-def test_the_band_holds_past_the_end_of_the_data(seed):
+def test_the_band_holds_past_the_end_of_the_data(seed, n_basis):
     rng = np.random.default_rng(seed)
     X, beyond = rng.uniform(-3, 3, (100, 1)), np.r_[-5:-3:25j, 3:5:25j][:, None]
-    model = fit(X, np.sin(3 * X[:, 0]) + rng.normal(0, 0.1, 100), 5)
+    model = fit(X, np.sin(3 * X[:, 0]) + rng.normal(0, 0.1, 100), n_basis)
     assert coverage(model, beyond, np.sin(3 * beyond[:, 0])) > 0.85
 
 

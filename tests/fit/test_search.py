@@ -92,7 +92,7 @@ class TestAuto:
         assert 4 < regressor.n_basis_ < max(each["n_basis"] for each in regressor.candidates_) <= 45
         assert regressor.noise_std_ == pytest.approx(0.1, rel=0.2)
         with pytest.raises(ValueError, match="needs inference='map'"):
-            fit(X, y, "auto", inference="nuts")
+            fit(X, y, "auto", inference="svi")
 
 
 class TestWarmStart:

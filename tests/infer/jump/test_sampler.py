@@ -64,7 +64,7 @@ def test_without_the_likelihood_it_returns_the_prior(d, basis):
         Regression(Dataset(rows, y), rows.T[:0]),
     )
     found = sample_regression(
-        space, regression, run(2, 50, 2000, 15), lambda draws, _: draws, inverse_temperature=0.0
+        space, regression, run(2, 50, 2000 * d, 15), lambda draws, _: draws, inverse_temperature=0.0
     )
     prior = 0.97 ** np.arange(7) * (np.arange(7) + 2) ** -1.5
     assert_shares(found.stats["n_basis"], prior / prior.sum())
