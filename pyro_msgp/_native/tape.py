@@ -31,6 +31,8 @@ _FEW = 12
 """Up to this many long rows, our loops multiply faster than BLAS."""
 TILED = 2048
 """Rows of this length are swept a tile at a time; see ``tiles.py``."""
+_FEW_IN_TILES = 40
+"""Up to this many of those, a product joins the tiles. 40 bases then took 0.6 of the time, but 50 columns 1.2."""
 _NEUTRAL = {"a + b": (ZERO, ZERO), "a - b": (-1, ZERO), "a * b": (ONE, ONE), "a / b": (-1, ONE)}
 
 
@@ -141,12 +143,12 @@ class Tape:
         if m > n:
             # The longer side of the result is the one that later loops will run along.
             return self.product(b.T, a.T).T
-        if (max(m, k) <= _FEW and n >= _LONG) or (min(m, k) <= _FEW and n >= TILED):
+        if min(m, k) <= _FEW and max(m, k) <= (_FEW_IN_TILES if n >= TILED else _FEW) and n >= _LONG:
             starts = self._starts(b)
             return self._combine([(weights, starts) for weights in a], n, self.block(m * n))
         if n <= _FEW and k >= _LONG:
             return self._long_dots(self._starts(a), self._starts(b.T), k)
-        if m <= _FEW and k >= TILED:
+        if m <= _FEW and n <= _FEW_IN_TILES and k >= TILED:
             return self._long_dots(self._starts(b.T), self._starts(a), k).T
         start, letter, stride = self._matrix(b.T)
         if m == 1:
