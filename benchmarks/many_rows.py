@@ -13,7 +13,8 @@ from common import header, megabytes, options, row, timed, with_checkout
 from scipy import special, stats
 from variational import BUMPS, own_model, simulate
 
-from pyro_msgp import run_nuts, run_svi
+from pyro_msgp import log_density, run_nuts, run_svi
+from pyro_msgp._density.engine import Compiled
 
 BATCH = 1024
 
@@ -146,10 +147,11 @@ def nuts(chosen, n=100_000, length=200):
 
 
 def gradient(chosen, n=100_000):
-    """From the difference of two runs, which has the sampler's own work too."""
-    our_nuts(5000, 5)
-    (_, short, few), (_, long, many) = our_nuts(n, 200), our_nuts(n, 1000)
-    step, values = (long - short) / (2000 * many - 400 * few), np.random.default_rng(0).uniform(-5, 0, 3 * n)
+    """Of all rows, in the native code that NUTS runs."""
+    X, y = rows_on("cpu", n)
+    density = log_density(own_model("three bumps", X, None), X, y, jacobian=True)
+    compiled, values = Compiled.of(density, density.start), np.random.default_rng(0).uniform(-5, 0, 3 * n)
+    step = min(timeit.repeat(lambda: compiled(density.start), number=20, repeat=5)) / 20
     header("one gradient, ms", "the exponentials alone, by", "ms", "ratio")
     for module, given in ((torch, torch.from_numpy(values)), (np, values)):
         bare = min(timeit.repeat(partial(module.exp, given, out=0 * given), number=20, repeat=5)) / 20

@@ -44,6 +44,8 @@ class Settings:
     max_tree_depth: int
     seconds: float = math.inf
     """That each chain may take."""
+    stand_in: Program | None = None
+    """A cheaper density for the trajectories to follow."""
 
 
 class Nuts:
@@ -60,7 +62,9 @@ class Nuts:
     ) -> None:
         d = len(places)
         self.sampler = Sampler(
-            program=program,
+            program=program if settings.stand_in is None else settings.stand_in.for_thread(),
+            exact=program,
+            has_stand_in=settings.stand_in is not None,
             places=places,
             size=d,
             metric=Metric(settings.scale),
@@ -71,6 +75,7 @@ class Nuts:
             tuning=Tuning(target=settings.target_accept),
             ahead=State(d),
             behind=State(d),
+            origin=State(d),
             trees=[Tree(d) for _ in range(settings.max_tree_depth + 2)],
             scratch=np.zeros(d),
             failed_at=np.zeros(d),

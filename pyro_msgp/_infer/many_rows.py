@@ -10,8 +10,8 @@ Whatever else it is used for, it is first compared with all rows.
 
 import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,16 +22,33 @@ from .._core.isolation import seeded
 from .._core.parameter import are_equal
 from .._density.density import BoundModel, LogDensity
 from .._density.engine import Adaptive
+from .._native.program import Program
+from .._native.recorder import compile_function
 from .curvature import Whitened, laplace_covariance, square_root
 from .minibatches import in_minibatches
 from .optimize import Loop
+from .weight_reparam import on_few_rows
+from .width_reparam import with_plain_widths
 
 SEARCHED = 10_000
 """The rows on which the mode is searched for, if there are at least four times as many."""
 _PASSES = 8
 """The most that the mode may take. Three bumps took two, each of which cut the distance 15 to 20 times."""
+COMPARED = 4
+"""The draws at which a stand-in is compared with all rows."""
 _FAITHFUL = 0.15
-"""The error in nats, as a root mean square, that a stand-in may have. Guides that pass their test have more."""
+"""The error in nats, as a root mean square, that a stand-in may have. 25,000 rows of three bumps had 0.04."""
+
+
+class Mode(NamedTuple):
+    density: LogDensity
+    point: Tensor
+    stand_in: "Anchored | None" = None
+    """The sample that led to it, if one did."""
+
+    def in_plain_coordinates(self) -> "Mode":
+        """Those in which a posterior that many rows have pinned down is all but normal. A stand-in has them."""
+        return self if self.stand_in else Mode(*with_plain_widths(on_few_rows(self.density), self.point))
 
 
 def on_a_sample(bound: BoundModel, seed: int) -> BoundModel | None:
@@ -69,14 +86,15 @@ def in_parts(whole: LogDensity, rows: Batch | None, z: Tensor) -> LogDensity:
     return whole
 
 
-def on_all_rows(sample: LogDensity, z: Tensor, may_compile: bool) -> tuple[LogDensity, Tensor] | None:
-    """From the density of a sample and its mode to those of all rows.
+def on_all_rows(of_sample: Mode, may_compile: bool) -> Mode | None:
+    """From the mode of a sample to that of all rows.
 
     It is None if the sample is no guide to them, as when spare basis functions have fitted its noise.
     """
+    sample, z, _ = of_sample.in_plain_coordinates()
     whole = LogDensity.of(replace(sample.bound, batch=None), sample.values(z), jacobian=True)
-    whole.validate(whole.start)
     whole = in_parts(replace(whole, reparams=sample.reparams), sample.bound.batch, z)
+    whole.validate(z)
     stand_in = Anchored(sample, whole, z, 0 if may_compile else math.inf)
     places = torch.arange(len(z), device=z.device)
     places = places if sample.moving is None else places[sample.moving]
@@ -87,7 +105,7 @@ def on_all_rows(sample: LogDensity, z: Tensor, may_compile: bool) -> tuple[LogDe
         before, z = stand_in.value, coordinates.point(descent.point)
         # A draw from the posterior lies half a nat for each number below the mode.
         if descent.losses[0] - descent.losses[-1] < len(places) / 2:
-            return (whole, z) if stand_in.holds_at(z) else None
+            return Mode(whole, z, stand_in) if stand_in.holds_at(z) else None
         stand_in.anchor_at(z)
         if not stand_in.value > before:
             break
@@ -110,6 +128,11 @@ class Anchored(Adaptive):
         value, gradient = super().__call__(z)
         return value + self._offset + float((z - self.anchor) @ self._tilt), gradient + self._tilt
 
+    def as_program(self) -> Program:
+        return compile_function(
+            lambda z: self.density(z) + self._offset + (z - self.anchor) @ self._tilt, self.anchor
+        )
+
     def is_faithful(self, points: Tensor) -> bool:
         """Whether it has the density of all rows at these points (k, size)."""
         errors = []
@@ -120,12 +143,17 @@ class Anchored(Adaptive):
         return True
 
 
-def stand_ins(whole: LogDensity, anchor: Tensor) -> Iterator[Anchored]:
-    """On more and more of its rows, as long as that saves most of the work."""
-    size = SEARCHED
+def faithful_stand_in(mode: Mode) -> tuple[Anchored, Tensor] | None:
+    """The least sample that agrees with all rows at draws from Laplace's approximation, and that covariance."""
+    (whole, z, stand_in), size = mode, SEARCHED
     while whole.rows is not None and 3 * size < whole.rows.n_rows:
-        yield Anchored(whole.on(_some(whole.rows.n_rows, size, 0)), whole, anchor)
-        size *= 4
+        stand_in = stand_in or Anchored(whole.on(_some(whole.rows.n_rows, size, 0)), whole, z)
+        covariance = laplace_covariance(whole, z, stand_in)
+        scale, noise = square_root(covariance), torch.randn_like(z.expand(COMPARED, -1))
+        if stand_in.is_faithful(z + (noise @ scale.mT if scale.ndim == 2 else noise * scale)):
+            return stand_in, covariance
+        stand_in, size = None, 4 * size
+    return None
 
 
 def _some(n_rows: int, count: int, seed: int) -> np.ndarray:

@@ -23,13 +23,12 @@ from .bound import bind
 from .edges import along_edges, with_possible_start
 from .jump.driver import with_chosen_sizes
 from .linearization import MAX_PARAMETERS
-from .many_rows import in_parts, on_a_sample, on_all_rows
+from .many_rows import Mode, in_parts, on_a_sample, on_all_rows
 from .optimize import NOT_FINITE, Descent, Maximizer
 from .own_units import in_own_units, rescaled_functions
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .starts import handed_over
-from .weight_reparam import fit_reparams, on_few_rows
-from .width_reparam import with_plain_widths
+from .weight_reparam import fit_reparams
 
 MAX_ITER = 3000
 
@@ -150,7 +149,7 @@ def find_mode(
     verbose: bool | None,
     max_iter: int = MAX_ITER,
     may_compile: bool = True,
-) -> tuple[LogDensity, Tensor]:
+) -> Mode:
     """The density that a sampler or guide is to see, and its mode.
 
     Parameters stay as they are, and so do sites that another site's prior depends on. The joint mode of a
@@ -159,10 +158,10 @@ def find_mode(
     On very many rows the search has a sample of them, and all rows only correct its mode.
     """
 
-    def search(bound: BoundModel) -> tuple[LogDensity, Tensor]:
+    def search(bound: BoundModel) -> Mode:
         density, starts, search_bases = _begin(bound, init, seed, True, verbose)
         if density.subsampled:
-            return density, density.start
+            return Mode(density, density.start)
         whitened = all(function.whiten for function in density.functions)
         held = [name for name in density.hyperparameters() if not (whitened and name in density.labels)]
         tol = density.bound.tolerance(len(density.start), True)
@@ -173,25 +172,20 @@ def find_mode(
         best = _try_greedy_bases(maximizer, best, seed) if search_bases else best
         maximizer, best = _over_the_weights(maximizer, best)
         best = best if maximizer.density.reparams else maximizer.finish(best)
-        return maximizer.density, along_edges(maximizer, best, for_sampling=True).point
+        return Mode(maximizer.density, along_edges(maximizer, best, for_sampling=True).point)
 
     with progress_bar("Start", None, verbose) as bar:
         sample = on_a_sample(bound, seed)
         # A start of the user's may rest on rows that the sample lacks.
         if sample is not None and init is None:
             with contextlib.suppress(Exception):  # If the model itself is at fault, all rows will show that.
-                if found := on_all_rows(*in_plain_coordinates(*search(sample)), may_compile):
+                if found := on_all_rows(search(sample), may_compile):
                     return found
             logging.getLogger("pyro_msgp").warning(
                 "A sample of the rows did not lead to the mode. Searching on all."
             )
-        density, mode = search(bound)
-    return in_parts(density.holding([]), None if sample is None else sample.batch, mode), mode
-
-
-def in_plain_coordinates(density: LogDensity, mode: Tensor) -> tuple[LogDensity, Tensor]:
-    """Those in which a posterior that many rows have pinned down is all but normal, and the mode in them."""
-    return with_plain_widths(on_few_rows(density), mode)
+        density, point, _ = search(bound)
+    return Mode(in_parts(density.holding([]), None if sample is None else sample.batch, point), point)
 
 
 def _over_the_weights(maximizer: Maximizer, best: Descent) -> tuple[Maximizer, Descent]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._core.isolation import RandomState, isolated, spawn_seeds
 from .._core.parameter import Values
@@ -29,7 +28,8 @@ from .curvature import laplace_covariance, square_root
 from .jump import chains
 from .jump.driver import run_jumps
 from .lockstep import in_lockstep
-from .map import Starts, candidate_inits, find_mode, in_plain_coordinates
+from .many_rows import Mode, faithful_stand_in
+from .map import Starts, candidate_inits, find_mode
 from .optimize import one_blas_thread
 from .progress import deadline_after, progress_bar, warn_not_converged
 from .weight_reparam import MANY_FOR_SAMPLING
@@ -63,6 +63,8 @@ def run_nuts(
 
     The chains start dispersed around the mode, with a dense mass matrix from the curvature there. A run that
     has not converged gives a ``ConvergenceWarning``. An interrupt returns the draws so far.
+
+    From 40,000 rows on, a sample of them may guide the trajectories. All rows still accept or reject each draw.
 
     A function with ``n_basis="auto"`` is sampled by reversible jumps, in turn with NUTS for the other sites.
 
@@ -116,7 +118,9 @@ def run_nuts(
             run = chains.Run(length, later_seed, n_jobs, verbose, may_grow=may_grow, deadline=deadline)
             result = run_jumps(bound.prepared(True), auto, run, settings, engine, _other_sites(init, bound, auto))
         else:
-            density, mode = find_mode(bound, init, seed, verbose, may_compile=engine != "torch")
+            mode = find_mode(bound, init, seed, verbose, may_compile=engine != "torch")
+            mode = mode.in_plain_coordinates() if mode.density.n_rows >= MANY_FOR_SAMPLING else mode
+            density = mode.density
             density.require_all_rows("run_nuts")
             length.require_room(density.numbers_of_a_draw)
             if not density.blocks:
@@ -132,11 +136,7 @@ def run_nuts(
                     sampled = runner(replace(tuned, seconds=seconds), seeds, workers, bar)
                 return _of_equal_length(sampled, length, is_late=time.monotonic() > deadline - seconds / 2)
 
-            if density.n_rows >= MANY_FOR_SAMPLING:
-                density, mode = in_plain_coordinates(density, mode)
-            rows, engine = _sample(
-                density, mode, engine, settings, run_with, in_lockstep if as_batch else in_processes
-            )
+            rows, engine = _sample(mode, engine, settings, run_with, in_lockstep if as_batch else in_processes)
             is_short = rows.shape[:2] != (num_chains, length.num_samples)
             result = _collect(
                 density, rows, later_seed, interrupted=is_short and time_limit is None, engine=engine
@@ -179,29 +179,32 @@ def _collect(density: LogDensity, rows: np.ndarray, seed: int, **fields: Any) ->
 
 
 def _sample(
-    density: LogDensity,
-    mode: Tensor,
+    mode: Mode,
     engine: str,
     settings: Settings,
     run: Callable[..., np.ndarray],
     in_torch: Callable[..., list[np.ndarray]],
 ) -> tuple[np.ndarray, str]:
     """The kept rows (chains, draws, ...), and the engine that made them."""
+    density, point, _ = mode
 
     def tuned(evaluate: Differentiated) -> Settings:
-        scale = square_root(laplace_covariance(density, mode, evaluate).cpu())
-        return replace(settings, mode=mode.cpu().numpy(), scale=scale.numpy())
+        scale = square_root(laplace_covariance(density, point, evaluate).cpu())
+        return replace(settings, mode=point.cpu().numpy(), scale=scale.numpy())
 
     if engine == "native" or (engine == "auto" and suits_native_code(density)):
         try:
-            compiled = Compiled.of(density, mode)
+            compiled = Compiled.of(density, point)
             failures: list[np.ndarray] = []
+            if faithful := faithful_stand_in(mode):
+                settings = replace(settings, stand_in=faithful[0].as_program())
             rows = run(partial(in_threads, compiled.program, failures), tuned(compiled))
             compiled.check_failures(map(torch.from_numpy, failures), rows[..., LP].min() - 10)
-            compiled.check(torch.from_numpy(_spread_over(rows[..., N_STATISTICS:].reshape(-1, len(mode)))))
+            compiled.check(torch.from_numpy(_spread_over(rows[..., N_STATISTICS:].reshape(-1, len(point)))))
             return rows, "native"
         except NotCompilable as reason:
             fall_back(engine, reason)
+            settings = replace(settings, stand_in=None)
     return run(partial(in_torch, density), tuned(density.value_and_gradient)), "torch"
 
 

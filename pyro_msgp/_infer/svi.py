@@ -25,23 +25,21 @@ from .._runtime.diagnosis import GuideTest
 from .._runtime.memory import require_room
 from .adam import minimize
 from .bound import bind
-from .curvature import laplace_covariance, square_root
+from .curvature import laplace_covariance
 from .edges import with_possible_start
 from .guides import GUIDES, NormalGuide
-from .many_rows import Anchored, stand_ins
+from .many_rows import COMPARED, Anchored, Mode, faithful_stand_in
 from .map import Starts, candidate_inits, find_mode
 from .minibatches import anchored, in_minibatches
 from .optimize import one_blas_thread
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
 from .pyro_guides import PyroGuide, checked_class
-from .weight_reparam import MANY_FOR_SAMPLING, on_few_rows
+from .weight_reparam import MANY_FOR_SAMPLING
 from .width_reparam import with_plain_widths
 
 MAX_ITER = 10_000
 _TEST_DRAWS = 1000
 """The fewest on which a built-in guide is tested. In native code on few rows it gets four times as many."""
-_COMPARED = 4
-"""The draws at which a stand-in is compared with all rows: before the fit, and the heaviest of the test."""
 
 
 def run_svi(
@@ -101,7 +99,8 @@ def run_svi(
         else:
             kind = checked_class(guide) if isinstance(guide, type) else one_of("guide", guide, GUIDES)
             subsamples = not bound.is_known and _subsamples(bound)
-            density, mode = find_mode(replace(bound, all_rows=subsamples), init, seed, verbose)
+            mode = find_mode(replace(bound, all_rows=subsamples), init, seed, verbose)
+            density = mode.density
             if not (density.blocks or density.param_names):
                 # Everything is fixed or integrated out, so the draws are exact.
                 exact = GuideTest(pareto_k=0.0, effective_share=1.0, n_draws=_TEST_DRAWS)
@@ -109,9 +108,9 @@ def run_svi(
                     "svi", density, {}, later_seed, (1, num_samples), converged=True, guide_test=exact
                 )
             if isinstance(kind, str) or not density.blocks:
-                fitted = BuiltIn(kind if isinstance(kind, str) else "auto", density, mode, batch_size)
+                fitted = BuiltIn(kind if isinstance(kind, str) else "auto", mode, batch_size)
             else:
-                fitted = PyroGuide.of_class(kind, density, mode, batch_size)
+                fitted = PyroGuide.of_class(kind, density, mode.point, batch_size)
         require_room(num_samples * density.numbers_of_a_draw, num_samples=num_samples)
 
         def one_draw() -> Values:
@@ -139,22 +138,25 @@ def run_svi(
 class BuiltIn:
     """A ``NormalGuide``, fitted to a density."""
 
-    def __init__(self, kind: str, density: LogDensity, mode: Tensor, batch_size: int | None) -> None:
+    def __init__(self, kind: str, mode: Mode, batch_size: int | None) -> None:
+        density = mode.density
         in_batches = batch_size is not None or density.bound.all_rows
         if in_batches or density.n_rows >= MANY_FOR_SAMPLING:
-            density = on_few_rows(density)
-        self.density, mode = with_plain_widths(density, mode)
+            mode = mode.in_plain_coordinates()
+        else:
+            mode = Mode(*with_plain_widths(density, mode.point))
+        self.density = mode.density
         # Native code would freeze the parameters, or the minibatch.
         is_frozen = not (density.param_names or density.subsampled)
         self.evaluate = Adaptive(self.density, 0 if is_frozen else math.inf)
-        stand_in = _faithful_stand_in(self.density, mode) if is_frozen else None
+        stand_in = faithful_stand_in(mode) if is_frozen else None
         if stand_in is not None:
             self.evaluate, covariance = stand_in
         elif density.subsampled:
-            covariance = torch.ones_like(mode)
+            covariance = torch.ones_like(mode.point)
         else:
-            covariance = laplace_covariance(self.density, mode, self.evaluate)
-        self.guide = NormalGuide(kind, mode, covariance)
+            covariance = laplace_covariance(self.density, mode.point, self.evaluate)
+        self.guide = NormalGuide(kind, mode.point, covariance)
         # A stand-in in native code is quicker than any minibatch in torch.
         self.in_batches = in_batches and not (stand_in and self.evaluate.compiled)
         self.log_density: Callable[[Tensor], Tensor] = self.evaluate.as_tensor if is_frozen else self.density
@@ -162,7 +164,7 @@ class BuiltIn:
             batches = replace(
                 self.density, bound=in_minibatches(replace(density, reparams={}), batch_size), rows=None
             )
-            self.log_density = anchored(batches, self.evaluate, mode) if is_frozen else batches
+            self.log_density = anchored(batches, self.evaluate, mode.point) if is_frozen else batches
 
     def finished(self) -> "BuiltIn":
         return self
@@ -196,7 +198,7 @@ class BuiltIn:
         points, log_q = self.guide.sample(max(count, _TEST_DRAWS) * (4 if is_cheap else 1))
         log_ratios = self._log_densities(points) - log_q.cpu().numpy()
         if isinstance(self.evaluate, Anchored):
-            heaviest = torch.from_numpy(np.nan_to_num(log_ratios, nan=-np.inf).argsort()[-_COMPARED:])
+            heaviest = torch.from_numpy(np.nan_to_num(log_ratios, nan=-np.inf).argsort()[-COMPARED:])
             if not self.evaluate.is_faithful(points[heaviest.to(points.device)]):
                 self.evaluate = Adaptive(self.density, 0)
                 self.evaluate(self.guide.mode)
@@ -210,16 +212,6 @@ class BuiltIn:
         if self.density.rows is not None:
             return np.array([self.density.value(z) for z in points])
         return log_densities(self.density, lambda draw: self.density(draw["z"]), {"z": points})
-
-
-def _faithful_stand_in(density: LogDensity, mode: Tensor) -> tuple[Anchored, Tensor] | None:
-    """The least that agrees with all rows at draws from Laplace's approximation, with that covariance."""
-    for stand_in in stand_ins(density, mode):
-        covariance = laplace_covariance(density, mode, stand_in)
-        scale, noise = square_root(covariance), torch.randn_like(mode.expand(_COMPARED, -1))
-        if stand_in.is_faithful(mode + (noise @ scale.mT if scale.ndim == 2 else noise * scale)):
-            return stand_in, covariance
-    return None
 
 
 Fit = BuiltIn | PyroGuide

@@ -2,6 +2,9 @@
 
 They run as native code on a compiled program, and as Python on a model in torch. The momentum p is standard
 normal, and moves the point by S·p, where SSᵀ is the metric's covariance.
+
+The trajectories may follow a cheap stand-in for the density. A transition is reversible under that, so one
+Metropolis step by the ratio of the two densities makes it exact. Liu (2001) calls this a surrogate transition.
 """
 
 import numpy as np
@@ -83,6 +86,11 @@ class Metric(Record):
 
 class Sampler(Record):
     program: Program
+    exact: Program
+    has_stand_in: bool
+    """Whether ``program`` only stands in for that."""
+    excess: float
+    """Of the exact log density over the stand-in's, at the chain's state."""
     places: Ints
     """Of the numbers that it moves, in the program's point. The others stay as they are."""
     size: int
@@ -98,6 +106,8 @@ class Sampler(Record):
     ahead: State
     """The chain's state, and then one end of the trajectory from it."""
     behind: State
+    origin: State
+    """Where the trajectory began."""
     trees: list[Tree]
     """The trajectory so far, and one for each level of the part being grown."""
     scratch: Floats
@@ -116,6 +126,7 @@ def advance(sampler: Sampler) -> None:
     """Go on from the point of ``ahead``, until so many rows are done or it is stopped."""
     state, tree, progress = sampler.ahead, sampler.trees[0], sampler.progress
     evaluate(sampler, state)
+    sampler.excess = excess_at(sampler, state)
     while progress.done < sampler.until:
         begin_trajectory(sampler)
         depth, going = 0, True
@@ -128,8 +139,11 @@ def advance(sampler: Sampler) -> None:
         if progress.stop:
             return
         copy_state(sampler.size, tree.proposal, state)
+        if sampler.has_stand_in:
+            accept_or_return(sampler, state)
         row, acceptance = sampler.rows[progress.done], sampler.accepted / sampler.n_steps
-        row[DIVERGING], row[ENERGY], row[LP] = sampler.diverged, state.energy, state.log_density
+        row[DIVERGING], row[ENERGY] = sampler.diverged, state.energy - sampler.excess
+        row[LP] = state.log_density + sampler.excess
         row[STEP_SIZE], row[TREE_DEPTH], row[N_STEPS] = sampler.step_size, depth, sampler.n_steps
         row[ACCEPTANCE], row[CUT_SHORT] = acceptance, going
         copy(sampler.size, state.point, row[N_STATISTICS:])
@@ -138,11 +152,28 @@ def advance(sampler: Sampler) -> None:
         progress.done += 1
 
 
+def accept_or_return(sampler: Sampler, state: State) -> None:
+    excess = excess_at(sampler, state)
+    if log(uniform(sampler.random)) < excess - sampler.excess:
+        sampler.excess = excess
+    else:
+        copy_state(sampler.size, sampler.origin, state)
+
+
+def excess_at(sampler: Sampler, state: State) -> float:
+    if not sampler.has_stand_in:
+        return 0.0
+    scatter(sampler.size, state.point, sampler.places, sampler.exact.point)
+    execute(sampler.exact)
+    return sampler.exact.results[0] - state.log_density
+
+
 def begin_trajectory(sampler: Sampler) -> None:
     state, d = sampler.ahead, sampler.size
     for i in range(d):
         state.momentum[i] = normal(sampler.random)
     state.energy = 0.5 * dot(d, state.momentum, state.momentum) - state.log_density
+    copy_state(d, state, sampler.origin)
     copy_state(d, state, sampler.behind)
     copy(d, state.momentum, sampler.behind.momentum)
     plant(d, state, sampler.trees[0], 0.0)

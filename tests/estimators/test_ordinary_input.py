@@ -295,7 +295,7 @@ def test_the_samplers_metric_allows_for_time_stamps():
     def covariance(offset):
         rows = X[:, :1] + offset
         bound = bind(ms.MultiscaleModel(rows, 2), (rows, y), {})
-        density, mode = find_mode(bound, None, 0, verbose=False)
+        density, mode, _ = find_mode(bound, None, 0, verbose=False)
         return laplace_covariance(density, mode, density.value_and_gradient).diagonal()
 
     torch.testing.assert_close(covariance(1.7e12), covariance(0), rtol=0.2, atol=0)

@@ -9,7 +9,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from scipy import optimize
+from scipy import optimize, stats
 from tqdm import tqdm
 
 from pyro_msgp import MultiscaleFunction, log_density, run_nuts, run_svi
@@ -19,7 +19,9 @@ from pyro_msgp._density.engine import interpreted
 from pyro_msgp._infer.chain import Settings
 from pyro_msgp._infer.lockstep import Together, in_lockstep
 from pyro_msgp._infer.map import find_mode
-from pyro_msgp._infer.workers import in_processes
+from pyro_msgp._infer.workers import in_processes, in_threads
+from pyro_msgp._native.recorder import compile_function
+from pyro_msgp._native.sampler import LP, N_STATISTICS
 
 
 def bump(x, center, sigma, height):
@@ -89,7 +91,7 @@ def test_the_parts_of_a_model_add_up_to_it(style, monkeypatch):
     monkeypatch.setattr("pyro_msgp._density.density.row_chunks", lambda *_: [slice(0, 700), slice(700, 9000)])
     model, *arguments = written(style, *bump_rows(2500), [])
     with isolated(0):
-        density, mode = find_mode(BoundModel(model, arguments, all_rows=style == "plate"), None, 0, False)
+        density, mode, _ = find_mode(BoundModel(model, arguments, all_rows=style == "plate"), None, 0, False)
         z, whole = mode + 0.01, replace(density, rows=None)
         assert [share for share, _ in density.parts()] == [0.28, 0.72]
         torch.testing.assert_close(density.value_and_gradient(z), whole.value_and_gradient(z))
@@ -165,6 +167,21 @@ def test_a_bad_observation_outside_the_sample_is_refused(sorted_targets):
     counts = sorted_targets.abs().round().index_fill(0, torch.tensor(1234), 0.5)
     with pytest.raises(ValueError, match="support"):
         run_svi(model, counts, random_state=0)
+
+
+@pytest.mark.parametrize("error", [lambda z: 0.3 * z, lambda z: 0.15 * z**2, lambda z: 0.7 * (3 * z).sin()])
+def test_a_poor_stand_in_still_gives_the_exact_density(error):
+    def exact(z):
+        return (3 * z - z.exp()).sum()
+
+    start = torch.ones(2, dtype=torch.float64)
+    stand_in = compile_function(lambda z: exact(z) + error(z).sum(), start)
+    settings = Settings(np.ones(2), np.ones(2), 200, 40_000, 0.8, 6, stand_in=stand_in)
+    (rows,) = in_threads(compile_function(exact, start), [], settings, [0], 1, tqdm(disable=True))
+    points = rows[200:, N_STATISTICS:]
+    assert stats.kstest(np.exp(points[::10]).ravel(), "gamma", (3,)).pvalue > 1e-3
+    np.testing.assert_allclose([np.exp(points).mean(), np.exp(points).var()], 3, rtol=0.04)
+    np.testing.assert_allclose(rows[200:, LP], (3 * points - np.exp(points)).sum(1), atol=1e-9)
 
 
 def test_chains_in_one_batch_get_their_own_gradients(caplog):
