@@ -120,17 +120,29 @@ class Peer:
         return draws, seconds
 
 
-def nuts(chosen, n=100_000, length=200):
-    """Means over the seeds. The earlier version takes minutes, and gets one."""
+def nuts(chosen, n=100_000):
+    for length in (200, 1000):
+        nuts_of_length(chosen, n, length)
+
+
+def nuts_of_length(chosen, n, length):
+    """Means over the seeds. The earlier version takes minutes, and gets one short run."""
     import many_rows
 
-    header(f"NUTS on {n:,} rows", "gradients a draw", "least ESS", "seconds", "ESS a second", "ours over this")
+    header(
+        f"NUTS on {n:,} rows, {length:,} + {length:,}",
+        "gradients a draw",
+        "least ESS",
+        "seconds",
+        "ESS a second",
+        "ours over this",
+    )
     our_nuts(5000, 5)  # This fills the cache of machine code, which a user does once.
     runs = {
         "run_nuts": [our_nuts(n, length, seed=seed) for seed in chosen.seeds],
         "NumPyro": [Peer(n).nuts(length, seed) for seed in chosen.seeds],
     }
-    if chosen.earlier:
+    if chosen.earlier and length == 200:
         runs["earlier"] = [with_checkout(chosen.earlier, many_rows.our_nuts, n, length)]
     first = None
     for name, each in runs.items():

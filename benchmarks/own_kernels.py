@@ -34,7 +34,10 @@ class Oscillator(SpectralKernel):
 
 
 class ExactOscillator(Kernel):
-    pass
+    def correlation(self, x, other):
+        lag, damping = (x - other.T).abs(), 0.5 / self.quality
+        beat = (1 - damping**2).sqrt()
+        return torch.exp(-damping * lag) * (torch.cos(beat * lag) + damping / beat * torch.sin(beat * lag))
 
 
 def closed_form(kernel, basis):

@@ -10,6 +10,7 @@ Whatever else it is used for, it is first compared with all rows.
 
 import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -36,8 +37,9 @@ _PASSES = 8
 """The most that the mode may take. Three bumps took two, each of which cut the distance 15 to 20 times."""
 COMPARED = 4
 """The draws at which a stand-in is compared with all rows."""
-_FAITHFUL = 0.15
-"""The error in nats, as a root mean square, that a stand-in may have. 25,000 rows of three bumps had 0.04."""
+_GUIDING, FAITHFUL = 0.3, 0.15
+"""The error in nats that a stand-in may have: to guide draws that are corrected later, and to weigh them. For
+three bumps 10,000 rows had about the second, and NUTS rejected 3 to 9% of its draws."""
 
 
 class Mode(NamedTuple):
@@ -133,26 +135,31 @@ class Anchored(Adaptive):
             lambda z: self.density(z) + self._offset + (z - self.anchor) @ self._tilt, self.anchor
         )
 
-    def is_faithful(self, points: Tensor) -> bool:
-        """Whether it has the density of all rows at these points (k, size)."""
+    def is_within(self, nats: float, points: Tensor) -> bool:
+        """Whether its error at these points (k, size) is so small, as a root mean square."""
         errors = []
         for z in points:
             errors.append(self(z)[0] - self.whole.value(z))
-            if not np.square(errors).sum() <= len(points) * _FAITHFUL**2:
+            if not np.square(errors).sum() <= len(points) * nats**2:
                 return False
         return True
 
 
-def faithful_stand_in(mode: Mode) -> tuple[Anchored, Tensor] | None:
-    """The least sample that agrees with all rows at draws from Laplace's approximation, and that covariance."""
-    (whole, z, stand_in), size = mode, SEARCHED
+def stand_ins(mode: Mode) -> Iterator[Anchored]:
+    """From the one that it has, on more and more rows, as long as that saves most of the work."""
+    (whole, z, stand_in), size = mode, SEARCHED if mode.stand_in is None else mode.stand_in.density.n_rows
     while whole.rows is not None and 3 * size < whole.rows.n_rows:
-        stand_in = stand_in or Anchored(whole.on(_some(whole.rows.n_rows, size, 0)), whole, z)
-        covariance = laplace_covariance(whole, z, stand_in)
-        scale, noise = square_root(covariance), torch.randn_like(z.expand(COMPARED, -1))
-        if stand_in.is_faithful(z + (noise @ scale.mT if scale.ndim == 2 else noise * scale)):
-            return stand_in, covariance
+        yield stand_in or Anchored(whole.on(_some(whole.rows.n_rows, size, 0)), whole, z)
         stand_in, size = None, 4 * size
+
+
+def guiding_stand_in(mode: Mode) -> tuple[Anchored, Tensor] | None:
+    """The least that is near all rows at draws from Laplace's approximation, and the covariance of that."""
+    for stand_in in stand_ins(mode):
+        covariance = laplace_covariance(mode.density, mode.point, stand_in)
+        scale, noise = square_root(covariance), torch.randn_like(mode.point.expand(COMPARED, -1))
+        if stand_in.is_within(_GUIDING, mode.point + (noise @ scale.mT if scale.ndim == 2 else noise * scale)):
+            return stand_in, covariance
     return None
 
 

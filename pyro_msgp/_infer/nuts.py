@@ -28,7 +28,7 @@ from .curvature import laplace_covariance, square_root
 from .jump import chains
 from .jump.driver import run_jumps
 from .lockstep import in_lockstep
-from .many_rows import Mode, faithful_stand_in
+from .many_rows import Mode, guiding_stand_in
 from .map import Starts, candidate_inits, find_mode
 from .optimize import one_blas_thread
 from .progress import deadline_after, progress_bar, warn_not_converged
@@ -196,8 +196,8 @@ def _sample(
         try:
             compiled = Compiled.of(density, point)
             failures: list[np.ndarray] = []
-            if faithful := faithful_stand_in(mode):
-                settings = replace(settings, stand_in=faithful[0].as_program())
+            if guiding := guiding_stand_in(mode):
+                settings = replace(settings, stand_in=guiding[0].as_program())
             rows = run(partial(in_threads, compiled.program, failures), tuned(compiled))
             compiled.check_failures(map(torch.from_numpy, failures), rows[..., LP].min() - 10)
             compiled.check(torch.from_numpy(_spread_over(rows[..., N_STATISTICS:].reshape(-1, len(point)))))

@@ -28,7 +28,7 @@ from .bound import bind
 from .curvature import laplace_covariance
 from .edges import with_possible_start
 from .guides import GUIDES, NormalGuide
-from .many_rows import COMPARED, Anchored, Mode, faithful_stand_in
+from .many_rows import COMPARED, FAITHFUL, Anchored, Mode, guiding_stand_in, stand_ins
 from .map import Starts, candidate_inits, find_mode
 from .minibatches import anchored, in_minibatches
 from .optimize import one_blas_thread
@@ -149,7 +149,7 @@ class BuiltIn:
         # Native code would freeze the parameters, or the minibatch.
         is_frozen = not (density.param_names or density.subsampled)
         self.evaluate = Adaptive(self.density, 0 if is_frozen else math.inf)
-        stand_in = faithful_stand_in(mode) if is_frozen else None
+        stand_in = guiding_stand_in(mode) if is_frozen else None
         if stand_in is not None:
             self.evaluate, covariance = stand_in
         elif density.subsampled:
@@ -196,22 +196,23 @@ class BuiltIn:
         compiled = self.evaluate.compiled
         is_cheap = compiled and self.density.n_rows < MANY_FOR_SAMPLING
         points, log_q = self.guide.sample(max(count, _TEST_DRAWS) * (4 if is_cheap else 1))
-        log_ratios = self._log_densities(points) - log_q.cpu().numpy()
-        if isinstance(self.evaluate, Anchored):
-            heaviest = torch.from_numpy(np.nan_to_num(log_ratios, nan=-np.inf).argsort()[-COMPARED:])
-            if not self.evaluate.is_faithful(points[heaviest.to(points.device)]):
-                self.evaluate = Adaptive(self.density, 0)
-                self.evaluate(self.guide.mode)
-                return self.tested(count)
-        importance = smoothed(log_ratios)
+        importance = smoothed(self._log_ratios(points, log_q.cpu().numpy()))
         return Tested(importance, lambda chosen: values_at(self.density, points[chosen.to(points.device)]))
 
-    def _log_densities(self, points: Tensor) -> np.ndarray:
-        if self.evaluate.compiled or isinstance(self.evaluate, Anchored):
-            return np.array([self.evaluate(z)[0] for z in points])
+    def _log_ratios(self, points: Tensor, log_q: np.ndarray) -> np.ndarray:
+        """From the least stand-in that is right where they are largest, or else from all rows."""
+        evaluate = self.evaluate
+        if isinstance(evaluate, Anchored):
+            for stand_in in stand_ins(Mode(self.density, self.guide.mode, evaluate)):
+                ratios = np.array([stand_in(z)[0] for z in points]) - log_q
+                largest = np.nan_to_num(ratios, nan=-np.inf).argsort()[-COMPARED:].tolist()
+                if stand_in.is_within(FAITHFUL, points[largest]):
+                    return ratios
+        elif evaluate.compiled:
+            return np.array([evaluate(z)[0] for z in points]) - log_q
         if self.density.rows is not None:
-            return np.array([self.density.value(z) for z in points])
-        return log_densities(self.density, lambda draw: self.density(draw["z"]), {"z": points})
+            return np.array([self.density.value(z) for z in points]) - log_q
+        return log_densities(self.density, lambda draw: self.density(draw["z"]), {"z": points}) - log_q
 
 
 Fit = BuiltIn | PyroGuide
