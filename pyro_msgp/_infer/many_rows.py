@@ -97,7 +97,7 @@ def on_all_rows(of_sample: Mode, may_compile: bool) -> Mode | None:
     whole = LogDensity.of(replace(sample.bound, batch=None), sample.values(z), jacobian=True)
     whole = in_parts(replace(whole, reparams=sample.reparams), sample.bound.batch, z)
     whole.validate(z)
-    stand_in = Anchored(sample, whole, z, 0 if may_compile else math.inf)
+    stand_in = Anchored(sample.holding([]), whole, z, 0 if may_compile else math.inf)
     places = torch.arange(len(z), device=z.device)
     places = places if sample.moving is None else places[sample.moving]
     scale = square_root(laplace_covariance(sample, z, stand_in, places))

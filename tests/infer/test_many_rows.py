@@ -9,15 +9,16 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 from tqdm import tqdm
 
-from pyro_msgp import MultiscaleFunction, log_density, run_nuts, run_svi
+from pyro_msgp import MultiscaleFunction, diagnose, log_density, run_nuts, run_svi
 from pyro_msgp._core.isolation import isolated
 from pyro_msgp._density.density import BoundModel
 from pyro_msgp._density.engine import interpreted
 from pyro_msgp._infer.chain import Settings
 from pyro_msgp._infer.lockstep import Together, in_lockstep
+from pyro_msgp._infer.many_rows import guiding_stand_in
 from pyro_msgp._infer.map import find_mode
 from pyro_msgp._infer.workers import in_processes, in_threads
 from pyro_msgp._native.recorder import compile_function
@@ -224,3 +225,27 @@ def test_chains_in_lockstep_are_those_that_run_alone(error):
     else:
         np.testing.assert_allclose(in_lockstep(*arguments), in_processes(*arguments), atol=1e-6)
     assert not [each for each in threading.enumerate() if each.name.startswith("ThreadPoolExecutor")]
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("run", [run_svi, run_nuts])
+def test_a_scale_that_the_search_holds_is_free_afterwards(run, monkeypatch):
+    """The rows pin the ten effects down, so their squared scale has an inverse gamma posterior."""
+    monkeypatch.setattr("pyro_msgp._infer.many_rows.SEARCHED", 5000)
+    group, effects = torch.arange(20_000) % 10, torch.linspace(-3, 3, 10, dtype=torch.float64)
+    y = effects[group] + torch.tensor(np.random.default_rng(0).normal(0, 0.1, 20_000))
+
+    def model(group, y):
+        variance = pyro.sample("variance", dist.InverseGamma(y.new_tensor(2.0), 1.0))
+        effect = pyro.sample("effect", dist.Normal(y.new_zeros(10), variance.sqrt()).to_event(1))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(effect[group], 0.1), obs=y)
+
+    with isolated(0):
+        assert guiding_stand_in(find_mode(BoundModel(model, (group, y)), None, 0, False))
+    result = run(model, group, y, random_state=0)
+    logs, rate = result.samples["variance"].log(), 1 + effects.square().sum().item() / 2
+    assert logs.mean() == pytest.approx(np.log(rate) - special.digamma(7), abs=0.05)
+    assert logs.std() == pytest.approx(special.polygamma(1, 7) ** 0.5, rel=0.12)
+    assert diagnose(result).ok
+    assert run is run_svi or result.stats["n_steps"].mean() < 16
