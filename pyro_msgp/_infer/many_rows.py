@@ -53,15 +53,15 @@ class Mode(NamedTuple):
         return self if self.stand_in else Mode(*with_plain_widths(on_few_rows(self.density), self.point))
 
 
-def on_a_sample(bound: BoundModel, seed: int) -> BoundModel | None:
-    """The model on ``SEARCHED`` rows; or None, if it has few or cannot be run on some."""
+def on_samples(bound: BoundModel, seed: int) -> list[BoundModel]:
+    """The model on ``SEARCHED`` rows, and on four times as many. There are none if it cannot be run on some."""
     # A model that was not written for this may fail in any way. If it fails on all rows too, that is raised later.
     with seeded(0), contextlib.suppress(Exception):
         bound.check_minibatches()
         whole = LogDensity.of(bound)
         reads_all = any(function.is_auto or function.zero_mean_over is not None for function in whole.functions)
         if whole.n_rows < 4 * SEARCHED or whole.subsampled or reads_all:
-            return None
+            return []
         batch: Batch | None
         if bound.all_rows:
             sites = LogDensity.of(replace(bound, all_rows=False)).sites.values()
@@ -69,9 +69,10 @@ def on_a_sample(bound: BoundModel, seed: int) -> BoundModel | None:
             batch = Batch(max(frame.full_size for frame in frames if frame.size < frame.full_size), 0, None)
         else:
             batch = in_minibatches(whole, 16).batch
-        if batch is not None and batch.n_rows >= 4 * SEARCHED:
-            return replace(bound, batch=replace(batch, rows=_some(batch.n_rows, SEARCHED, seed)))
-    return None
+        assert batch is not None
+        sizes = [size for size in (SEARCHED, 4 * SEARCHED) if 4 * size <= batch.n_rows]
+        return [replace(bound, batch=replace(batch, rows=_some(batch.n_rows, size, seed))) for size in sizes]
+    return []
 
 
 def in_parts(whole: LogDensity, rows: Batch | None, z: Tensor) -> LogDensity:

@@ -23,7 +23,7 @@ from .bound import bind
 from .edges import along_edges, with_possible_start
 from .jump.driver import with_chosen_sizes
 from .linearization import MAX_PARAMETERS
-from .many_rows import Mode, in_parts, on_a_sample, on_all_rows
+from .many_rows import Mode, in_parts, on_all_rows, on_samples
 from .optimize import NOT_FINITE, Descent, Maximizer
 from .own_units import in_own_units, rescaled_functions
 from .progress import Callback, Monitor, progress_bar, warn_not_converged
@@ -175,17 +175,16 @@ def find_mode(
         return Mode(maximizer.density, along_edges(maximizer, best, for_sampling=True).point)
 
     with progress_bar("Start", None, verbose) as bar:
-        sample = on_a_sample(bound, seed)
-        # A start of the user's may rest on rows that the sample lacks.
-        if sample is not None and init is None:
-            with contextlib.suppress(Exception):  # If the model itself is at fault, all rows will show that.
-                if found := on_all_rows(search(sample), may_compile):
-                    return found
-            logging.getLogger("pyro_msgp").warning(
-                "A sample of the rows did not lead to the mode. Searching on all."
-            )
+        samples = on_samples(bound, seed)
+        # A start of the user's may rest on rows that a sample lacks.
+        if samples and init is None:
+            for sample in samples:
+                with contextlib.suppress(Exception):  # If the model itself is at fault, all rows will show that.
+                    if found := on_all_rows(search(sample), may_compile):
+                        return found
+            logging.getLogger("pyro_msgp").warning("No sample of the rows led to the mode. Searching on all.")
         density, point, _ = search(bound)
-    return Mode(in_parts(density.holding([]), None if sample is None else sample.batch, point), point)
+    return Mode(in_parts(density.holding([]), samples[0].batch if samples else None, point), point)
 
 
 def _over_the_weights(maximizer: Maximizer, best: Descent) -> tuple[Maximizer, Descent]:
