@@ -14,7 +14,6 @@ from scipy import special, stats
 from variational import BUMPS, own_model, simulate
 
 from pyro_msgp import log_density, run_nuts, run_svi
-from pyro_msgp._density.engine import Compiled
 
 BATCH = 1024
 
@@ -120,12 +119,11 @@ class Peer:
         return draws, seconds
 
 
-def nuts(chosen, n=100_000):
-    for length in (200, 1000):
-        nuts_of_length(chosen, n, length)
+def long_nuts(chosen):
+    nuts(chosen, length=1000)
 
 
-def nuts_of_length(chosen, n, length):
+def nuts(chosen, n=100_000, length=200):
     """Means over the seeds. The earlier version takes minutes, and gets one short run."""
     import many_rows
 
@@ -160,6 +158,8 @@ def nuts_of_length(chosen, n, length):
 
 def gradient(chosen, n=100_000):
     """Of all rows, in the native code that NUTS runs."""
+    from pyro_msgp._density.engine import Compiled  # An earlier checkout imports this file too, and has none.
+
     X, y = rows_on("cpu", n)
     density = log_density(own_model("three bumps", X, None), X, y, jacobian=True)
     compiled, values = Compiled.of(density, density.start), np.random.default_rng(0).uniform(-5, 0, 3 * n)
@@ -204,6 +204,6 @@ def memory(chosen):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    chosen = options(__doc__, ["nuts", "gradient", "svi", "memory"])
+    chosen = options(__doc__, ["nuts", "long_nuts", "gradient", "svi", "memory"])
     for part in chosen.only:
         globals()[part](chosen)
