@@ -13,7 +13,7 @@ from common import header, megabytes, options, row, timed, with_checkout
 from scipy import special, stats
 from variational import BUMPS, own_model, simulate
 
-from pyro_msgp import log_density, run_nuts, run_svi
+from pyro_msgp import run_nuts, run_svi
 
 BATCH = 1024
 
@@ -157,13 +157,15 @@ def nuts(chosen, n=100_000, length=200):
 
 
 def gradient(chosen, n=100_000):
-    """Of all rows, in the native code that NUTS runs."""
-    from pyro_msgp._density.engine import Compiled  # An earlier checkout imports this file too, and has none.
-
+    """From the difference of two runs. The model has its data in a closure, so every gradient reads all rows."""
     X, y = rows_on("cpu", n)
-    density = log_density(own_model("three bumps", X, None), X, y, jacobian=True)
-    compiled, values = Compiled.of(density, density.start), np.random.default_rng(0).uniform(-5, 0, 3 * n)
-    step = min(timeit.repeat(lambda: compiled(density.start), number=20, repeat=5)) / 20
+    model, runs = own_model("three bumps", X, None), []
+    for length in (5, 100, 1000):
+        settings = {"num_chains": 1, "num_warmup": 100, "num_samples": length, "random_state": 0, "verbose": False}
+        result, seconds = timed(run_nuts, lambda: model(X, y), **settings)
+        runs.append((seconds, result.stats["n_steps"].sum()))
+    seconds, steps = np.subtract(runs[2], runs[1])
+    step, values = seconds / steps, np.random.default_rng(0).uniform(-5, 0, 3 * n)
     header("one gradient, ms", "the exponentials alone, by", "ms", "ratio")
     for module, given in ((torch, torch.from_numpy(values)), (np, values)):
         bare = min(timeit.repeat(partial(module.exp, given, out=0 * given), number=20, repeat=5)) / 20
