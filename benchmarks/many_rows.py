@@ -157,18 +157,12 @@ def nuts(chosen, n=100_000, length=200):
 
 
 def gradient(chosen, n=100_000):
-    """From two runs with steps of other sizes. The data are in a closure, so every gradient reads all rows."""
+    """From two runs with trajectories of other lengths. The data are in a closure, so every gradient reads all rows."""
     X, y = rows_on("cpu", n)
     model, runs = own_model("three bumps", X, None), []
-    for accept in (0.5, 0.5, 0.999):
-        settings = {
-            "num_chains": 1,
-            "num_warmup": 0,
-            "num_samples": 100,
-            "target_accept": accept,
-            "random_state": 0,
-        }
-        settings["verbose"] = False
+    for depth in (1, 1, 10):
+        settings = {"num_chains": 1, "num_warmup": 0, "num_samples": 500, "max_tree_depth": depth}
+        settings |= {"random_state": 0, "verbose": False}
         result, seconds = timed(run_nuts, lambda: model(X, y), **settings)
         runs.append((seconds, result.stats["n_steps"].sum()))
     seconds, steps = np.subtract(runs[2], runs[1])
