@@ -157,7 +157,7 @@ def nuts(chosen, n=100_000, length=200):
 
 
 def gradient(chosen, n=100_000):
-    """From two runs with trajectories of other lengths. The data are in a closure, so every gradient reads all rows."""
+    """From runs with short and long trajectories. The data are in a closure, so every gradient reads all rows."""
     X, y = rows_on("cpu", n)
     model, runs = own_model("three bumps", X, None), []
     for depth in (1, 1, 10):
